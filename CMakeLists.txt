@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(jax_scan LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# Locate jaxlib without importing it: the build needs only its FFI headers.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(NOT EXISTS "${JAXLIB_DIR}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "The build needs jaxlib's FFI headers: pip install jaxlib")
+endif()
+
+nanobind_add_module(_launcher STABLE_ABI
+  cuda/host/bindings.cc cuda/host/driver.cc cuda/host/module_cache.cc cuda/host/program.cc)
+target_include_directories(_launcher SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS _launcher LIBRARY DESTINATION jax_scan)
+
+# Kernels ship as source, beside the extension. An editable install reads them from the checkout.
+if(SKBUILD_STATE STREQUAL "editable")
+  target_compile_definitions(_launcher PRIVATE KERNEL_DIR="${PROJECT_SOURCE_DIR}/cuda/kernels")
+else()
+  target_compile_definitions(_launcher PRIVATE KERNEL_DIR="kernels")
+  install(DIRECTORY cuda/kernels DESTINATION jax_scan)
+endif()

@@ -1,0 +1,114 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+
+namespace jax_scan {
+namespace {
+
+// Values of CUdevice_attribute and CUfunction_attribute.
+constexpr int kMultiprocessorCount = 16;
+constexpr int kCapabilityMajor = 75;
+constexpr int kCapabilityMinor = 76;
+constexpr int kSharedBytesOptIn = 97;
+constexpr int kMaxDynamicSharedBytes = 8;
+
+}  // namespace
+
+template <class... Params, class... Args>
+void Driver::call(const Entry<Params...>& entry, Args... args) const {
+  const int status = entry.function(args...);
+  if (status == 0) return;
+  const char* reason = nullptr;
+  error_string_.function(status, &reason);
+  throw std::runtime_error(std::string(entry.name) + " failed with CUDA error " +
+                           std::to_string(status) + ": " + (reason ? reason : "unknown error"));
+}
+
+Driver::Driver(const std::string& library) {
+  // Never closed: loaded modules live as long as the process.
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) throw std::runtime_error(std::string("cannot open the CUDA driver: ") + dlerror());
+  const auto find = [&](auto& entry) {
+    entry.function = reinterpret_cast<decltype(entry.function)>(dlsym(handle, entry.name));
+    if (!entry.function) {
+      throw std::runtime_error(library + " lacks " + entry.name + "; update the NVIDIA driver");
+    }
+  };
+  [&](auto&... entries) { (find(entries), ...); }(
+      init_, error_string_, device_count_, device_, device_attribute_, stream_context_,
+      context_device_, push_context_, pop_context_, load_module_, module_function_,
+      set_function_attribute_, fill_, launch_);
+  call(init_, 0u);
+}
+
+const Driver& Driver::system() {
+  static const Driver driver("libcuda.so.1");
+  return driver;
+}
+
+int Driver::attribute(int device, int which) const {
+  int value;
+  call(device_attribute_, &value, which, device);
+  return value;
+}
+
+std::vector<DeviceInfo> Driver::devices() const {
+  int count;
+  call(device_count_, &count);
+  std::vector<DeviceInfo> found;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    int device;
+    call(device_, &device, ordinal);
+    found.push_back({10 * attribute(device, kCapabilityMajor) + attribute(device, kCapabilityMinor),
+                     attribute(device, kMultiprocessorCount),
+                     attribute(device, kSharedBytesOptIn)});
+  }
+  return found;
+}
+
+Context Driver::context_of(Stream stream) const {
+  Context context;
+  call(stream_context_, stream, &context);
+  return context;
+}
+
+Module Driver::load_module(const std::string& image) const {
+  Module module;
+  call(load_module_, &module, image.c_str());
+  return module;
+}
+
+Function Driver::load_function(Module module, const std::string& name) const {
+  Function function;
+  call(module_function_, &function, module, name.c_str());
+  // Raised once, to the device's maximum: changing it per launch would race between threads.
+  // Kernels therefore declare no static shared memory.
+  int device;
+  call(context_device_, &device);
+  call(set_function_attribute_, function, kMaxDynamicSharedBytes,
+       attribute(device, kSharedBytesOptIn));
+  return function;
+}
+
+void Driver::fill(Stream stream, uint64_t address, uint8_t value, size_t bytes) const {
+  call(fill_, address, value, bytes, stream);
+}
+
+void Driver::launch(Stream stream, Function function, unsigned blocks, unsigned threads,
+                    unsigned shared_bytes, void* argument) const {
+  call(launch_, function, blocks, 1u, 1u, threads, 1u, 1u, shared_bytes, stream, &argument,
+       nullptr);
+}
+
+Driver::Scope::Scope(const Driver& driver, Context context) : driver_(driver) {
+  driver.call(driver.push_context_, context);
+}
+
+Driver::Scope::~Scope() {
+  Context popped;
+  driver_.pop_context_.function(&popped);
+}
+
+}  // namespace jax_scan

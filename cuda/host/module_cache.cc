@@ -1,0 +1,49 @@
+#include "module_cache.h"
+
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace jax_scan {
+namespace {
+
+Module load_first_accepted(const Driver& driver, const Code& code) {
+  std::string reasons;
+  size_t offset = 0;
+  for (size_t i = 0; i < code.image_count; offset += code.image_sizes[i++]) {
+    try {
+      // The copy aligns a cubin and terminates PTX.
+      return driver.load_module(std::string(code.images.substr(offset, code.image_sizes[i])));
+    } catch (const std::runtime_error& error) {
+      reasons += std::string(error.what()) + "; ";
+    }
+  }
+  throw std::runtime_error(reasons +
+                           "if this program was exported or cached for another GPU, compile it "
+                           "again on this one; otherwise update the NVIDIA driver");
+}
+
+}  // namespace
+
+const std::vector<Function>& load_kernels(const Driver& driver, Context context, const Code& code) {
+  using ByDigest = std::map<std::string, std::vector<Function>, std::less<>>;
+  // Leaked, because XLA's threads may still launch while the process exits.
+  static auto& mutex = *new std::mutex;
+  static auto& loaded = *new std::map<Context, ByDigest>;
+
+  const std::lock_guard lock(mutex);
+  ByDigest& modules = loaded[context];
+  if (auto found = modules.find(code.digest); found != modules.end()) return found->second;
+
+  const Module module = load_first_accepted(driver, code);
+  std::vector<Function> kernels;
+  std::istringstream names{std::string(code.kernel_names)};
+  for (std::string name; std::getline(names, name);) {
+    kernels.push_back(driver.load_function(module, name));
+  }
+  return modules.emplace(code.digest, std::move(kernels)).first->second;
+}
+
+}  // namespace jax_scan
