@@ -1,0 +1,109 @@
+// Everything that only a GPU can do. The other headers are plain C++ on top of this one, which the
+// tests' emulator replaces by defining the include guard first. NVRTC compiles with
+// -default-device, so no function needs a __device__ annotation.
+#ifndef JAX_SCAN_INTRINSICS_CUH
+#define JAX_SCAN_INTRINSICS_CUH
+
+#define JAX_SCAN_KERNEL(name, Arguments, threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Arguments arguments)
+
+namespace jax_scan {
+
+inline int thread_index() {
+  const int index = threadIdx.x;
+  __builtin_assume(index >= 0 && index < 1024);  // so that dividing it takes one shift
+  return index;
+}
+inline unsigned block_index() { return blockIdx.x; }
+
+inline void* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+// All 32 lanes must reach each warp-wide call.
+inline void sync_block() { __syncthreads(); }
+inline void sync_warp() { __syncwarp(); }
+inline unsigned shuffle_word(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
+inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+inline int count_ones(unsigned word) { return __popc(word); }
+inline int lowest_one(unsigned word) { return __ffs(word) - 1; }
+
+// Whole-word accesses that other blocks see, in no order relative to other addresses.
+inline unsigned long long load_relaxed(const unsigned long long* address) {
+  unsigned long long word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+inline void store_relaxed(unsigned long long* address, unsigned long long word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+inline unsigned fetch_increment(unsigned* address) { return atomicAdd(address, 1u); }
+
+// Called between polls for another block's work.
+inline void back_off() { __nanosleep(100); }
+
+// Starts a copy from global to shared memory. It has landed once this thread has called
+// wait_for_copies(), and other threads may read it after a barrier that follows.
+template <class T>
+void copy_async(T* shared, const T* global) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned target = __cvta_generic_to_shared(shared);
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global));
+  } else if constexpr (sizeof(T) >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(global),
+                 "n"(sizeof(T)));
+  } else {
+    *shared = *global;
+  }
+#else
+  *shared = *global;
+#endif
+}
+
+inline void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// A hint to bring memory into L2. The address and the size are multiples of 16.
+inline void prefetch(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Writes 16 aligned bytes that L2 should evict first.
+inline void store_streaming(void* global, const unsigned (&words)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// Narrowing rounds to nearest, ties to even.
+inline float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+inline unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+inline unsigned short float_to_bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+}  // namespace jax_scan
+
+#endif  // JAX_SCAN_INTRINSICS_CUH
