@@ -1,0 +1,11 @@
+"""Fast, repeatable scans and sorts for JAX."""
+
+import pkgutil
+
+# Run from a checkout, this folder shadows the installed one, which alone has the extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jax_scan._api.scans import cumsum, scan, scan_by_key
+from jax_scan._api.sorts import argsort, mergesort, sort
+
+__all__ = ["argsort", "cumsum", "mergesort", "scan", "scan_by_key", "sort"]

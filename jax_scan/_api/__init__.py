@@ -1,0 +1,1 @@
+"""The public functions: validation, promotion and pytrees."""

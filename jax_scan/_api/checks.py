@@ -1,0 +1,83 @@
+"""Argument checks. Each error names the function, the argument, its value and the remedy."""
+
+import operator
+import reprlib
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PYTHON_SCALARS = (bool, int, float, complex)
+
+
+def check_array(function: str, name: str, value: Any, *, numeric: bool = True) -> Any:
+    """Returns `value` as something that `jax.jit` takes as one array."""
+    if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):
+        value = value.__jax_array__()
+    if not isinstance(value, (jax.Array, np.ndarray, np.generic, *PYTHON_SCALARS)):
+        raise TypeError(
+            f"{function}: {name} must be an array or a scalar, but got the {type(value).__name__} "
+            f"{reprlib.repr(value)}; convert it with jnp.asarray"
+        )
+    if numeric and hasattr(value, "dtype") and not _is_numeric(value.dtype):
+        raise TypeError(
+            f"{function}: {name} has dtype {value.dtype}; pass booleans or numbers instead"
+        )
+    return value
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)
+
+
+def check_axis(function: str, axis: Any, shape: tuple[Any, ...]) -> int:
+    """Returns `axis` counted from the front."""
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise TypeError(
+            f"{function}: axis={axis!r} is not an integer; pass a Python int, which under jit "
+            "means a static argument"
+        ) from None
+    rank = len(shape)
+    if not -rank <= axis < rank:
+        remedy = f"pass an axis from {-rank} to {rank - 1}" if rank else "give the array an axis"
+        raise ValueError(f"{function}: axis={axis} is out of range for shape {shape}; {remedy}")
+    return axis % rank
+
+
+def check_flag(function: str, name: str, value: Any) -> bool:
+    if not isinstance(value, (int, np.bool_, np.integer)):
+        raise TypeError(
+            f"{function}: {name}={reprlib.repr(value)} is not a bool; pass True or False, which "
+            "under jit means a static argument"
+        )
+    return bool(value)
+
+
+def check_dtype(function: str, dtype: Any) -> np.dtype:
+    """Returns the type that JAX would use for `dtype`, with JAX's warning if that is narrower."""
+    try:
+        asked = jnp.dtype(dtype)
+    except TypeError:
+        asked = None
+    if asked is None or not _is_numeric(asked):
+        raise TypeError(
+            f"{function}: dtype={dtype!r} is not a boolean or numeric type; pass one such as "
+            "jnp.float32"
+        )
+    available = jax.dtypes.canonicalize_dtype(asked)
+    if available != asked and not any(dtype is kind for kind in PYTHON_SCALARS):
+        warnings.warn(
+            f"{function}: dtype={asked} is not available, and will be truncated to {available}; "
+            "turn on jax_enable_x64 to use it",
+            stacklevel=3,
+        )
+    return available
+
+
+def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)

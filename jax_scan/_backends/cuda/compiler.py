@@ -1,0 +1,76 @@
+"""Compiles generated source with NVRTC."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from jax_scan import _launcher
+from jax_scan._backends.cuda import cache
+from jax_scan._backends.cuda.devices import OLDEST_ARCHITECTURE
+
+KERNEL_DIR = Path(_launcher.__file__).parent / _launcher.KERNEL_DIR
+
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space")
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call opens the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(
+            "jax_scan compiles its GPU kernels with NVRTC, which did not load. In the project's "
+            "folder run `pip install '.[cuda13]'`, or '.[cuda12]' if JAX uses CUDA 12."
+        ) from error
+    return nvrtc
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_nvrtc(), name)(*arguments)
+    if status != 0:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def _read(what: str, program: Any) -> bytes:
+    content = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, content)
+    return bytes(content)
+
+
+@functools.cache
+def headers() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.glob("*.cuh"))}
+
+
+def _build(source: str, flags: tuple[str, ...], output: str) -> bytes:
+    names, texts = [name.encode() for name in headers()], list(headers().values())
+    program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names)
+    try:
+        try:
+            _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
+        except RuntimeError as error:
+            log = _read("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(
+                f"jax_scan could not compile a kernel: {error}\n{log}\n"
+                "Set JAX_SCAN_BACKEND=xla to run without the kernels."
+            ) from None
+        return _read(output, program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+@functools.lru_cache(maxsize=256)
+def compile_image(source: str, architecture: int | None) -> bytes:
+    """A cubin for `architecture`, or PTX where that is None or newer than NVRTC."""
+    known = _call("nvrtcGetSupportedArchs")
+    if architecture in known:
+        output, name = "CUBIN", f"sm_{architecture}"
+    else:
+        nearest = max(a for a in known if a <= (architecture or OLDEST_ARCHITECTURE))
+        output, name = "PTX", f"compute_{nearest}"
+    flags = (*_FLAGS, f"--gpu-architecture={name}")
+    key = cache.digest(str(_call("nvrtcVersion")), *flags, source, *headers().values())
+    return cache.fetch(key, lambda: _build(source, flags, output))

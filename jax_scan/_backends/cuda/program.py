@@ -1,0 +1,133 @@
+"""Writes launch programs, the stack code that cuda/host/program.cc runs.
+
+Sizes in a program are expressions over the call's buffers, so it is right for whatever sizes they
+have when it runs. Buffers are numbered operands first, then results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Iterator, Sequence
+
+
+class Opcode(enum.IntEnum):
+    """Stored in users' exports: add opcodes, but never renumber or redefine one."""
+
+    CONSTANT = 0
+    DIMENSION = 1
+    ADDRESS = 2
+    BYTES = 3
+    PASS = 4
+    CEIL_LOG2 = 5
+    ADD = 6
+    SUBTRACT = 7
+    MULTIPLY = 8
+    DIVIDE = 9
+    REMAINDER = 10
+    SHIFT_LEFT = 11
+    MINIMUM = 12
+    LESS_EQUAL = 13
+    REQUIRE = 14
+    FILL = 15
+    LAUNCH = 16
+    REPEAT = 17
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A 64-bit integer that is known at launch, as the code that pushes it."""
+
+    code: tuple[int, ...]
+
+    def __add__(self, other: Value | int) -> Value:
+        return _apply(Opcode.ADD, self, other)
+
+    def __sub__(self, other: Value | int) -> Value:
+        return _apply(Opcode.SUBTRACT, self, other)
+
+    def __mul__(self, other: Value | int) -> Value:
+        return _apply(Opcode.MULTIPLY, self, other)
+
+    def __floordiv__(self, other: Value | int) -> Value:
+        return _apply(Opcode.DIVIDE, self, other)
+
+    def __mod__(self, other: Value | int) -> Value:
+        return _apply(Opcode.REMAINDER, self, other)
+
+    def __lshift__(self, other: Value | int) -> Value:
+        return _apply(Opcode.SHIFT_LEFT, self, other)
+
+    def __le__(self, other: Value | int) -> Value:
+        """1 or 0."""
+        return _apply(Opcode.LESS_EQUAL, self, other)
+
+    def at_most(self, other: Value | int) -> Value:
+        return _apply(Opcode.MINIMUM, self, other)
+
+    def ceil_log2(self) -> Value:
+        return _apply(Opcode.CEIL_LOG2, self)
+
+
+def _push(values: Sequence[Value | int]) -> tuple[int, ...]:
+    return tuple(word for v in values for word in (constant(v) if isinstance(v, int) else v).code)
+
+
+def _apply(opcode: Opcode, *operands: Value | int) -> Value:
+    return Value((*_push(operands), opcode))
+
+
+def constant(value: int) -> Value:
+    return Value((Opcode.CONSTANT, value))
+
+
+def dimension(buffer: int, axis: int) -> Value:
+    return Value((Opcode.DIMENSION, buffer, axis))
+
+
+def address(buffer: int) -> Value:
+    return Value((Opcode.ADDRESS, buffer))
+
+
+def size_in_bytes(buffer: int) -> Value:
+    return Value((Opcode.BYTES, buffer))
+
+
+class Program:
+    """A list of steps, built in the order they run."""
+
+    def __init__(self) -> None:
+        self.words: list[int] = []
+        self.kernels: list[str] = []
+        self.messages: list[str] = []
+
+    def require(self, condition: Value, message: str) -> None:
+        """Fails the call with a one-line message unless `condition` is nonzero."""
+        self.words += [*condition.code, Opcode.REQUIRE, len(self.messages)]
+        self.messages.append(message)
+
+    def fill(self, buffer: int, size: Value | int, byte: int = 0, offset: Value | int = 0) -> None:
+        self.words += [*_push([offset, size]), Opcode.FILL, buffer, byte]
+
+    def launch(
+        self,
+        kernel: str,
+        blocks: Value | int,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Value | int],
+    ) -> None:
+        """`arguments` are the fields of the kernel's one struct."""
+        if kernel not in self.kernels:
+            self.kernels.append(kernel)
+        self.words += _push([blocks, threads, shared_bytes, *arguments])
+        self.words += [Opcode.LAUNCH, self.kernels.index(kernel), len(arguments)]
+
+    @contextlib.contextmanager
+    def repeat(self, passes: Value | int) -> Iterator[Value]:
+        """Repeats the steps added inside, and yields the number of the pass, from 0."""
+        self.words += [*_push([passes]), Opcode.REPEAT, 0]
+        body = len(self.words)
+        yield Value((Opcode.PASS,))
+        self.words[body - 1] = len(self.words) - body

@@ -1,0 +1,53 @@
+"""Generates a kernel's source: an include, a struct of named constants, and entry points."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+C_TYPES = {
+    "bool": "bool",
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """Whether the kernels can read and write `dtype`."""
+    return dtype.name in C_TYPES
+
+
+class Entry(NamedTuple):
+    """A kernel, which calls one method of the device-level class."""
+
+    name: str
+    method: str
+    threads: int
+    resident_blocks: int = 1  # per multiprocessor; this caps its registers
+
+
+def generate(
+    family: str, types: Mapping[str, str], constants: Mapping[str, int], entries: list[Entry]
+) -> str:
+    """Source for the "Scan" or "Sort" family. The constant `has_init` becomes kHasInit."""
+    lines = [f'#include "device_{family.lower()}.cuh"', "using namespace jax_scan;"]
+    lines.append("struct Config {")
+    lines += [f"  using {name} = {spelling};" for name, spelling in types.items()]
+    for name, value in constants.items():
+        kind, name = type(value).__name__, "k" + name.title().replace("_", "")
+        lines.append(f"  static constexpr {kind} {name} = {str(value).lower()};")
+    lines.append("};")
+    for entry in entries:
+        bounds = f"{entry.threads}, {entry.resident_blocks}"
+        lines += [
+            f"JAX_SCAN_KERNEL({entry.name}, {family}Arguments<Config>, {bounds}) {{",
+            f"  Device{family}<Config>(arguments).{entry.method}();",
+            "}",
+        ]
+    return "\n".join(lines) + "\n"

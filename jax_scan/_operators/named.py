@@ -1,0 +1,65 @@
+"""The eight named operators."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """An associative operator on scalars."""
+
+    combine: Callable[[jax.Array, jax.Array], jax.Array]
+    functor: str  # its template in cuda/kernels/operators.cuh
+    identity: Callable[[np.dtype], complex]
+    kinds: tuple[str, ...] = ("bool", "numeric")  # as jnp.isdtype spells them
+    on_bool: str | None = None  # the operator that it amounts to on bool
+
+
+def _least(dtype: np.dtype) -> complex:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return complex(-np.inf, -np.inf)
+    has_infinity = np.isinf(np.array(-np.inf).astype(dtype))  # some 8-bit floats have none
+    return -np.inf if has_infinity else float(jnp.finfo(dtype).min)
+
+
+def _greatest(dtype: np.dtype) -> complex:
+    return int(jnp.iinfo(dtype).max) if jnp.issubdtype(dtype, jnp.integer) else -_least(dtype)
+
+
+def _all_ones(dtype: np.dtype) -> complex:
+    return (
+        -1
+        if jnp.issubdtype(dtype, jnp.signedinteger)
+        else 1
+        if dtype == np.bool_
+        else _greatest(dtype)
+    )
+
+
+_BITS = ("bool", "integral")
+_INEXACT = ("real floating", "complex floating")
+
+NAMED = {
+    "add": Operator(lax.add, "Add", lambda _: 0, on_bool="or"),
+    "mul": Operator(lax.mul, "Mul", lambda _: 1, on_bool="and"),
+    "min": Operator(lax.min, "Min", _greatest, on_bool="and"),
+    "max": Operator(lax.max, "Max", _least, on_bool="or"),
+    "logaddexp": Operator(jnp.logaddexp, "LogAddExp", lambda dtype: _least(dtype).real, _INEXACT),
+    "and": Operator(lax.bitwise_and, "And", _all_ones, _BITS),
+    "or": Operator(lax.bitwise_or, "Or", lambda _: 0, _BITS),
+    "xor": Operator(lax.bitwise_xor, "Xor", lambda _: 0, _BITS),
+}
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type that a scan with results of `dtype` computes in. It holds each value exactly."""
+    if dtype.itemsize >= 4 or dtype == np.bool_:
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)

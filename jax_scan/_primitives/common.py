@@ -1,0 +1,46 @@
+"""What the primitives' rules share."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, xla
+
+
+def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    return primitive
+
+
+def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset().union(*own)
+    return [
+        x if axes == every else lax.pcast(x, tuple(sorted(every - axes, key=str)), to="varying")
+        for x, axes in zip(arrays, own, strict=True)
+    ]
+
+
+def batch_together(
+    axis_data: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], position: int
+) -> list[jax.Array]:
+    """Gives every array vmap's axis at `position`."""
+    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
+    return [
+        jnp.moveaxis(batching.bdim_at_front(x, None, size, mesh_axis), 0, position)
+        if dim is None
+        else jnp.moveaxis(x, dim, position)
+        for x, dim in zip(arrays, dims, strict=True)
+    ]
+
+
+def is_sharded(aval: Any, axis: int) -> bool:
+    """Whether an explicit mesh splits `axis`."""
+    return aval.sharding.spec[axis] is not None

@@ -1,0 +1,98 @@
+"""The sort primitive, with its rules."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import ad, batching, partial_eval
+
+from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends.arrays import index_dtype, permute
+from jax_scan._backends.forms import SortForm
+from jax_scan._primitives.common import batch_together, is_sharded, new_primitive, vary_together
+
+sort_p = new_primitive("jax_scan_sort", multiple_results=True)
+
+
+def bind_sort(keys: jax.Array, payloads: Sequence[jax.Array], form: SortForm) -> list[jax.Array]:
+    """Sorts, for the results that `form` asks for."""
+    return sort_p.bind(*vary_together([keys, *payloads]), form=form)
+
+
+def _abstract_eval(keys: Any, *payloads: Any, form: SortForm) -> list[Any]:
+    if is_sharded(keys, form.axis):  # raises JAX's own error, whose type is not public
+        stand_in = jax.ShapeDtypeStruct(keys.shape, "float32", sharding=keys.sharding)
+        jax.eval_shape(lambda keys: lax.sort(keys, form.axis), stand_in)
+    results = form.moved([keys, *payloads])
+    if form.index_dtype is not None:
+        results.append(keys.update(dtype=form.index_dtype, weak_type=False))
+    return results
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, form: SortForm
+) -> tuple[list[jax.Array], list[int | None]]:
+    position = next((dim for dim in dims if dim is not None), None)
+    if position is not None:
+        operands = batch_together(axis_data, operands, dims, position)
+        form = dataclasses.replace(form, axis=form.axis + (position <= form.axis))
+    results = bind_sort(operands[0], operands[1:], form)
+    return results, [position] * len(results)
+
+
+def _with_indices(form: SortForm, keys: jax.Array) -> SortForm:
+    return dataclasses.replace(form, index_dtype=index_dtype(keys.shape[form.axis]))
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortForm) -> Any:
+    """Tangents follow their payloads, by a gather; JAX transposes that to a scatter."""
+    keys, *payloads = primals
+    tangents = form.moved(tangents)
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    outputs = bind_sort(keys, payloads, _with_indices(form, keys) if moving else form)
+    results = outputs[: len(tangents)]
+    if form.index_dtype is not None:
+        results.append(outputs[-1].astype(form.index_dtype))
+    result_tangents: list[Any] = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    for i in moving:
+        result_tangents[i] = permute(tangents[i], outputs[-1], form.axis)
+    return results, result_tangents
+
+
+def _transpose(cotangents: Sequence[Any], keys: Any, *payloads: Any, form: SortForm) -> list[Any]:
+    """With fixed keys a sort is linear in its payloads, and transposes to the inverse order."""
+    if ad.is_undefined_primal(keys):
+        raise TypeError("a sort is not linear in its keys; use jax.vjp")
+    indices = bind_sort(keys, [], _with_indices(form, keys))[-1]
+    results: list[Any] = [None]
+    for payload, cotangent in zip(payloads, cotangents[form.keep_keys :], strict=False):
+        wanted = ad.is_undefined_primal(payload) and type(cotangent) is not ad.Zero
+        undo = SortForm(form.axis, "ascending")
+        results.append(bind_sort(indices, [cotangent], undo)[0] if wanted else None)
+    return results
+
+
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # what precedes it depends on JAX's version
+    if not any(used):
+        return [False] * len(equation.invars), None
+    form = equation.params["form"]
+    read = [True, *used[form.keep_keys :][: len(equation.invars) - 1]]
+    indices = form.index_dtype if used[-1] else None
+    form = dataclasses.replace(form, index_dtype=indices, keep_keys=form.keep_keys and used[0])
+    return read, equation.replace(
+        invars=[var for var, keep in zip(equation.invars, read, strict=True) if keep],
+        outvars=[var for var, keep in zip(equation.outvars, used, strict=True) if keep],
+        params={"form": form},
+    )
+
+
+sort_p.def_abstract_eval(_abstract_eval)
+batching.fancy_primitive_batchers[sort_p] = _batch
+ad.primitive_jvps[sort_p] = _jvp
+ad.primitive_transposes[sort_p] = _transpose
+partial_eval.dce_rules[sort_p] = _drop_unused
+register_lowering(sort_p, xla.sort)
+register_lowering(sort_p, xla.sort, cuda.sort, platform="cuda")
