@@ -1,0 +1,104 @@
+"""Chooses where a test runs, and proves that it ran there.
+
+Kernels run on the GPU if JAX has one, and otherwise in the emulator.
+"""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
+
+import emulator
+import jax
+import numpy as np
+import pytest
+
+from jax_scan._backends.cuda import custom_call, scan_tuning, sort_tuning
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Tiles of a few hundred items, so that small arrays have many.
+SMALL_SCAN = scan_tuning.ScanBudget(
+    longest_whole_bytes=2048,
+    whole_bytes=2048,
+    whole_threads=64,
+    chained_bytes=2048,
+    chained_threads=64,
+    window=4,
+    prefetch_bytes=4096,
+)
+SMALL_SORT = [
+    (float("inf"), sort_tuning.SortBudget(items=3, team=64, merge_threads=64, threads=64))
+]
+
+
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "emulated: runs its kernels on the CPU even beside a GPU")
+    config.addinivalue_line("markers", "launches_nothing: no kernel may run")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not on_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def _run_on(path, request, patch):
+    """Sets up `path`, and yields the list of plans that the test lowers."""
+    plans, dirty_call = [], emulator.with_dirty_results(custom_call.call)
+
+    def recording_call(plan, *rest):
+        plans.append(plan)
+        return dirty_call(plan, *rest)
+
+    patch.setattr(custom_call, "call", recording_call)
+    patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
+    if path == "small":
+        patch.setattr(scan_tuning, "BUDGET", SMALL_SCAN)
+        patch.setattr(sort_tuning, "BUDGETS", SMALL_SORT)
+    emulated = not on_gpu() or request.node.get_closest_marker("emulated")
+    if emulated:
+        emulator.install(patch)
+        launches = emulator.launch_count()
+    jax.clear_caches()
+    with jax.default_device(jax.devices("cpu" if emulated else None)[0]):
+        yield plans
+    jax.clear_caches()
+    expected = path != "xla" and not request.node.get_closest_marker("launches_nothing")
+    if emulated:
+        emulator.uninstall()
+        assert (emulator.launch_count() > launches) == expected
+    assert bool(plans) == expected
+
+
+@pytest.fixture
+def kernels(request, monkeypatch):
+    """The kernels, with small tiles."""
+    yield from _run_on("small", request, monkeypatch)
+
+
+@pytest.fixture
+def tuned(request, monkeypatch):
+    """The kernels, with the tiles that users get."""
+    yield from _run_on("tuned", request, monkeypatch)
+
+
+@pytest.fixture(params=["small", "xla"])
+def backend(request, monkeypatch):
+    """Each back end in turn."""
+    yield from _run_on(request.param, request, monkeypatch)

@@ -1,0 +1,94 @@
+"""Runs the CUDA back end on the CPU: real plans, the real launcher, and the kernels' own source."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+
+from jax_scan import _launcher
+from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends.cuda import cache, compiler, custom_call, devices
+from jax_scan._backends.cuda.program import Program, size_in_bytes
+from jax_scan._primitives import scan_p, sort_p
+
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "emulator"
+H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024)
+
+_COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing"]
+
+
+@functools.cache
+def _fingerprint():
+    own = [path.read_bytes() for path in sorted(HERE.glob("*.*"))]
+    return cache.digest(*own, *compiler.headers().values())
+
+
+def _build(arguments, source=""):
+    library = BUILD / f"{cache.digest(_fingerprint(), source, *arguments)[:24]}.so"
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILD) as folder:  # other workers build too
+            draft = Path(folder, library.name)
+            command = [*_COMPILE, *arguments, "-o", str(draft)]
+            done = subprocess.run(command, input=source, text=True, capture_output=True)
+            assert done.returncode == 0, done.stderr
+            draft.replace(library)
+    return str(library)
+
+
+@functools.cache
+def _driver():
+    path = _build(["-O2", str(HERE / "driver.cc"), str(HERE / "scheduler.cc")])
+    return ctypes.CDLL(path, ctypes.RTLD_LOCAL)
+
+
+def _compile_images(source):
+    include = ["-include", str(HERE / "intrinsics.h"), f"-I{compiler.KERNEL_DIR}"]
+    flags = ["-O0", "-fvisibility=hidden", _driver()._name, "-x", "c++", *include, "-"]
+    return [_build(["-Wl,--no-as-needed", *flags], source).encode()]
+
+
+def launch_count():
+    return _driver().launch_count()
+
+
+def with_dirty_results(call):
+    """Wraps `custom_call.call` to fill every result, and the scratch, with junk beforehand."""
+
+    def dirty_call(plan, operands, dtypes, axis):
+        program = Program()
+        program.kernels, program.messages = plan.program.kernels, plan.program.messages
+        for result in range(len(dtypes) + (plan.scratch_per_row != 0)):
+            buffer = len(operands) + result
+            program.fill(buffer, size_in_bytes(buffer), byte=0x5A)  # reads as a published carry
+        program.words += plan.program.words
+        return call(dataclasses.replace(plan, program=program), operands, dtypes, axis)
+
+    return dirty_call
+
+
+@functools.cache
+def _register_handlers():
+    handler = _launcher.host_handler(_driver()._name)
+    for target in custom_call.TARGETS:
+        jax.ffi.register_ffi_target(target, handler, platform="cpu")
+
+
+def install(patch):
+    """Sends CPU calls down the CUDA path until `uninstall`. `patch` is a pytest.MonkeyPatch."""
+    _register_handlers()
+    patch.setattr(custom_call, "compile_images", _compile_images)
+    patch.setattr(devices, "target", lambda: H100)
+    register_lowering(scan_p, xla.scan, cuda.scan, platform="cpu")
+    register_lowering(sort_p, xla.sort, cuda.sort, platform="cpu")
+
+
+def uninstall():
+    register_lowering(scan_p, xla.scan, platform="cpu")
+    register_lowering(sort_p, xla.sort, platform="cpu")

@@ -1,0 +1,64 @@
+// Stands in for libcuda. A module is a shared library, and its image is that library's path.
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+
+#include "scheduler.h"
+
+namespace {
+
+constexpr int kFailed = 999;
+
+std::mutex one_grid_at_a_time;  // XLA runs host devices on threads of their own
+thread_local const char* reason = "";
+long launches = 0;
+
+int outcome(const char* failure) {
+  if (failure) reason = failure;
+  return failure ? kFailed : 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+// For tests that prove which path ran.
+long launch_count() { return launches; }
+
+int cuInit(unsigned) { return 0; }
+int cuGetErrorString(int, const char** text) { return *text = reason, 0; }
+int cuDeviceGetCount(int* count) { return *count = 0, 0; }
+int cuDeviceGet(int* device, int) { return *device = 0, 0; }
+int cuDeviceGetAttribute(int* value, int, int) { return *value = 0, 0; }
+int cuStreamGetCtx(void*, void** context) { return *context = &launches, 0; }
+int cuCtxGetDevice(int* device) { return *device = 0, 0; }
+int cuCtxPushCurrent_v2(void*) { return 0; }
+int cuCtxPopCurrent_v2(void**) { return 0; }
+int cuFuncSetAttribute(void*, int, int) { return 0; }
+
+int cuModuleLoadData(void** module, const char* path) {
+  *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  return outcome(*module ? nullptr : dlerror());
+}
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  *function = dlsym(module, name);
+  return outcome(*function ? nullptr : "named symbol not found");
+}
+
+int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void*) {
+  std::memset(reinterpret_cast<void*>(address), value, bytes);
+  return 0;
+}
+
+int cuLaunchKernel(void (*kernel)(const emulator::Arguments&), unsigned blocks, unsigned, unsigned,
+                   unsigned threads, unsigned, unsigned, unsigned shared_bytes, void*,
+                   const emulator::Arguments** parameters, void**) {
+  if (threads == 0 || threads > 1024 || threads % 32) return outcome("invalid argument");
+  const std::lock_guard lock(one_grid_at_a_time);
+  ++launches;
+  return outcome(emulator::run_grid(kernel, *parameters[0], blocks, threads, shared_bytes));
+}
+}

@@ -1,0 +1,79 @@
+// The CPU's version of cuda/kernels/intrinsics.cuh, included ahead of a kernel's source.
+#define JAX_SCAN_INTRINSICS_CUH
+
+#include <math.h>
+#include <string.h>
+
+#include "scheduler.h"
+
+// By reference, so that the emulator can call a kernel without knowing its struct.
+#define JAX_SCAN_KERNEL(name, Arguments, threads, blocks) \
+  extern "C" __attribute__((visibility("default"))) void name(const Arguments& arguments)
+
+namespace jax_scan {
+
+using emulator::block_index;
+using emulator::shared_memory;
+using emulator::sync_block;
+using emulator::thread_index;
+using emulator::wait_for_copies;
+
+inline void sync_warp() { emulator::exchange(0, 0); }
+inline unsigned shuffle_word(unsigned word, int lane) {
+  return emulator::exchange(1, word)[lane & 31];
+}
+inline unsigned ballot(bool vote) {
+  const unsigned* votes = emulator::exchange(2, vote);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= votes[lane] << lane;
+  return mask;
+}
+
+inline int count_ones(unsigned word) { return __builtin_popcount(word); }
+inline int lowest_one(unsigned word) { return __builtin_ffs(word) - 1; }
+
+// Yielding lets a reader see a value that is only partly published.
+inline unsigned long long load_relaxed(const unsigned long long* address) { return *address; }
+inline void store_relaxed(unsigned long long* address, unsigned long long word) {
+  emulator::yield(false);
+  *address = word;
+}
+inline unsigned fetch_increment(unsigned* address) { return (*address)++; }
+inline void back_off() { emulator::yield(true); }
+
+template <class T>
+void copy_async(T* shared, const T* global) {
+  emulator::copy_async(shared, global, sizeof(T));
+}
+
+inline void prefetch(const void* global, int bytes) {
+  if ((reinterpret_cast<size_t>(global) | bytes) % 16) __builtin_trap();
+}
+inline void store_streaming(void* global, const unsigned (&words)[4]) {
+  if (reinterpret_cast<size_t>(global) % 16) __builtin_trap();
+  memcpy(global, words, 16);
+}
+
+inline float half_to_float(unsigned short bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude = exponent == 31  ? (fraction ? NAN : INFINITY)
+                          : exponent == 0 ? ldexpf(fraction, -24)
+                                          : ldexpf(1024 + fraction, exponent - 25);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+inline unsigned short float_to_half(float value) {
+  const int sign = signbit(value) ? 0x8000 : 0;
+  if (value != value) return 0x7fff;
+  if (fabsf(value) >= 65520.f) return sign | 0x7c00;
+  const int exponent = fabsf(value) < 0x1p-14f ? -14 : ilogbf(value);
+  return sign | (((exponent + 14) << 10) + int(rintf(ldexpf(fabsf(value), 10 - exponent))));
+}
+
+inline unsigned short float_to_bfloat16(float value) {
+  unsigned bits;
+  memcpy(&bits, &value, 4);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace jax_scan

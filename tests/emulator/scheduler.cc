@@ -1,0 +1,215 @@
+// Runs a grid on one CPU thread, with a fiber for each GPU thread.
+//
+// A few blocks are resident at once. Blocks start in shuffled order, threads run in random order,
+// and shared memory starts dirty, so code that relies on luck fails. Memory is sequentially
+// consistent here: faults of memory ordering show only on a GPU.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+
+#include "scheduler.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr unsigned kResidentBlocks = 6;
+constexpr size_t kStackBytes = 64 << 10;
+constexpr size_t kGuardBytes = 4096;
+constexpr unsigned char kDirt = 0xcd;
+constexpr long kMostPolls = 20'000'000;
+
+struct Block;
+
+struct Copy {
+  void* target;
+  const void* source;
+  size_t bytes;
+};
+
+struct Fiber {
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  jmp_buf state;
+  Block* block;
+  int index;
+  std::vector<Copy> copies;
+};
+
+struct Warp {
+  std::vector<Fiber*> waiting;
+  int site = 0;
+  unsigned exchanges = 0;
+  unsigned words[2][kWarp];  // alternate: a lane may enter the next exchange before others read
+};
+
+struct Block {
+  unsigned index;
+  size_t running;
+  std::vector<Fiber*> ready, at_barrier;
+  std::vector<Warp> warps;
+  std::vector<unsigned char> memory;  // shared memory between two guards
+};
+
+std::minstd_rand random_numbers;
+std::vector<Fiber*> idle_fibers;
+void (*current_kernel)(const Arguments&);
+const Arguments* current_arguments;
+const char* failure;
+long polls;
+Fiber* self;
+jmp_buf scheduler_state;
+
+void suspend() {
+  if (!_setjmp(self->state)) _longjmp(scheduler_state, 1);
+}
+
+void fail(const char* reason) {
+  failure = reason;
+  suspend();  // for good: the fiber is abandoned
+}
+
+[[noreturn]] void fiber_main() {
+  while (true) {
+    suspend();
+    current_kernel(*current_arguments);
+    if (!self->copies.empty()) fail("a thread ended with copies in flight");
+    --self->block->running;
+    idle_fibers.push_back(self);
+  }
+}
+
+// ucontext only sets up the stack. Its switches make a system call, which longjmp does not.
+Fiber* take_fiber() {
+  if (!idle_fibers.empty()) {
+    Fiber* fiber = idle_fibers.back();
+    idle_fibers.pop_back();
+    return fiber;
+  }
+  self = new Fiber;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = self->stack.get();
+  context.uc_stack.ss_size = kStackBytes;
+  makecontext(&context, fiber_main, 0);
+  if (!_setjmp(scheduler_state)) setcontext(&context);
+  return self;
+}
+
+void resume(Fiber* fiber) {
+  self = fiber;
+  if (!_setjmp(scheduler_state)) _longjmp(fiber->state, 1);
+}
+
+// Suspends until `count` fibers wait in `group`.
+void meet(std::vector<Fiber*>& group, size_t count) {
+  group.push_back(self);
+  if (group.size() == count) {
+    self->block->ready.insert(self->block->ready.end(), group.begin(), group.end());
+    group.clear();
+  }
+  suspend();
+}
+
+std::unique_ptr<Block> start_block(unsigned index, unsigned threads, unsigned shared_bytes) {
+  auto block = std::make_unique<Block>();
+  block->index = index;
+  block->running = threads;
+  block->warps.resize(threads / kWarp);
+  block->memory.assign(shared_bytes + 2 * kGuardBytes, kDirt);
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    Fiber* fiber = take_fiber();
+    fiber->block = block.get();
+    fiber->index = thread;
+    block->ready.push_back(fiber);
+  }
+  return block;
+}
+
+bool guards_intact(const Block& block) {
+  const auto dirt = [](unsigned char byte) { return byte == kDirt; };
+  return std::all_of(block.memory.begin(), block.memory.begin() + kGuardBytes, dirt) &&
+         std::all_of(block.memory.end() - kGuardBytes, block.memory.end(), dirt);
+}
+
+template <class T>
+T take_random(std::vector<T>& items) {
+  std::swap(items[random_numbers() % items.size()], items.back());
+  T item = std::move(items.back());
+  items.pop_back();
+  return item;
+}
+
+}  // namespace
+
+int thread_index() { return self->index; }
+unsigned block_index() { return self->block->index; }
+void* shared_memory() { return self->block->memory.data() + kGuardBytes; }
+void sync_block() { meet(self->block->at_barrier, self->block->warps.size() * kWarp); }
+
+const unsigned* exchange(int site, unsigned word) {
+  Warp& warp = self->block->warps[self->index / kWarp];
+  if (!warp.waiting.empty() && warp.site != site) fail("the lanes of a warp diverged");
+  warp.site = site;
+  unsigned* words = warp.words[warp.exchanges % 2];
+  words[self->index % kWarp] = word;
+  if (warp.waiting.size() + 1 == kWarp) ++warp.exchanges;
+  meet(warp.waiting, kWarp);
+  return words;
+}
+
+void yield(bool polling) {
+  if (polling && ++polls > kMostPolls) fail("a thread polls for something that never comes");
+  self->block->ready.push_back(self);
+  suspend();
+}
+
+void copy_async(void* shared, const void* global, size_t bytes) {
+  if ((uintptr_t(shared) | uintptr_t(global)) % bytes) fail("a copy is misaligned");
+  self->copies.push_back({shared, global, bytes});
+}
+
+void wait_for_copies() {
+  for (const Copy& copy : self->copies) std::memcpy(copy.target, copy.source, copy.bytes);
+  self->copies.clear();
+}
+
+const char* run_grid(void (*kernel)(const Arguments&), const Arguments& arguments, unsigned blocks,
+                     unsigned threads, unsigned shared_bytes) {
+  current_kernel = kernel;
+  current_arguments = &arguments;
+  failure = nullptr;
+  std::vector<unsigned> unstarted(blocks);
+  std::iota(unstarted.begin(), unstarted.end(), 0);
+  std::vector<std::unique_ptr<Block>> resident;
+  while (!unstarted.empty() || !resident.empty()) {
+    while (!unstarted.empty() && resident.size() < kResidentBlocks) {
+      resident.push_back(start_block(take_random(unstarted), threads, shared_bytes));
+      polls = 0;
+    }
+    // Bursts of very different lengths let one block overtake another.
+    auto block = take_random(resident);
+    for (size_t burst = 1 + random_numbers() % (threads << random_numbers() % 6);
+         burst > 0 && !block->ready.empty(); --burst) {
+      resume(take_random(block->ready));
+      if (failure) return failure;
+    }
+    if (block->running > 0) {
+      if (block->ready.empty()) return "some threads wait at a barrier that others never reach";
+      resident.push_back(std::move(block));
+    } else if (!guards_intact(*block)) {
+      return "a thread wrote outside shared memory";
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace emulator

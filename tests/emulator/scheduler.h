@@ -1,0 +1,30 @@
+// What a kernel compiled for the CPU asks of the emulator. scheduler.cc implements it.
+#pragma once
+
+#include <cstddef>
+
+namespace emulator {
+
+struct Arguments;  // whichever struct the kernel takes
+
+int thread_index();
+unsigned block_index();
+void* shared_memory();
+void sync_block();
+
+// Waits for all 32 lanes, and returns the word that each gave. `site` tells the warp-wide
+// operations apart, so that lanes which meet in different ones are caught.
+const unsigned* exchange(int site, unsigned word);
+
+// Lets other threads run. `polling` counts towards the limit that turns a hang into an error.
+void yield(bool polling);
+
+// The copy happens at the thread's next wait_for_copies(), so a missing wait reads garbage.
+void copy_async(void* shared, const void* global, size_t bytes);
+void wait_for_copies();
+
+// Runs `kernel` in every thread of the grid. Returns null, or what went wrong.
+const char* run_grid(void (*kernel)(const Arguments&), const Arguments& arguments, unsigned blocks,
+                     unsigned threads, unsigned shared_bytes);
+
+}  // namespace emulator

@@ -1,0 +1,86 @@
+"""Calls that between them reach every kernel, regime and operator.
+
+test_compiler.py compiles them. Run as a script, which test_gpu.py does under compute-sanitizer,
+this runs them and checks their answers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import reference
+
+import jax_scan
+
+
+class Call(NamedTuple):
+    function: object
+    plain: object
+    arguments: tuple
+
+
+def _scan(rng, shape, dtype, op="add", key=None, **options):
+    x, options = reference.scan_input(rng, shape, dtype, op), {"op": op, "axis": 1, **options}
+    plain = functools.partial(reference.scan, **options)
+    if key is None:
+        return Call(functools.partial(jax_scan.scan, **options), plain, (x,))
+    keys = reference.runs(rng, shape, 1, length=shape[1] / 4).astype(key)
+    function = functools.partial(jax_scan.scan_by_key, **options)
+    return Call(function, lambda keys, x: plain(x, keys=keys), (keys, x))
+
+
+def _product_gradient(rng, shape, dtype):
+    def plain(x):  # x is its own inverse
+        return reference.scan(reference.scan(x, "mul", axis=1), axis=1, reverse=True) * x
+
+    function = jax.grad(lambda x: jax_scan.scan(x, "mul", axis=1).sum())
+    return Call(function, plain, (reference.scan_input(rng, shape, dtype, "mul"),))
+
+
+def _sort(rng, shape, dtype, descending=False):
+    def plain(keys):
+        return np.take_along_axis(keys, reference.argsort(keys, 1, descending), 1)
+
+    function = functools.partial(jax_scan.mergesort, axis=1, descending=descending)
+    return Call(function, plain, (reference.sort_input(rng, shape, dtype),))
+
+
+def _argsort(rng, shape, dtype):
+    function, plain = (functools.partial(f, axis=1) for f in (jax_scan.argsort, reference.argsort))
+    return Call(function, plain, (reference.sort_input(rng, shape, dtype),))
+
+
+SAMPLE = {
+    "long rows": lambda rng: _scan(rng, (2, 30011), "float32"),
+    "whole rows": lambda rng: _scan(rng, (3, 5001), "bfloat16", exclusive=True, init=0),
+    "short rows": lambda rng: _scan(rng, (999, 32), "int32", "xor", reverse=True),
+    "tiny rows": lambda rng: _scan(rng, (999, 3), "bool", "and"),
+    "narrow columns": lambda rng: _scan(rng, (1, 9001, 3), "float16", "max"),
+    "wide columns": lambda rng: _scan(rng, (2, 701, 67), "float64", reverse=True),
+    "short columns": lambda rng: _scan(rng, (3, 20, 301), "uint8", "or"),
+    "keyed rows": lambda rng: _scan(rng, (1, 30011), "float32", key="int32", init=1),
+    "keyed columns": lambda rng: _scan(rng, (1, 2001, 35), "int64", "min", "int8", reverse=True),
+    "complex sum": lambda rng: _scan(rng, (1, 9001), "complex128", key="complex64"),
+    "logaddexp": lambda rng: _scan(rng, (1, 30011), "float32", "logaddexp"),
+    "complex logaddexp": lambda rng: _scan(rng, (5, 99), "complex64", "logaddexp"),
+    "recurrence": lambda rng: _product_gradient(rng, (1, 30011), "float32"),
+    "short sorts": lambda rng: _argsort(rng, (99, 19, 3), "float16"),
+    "block sort": lambda rng: _sort(rng, (2, 999), "int8", descending=True),
+    "merges": lambda rng: _argsort(rng, (2, 12001), "float32"),
+    "strided merges": lambda rng: _sort(rng, (1, 7001, 3), "float64"),
+    "widest records": lambda rng: _sort(rng, (1, 7001), "complex128"),
+}
+
+
+def main():
+    for name, make in SAMPLE.items():
+        function, plain, arguments = make(np.random.default_rng(0))
+        check = reference.assert_close if "logaddexp" in name else reference.assert_equal
+        check(jax.jit(function)(*arguments), plain(*arguments))
+    print(f"{len(SAMPLE)} calls ran on {jax.default_backend()}")
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    main()

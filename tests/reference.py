@@ -1,0 +1,120 @@
+"""Plain NumPy versions of the scans and sorts, inputs for them, and comparisons."""
+
+import jax.numpy as jnp
+import numpy as np
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+COMPLEX = ["complex64", "complex128"]
+DTYPES = ["bool", *INTEGERS, *FLOATS, *COMPLEX]
+
+
+def _logaddexp(a, b):
+    return np.log(np.exp(a) + np.exp(b)) if np.iscomplexobj(a) else np.logaddexp(a, b)
+
+
+OPERATORS = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "logaddexp": _logaddexp,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def widened(x):
+    """Floats in double precision; other types unchanged, so that they wrap."""
+    x = np.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+    return x
+
+
+def scan(x, op="add", *, axis=-1, keys=None, init=None, exclusive=False, reverse=False, gate=None):
+    """One step at a time. With `gate`, it solves h[i] = gate[i] * h[i - 1] + x[i]."""
+
+    def in_order(array):
+        array = np.moveaxis(np.broadcast_to(widened(array), x.shape), axis, 0)
+        return array[::-1] if reverse else array
+
+    items = in_order(x)
+    keys = in_order(0 if keys is None else keys)
+    gate = None if gate is None else in_order(gate)
+    init = None if init is None else widened(np.asarray(init, x.dtype))
+    results, total = np.empty_like(items), items[0]
+    with np.errstate(all="ignore"):
+        for i, item in enumerate(items):
+            head = (i == 0) | (keys[i] != keys[i - 1])
+            before = total if init is None else np.where(head, init, total)
+            total = OPERATORS[op](before, item) if gate is None else gate[i] * before + item
+            total = np.where(head, item, total) if init is None else total
+            results[i] = before if exclusive else total
+        return np.moveaxis(results[::-1] if reverse else results, 0, axis).astype(x.dtype)
+
+
+def argsort(keys, axis=-1, descending=False):
+    """Stable either way. Complex keys order by real part, then imaginary, each with NaN last."""
+    keys = widened(keys)
+    parts = [keys.imag, keys.real] if np.iscomplexobj(keys) else [keys]
+    ranks = [np.unique(part, return_inverse=True)[1].reshape(keys.shape) for part in parts]
+    return np.lexsort([-rank if descending else rank for rank in ranks], axis)
+
+
+def runs(rng, shape, axis=-1, length=20):
+    """Keys in runs of about `length`. Equal keys also recur in separate runs."""
+    return (np.cumsum(rng.random(shape) < 1 / length, axis) % 3).astype(np.int32)
+
+
+def scan_input(rng, shape, dtype, op="add"):
+    """Values whose scans are exact in float32 (but for logaddexp), and keep changing."""
+    dtype = jnp.dtype(dtype)
+    if dtype == np.bool_:
+        return rng.random(shape) < (0.97 if op in ("mul", "min", "and") else 0.03)
+    if jnp.issubdtype(dtype, jnp.integer):
+        bits = rng.integers(0, 2**64, (4, *np.atleast_1d(shape)), np.uint64)
+        dense = {"mul": bits[0] | 1, "and": np.bitwise_or.reduce(bits)}
+        return {**dense, "or": np.bitwise_and.reduce(bits)}.get(op, bits[0]).astype(dtype)
+    units = [1, -1, 1j, -1j] if dtype.kind == "c" else [1, -1]
+    if op == "mul":
+        return rng.choice(units, shape).astype(dtype)
+    values = rng.integers(-100, 100, shape) * rng.choice(units, shape)
+    return (values / 128 if op == "logaddexp" else values).astype(dtype)
+
+
+def sort_input(rng, shape, dtype):
+    """Keys with many ties, the type's extremes, and for floats both zeros and both NaNs."""
+    dtype = jnp.dtype(dtype)
+    if dtype == np.bool_:
+        return rng.random(shape) < 0.5
+    if dtype.kind == "c":
+        pairs = sort_input(rng, (*np.atleast_1d(shape), 2), jnp.finfo(dtype).dtype)
+        return pairs.view(dtype)[..., 0]
+    if jnp.issubdtype(dtype, jnp.integer):
+        extremes = np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max, 0], dtype)
+        return rng.choice(np.concatenate([extremes, scan_input(rng, 60, dtype)]), shape)
+    top = float(jnp.finfo(dtype).max)
+    special = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, top, -top]
+    return rng.choice(np.concatenate([special, rng.normal(size=40)]).astype(dtype), shape)
+
+
+def assert_equal(got, want):
+    """The same type, shape and values, with NaN equal to NaN."""
+    want = np.asarray(want)
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(widened(got), widened(want), strict=True)
+
+
+def assert_same_bits(got, want):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
+
+
+def assert_close(got, want, roundings=64):
+    """Within so many roundings of the type, relative to the greatest value."""
+    assert got.shape == np.shape(want)
+    want, epsilon = widened(want), float(jnp.finfo(got.dtype).eps)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    np.testing.assert_allclose(widened(got), want, rtol=0, atol=roundings * epsilon * scale)

@@ -1,0 +1,33 @@
+"""`python -m jax_scan`."""
+
+import os
+import subprocess
+import sys
+
+import jax
+
+from jax_scan import __main__ as demo
+
+
+def test_the_demo_runs_and_agrees(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "jax_scan"],
+        cwd=tmp_path,
+        env={**os.environ, "JAX_SCAN_BACKEND": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(" agree\n") == 9
+    assert ("CUDA kernels" in done.stdout) == (jax.default_backend() == "gpu")
+
+
+def test_the_demo_reports_a_wrong_answer_and_an_idle_gpu(monkeypatch, capsys):
+    cpus = jax.devices("cpu")
+    monkeypatch.setattr(jax, "devices", lambda: cpus)
+    monkeypatch.setattr(demo, "sees_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(demo, "JOBS", {"scan": (lambda _, x: x, lambda _, x: -x)})
+    assert demo.main() == 1
+    printed = capsys.readouterr().out
+    assert "NVIDIA GPU that JAX is not using" in printed
+    assert printed.count("DIFFER") == 3

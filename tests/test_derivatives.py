@@ -1,0 +1,148 @@
+"""Derivatives, against finite differences of the NumPy references and against known values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax.test_util import check_grads
+from reference import assert_close, assert_equal
+
+import jax_scan
+
+DIFFERENTIABLE = ["add", "mul", "min", "max", "logaddexp"]
+
+
+def check_first_order(rng, function, plain, *primals):
+    """Checks the JVP against `plain`'s central difference, and the VJP as its transpose."""
+
+    def noise(x):
+        parts = rng.normal(size=(2, *np.shape(x)))
+        return parts[0] + 1j * parts[1] if np.iscomplexobj(x) else parts[0]
+
+    tangents, step = tuple(map(noise, primals)), 1e-7
+    ahead, behind = (
+        plain(*(x + sign * step * dx for x, dx in zip(primals, tangents, strict=True)))
+        for sign in (1, -1)
+    )
+    value, tangent = jax.jit(lambda *both: jax.jvp(function, *both))(primals, tangents)
+    assert_close(value, plain(*primals))
+    assert_close(tangent, (ahead - behind) / (2 * step), roundings=1e10)
+    cotangent = noise(value)
+    pulled = jax.jit(lambda ct, *xs: jax.vjp(function, *xs)[1](ct))(cotangent, *primals)
+    paired = sum(np.sum(np.asarray(ct) * dx) for ct, dx in zip(pulled, tangents, strict=True))
+    assert paired == pytest.approx(np.sum(cotangent * np.asarray(tangent)), rel=1e-9)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_scan(backend, x64, rng, op):
+    x = rng.normal(1, 0.1, (2, 300))
+    check_first_order(rng, lambda x: jax_scan.scan(x, op), lambda x: reference.scan(x, op), x)
+
+
+@pytest.mark.parametrize(("exclusive", "reverse"), [(False, True), (True, False)])
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_keys_and_init(kernels, x64, rng, op, exclusive, reverse):
+    x, keys = rng.normal(1, 0.1, (200, 2)), reference.runs(rng, (200, 2), 0)
+    options = {"axis": 0, "exclusive": exclusive, "reverse": reverse}
+    check_first_order(
+        rng,
+        lambda x, init: jax_scan.scan_by_key(keys, x, op, init=init, **options),
+        lambda x, init: reference.scan(x, op, keys=keys, init=init, **options),
+        x,
+        rng.normal(1, 0.1, (2,) if reverse else ()),
+    )
+
+
+@pytest.mark.parametrize("op", ["add", "mul", "logaddexp"])
+def test_complex(kernels, x64, rng, op):
+    x = rng.normal(1, 0.3, 20) + 0.3j * rng.normal(size=20)
+    check_first_order(rng, lambda x: jax_scan.scan(x, op), lambda x: reference.scan(x, op), x)
+
+
+@pytest.mark.parametrize("op", ["add", "mul", "logaddexp"])
+def test_second_order(backend, x64, rng, op):
+    keys = np.array([0, 0, 0, 1, 1, 2, 2, 2, 2])
+    function = jax.jit(lambda x, init: jax_scan.scan_by_key(keys, x, op, init=init))
+    check_grads(function, (rng.normal(size=9), 0.7), order=2)
+
+
+@pytest.mark.parametrize("op", ["add", "mul"])
+def test_only_init_moves(backend, op):
+    gradient = jax.grad(lambda init: jax_scan.scan(np.array([2, 3, 4]), op, init=init).sum())(1.0)
+    assert gradient == {"add": 3, "mul": 2 + 6 + 24}[op]
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weights", "want"),
+    [
+        ("mul", [0, 2, 3], [1, 1, 1], [9, 0, 0]),
+        ("mul", [2, 0, 0, 3], [1, 1, 1, 1], [1, 2, 0, 0]),
+        ("logaddexp", [-np.inf, -np.inf, 2], [0, 0, 1], [0, 0, 1]),
+        ("logaddexp", [1e8, 1e8], [1, 1], [1.5, 0.5]),
+        ("max", [1, 1, 0], [0, 0, 1], [0, 1, 0]),
+        ("min", [np.inf, 2, 3], [1, 1, 1], [1, 2, 0]),
+    ],
+)
+def test_awkward_points(backend, op, x, weights, want):
+    _, pull_back = jax.vjp(lambda x: jax_scan.scan(x, op), np.float32(x))
+    assert_equal(pull_back(np.float32(weights))[0], np.float32(want))
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_nan_stays_in_its_run(backend, op):
+    keys, clean = np.array([0, 0, 1, 1, 2, 2]), np.float32([1, 2, 3, 4, 5, 6])
+
+    def loss(x):
+        return (jax_scan.scan_by_key(keys, x, op) ** 2).sum()
+
+    both_orders = jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (x,)))
+    dirty = np.where(keys == 1, np.nan, clean)
+    for got, want in zip(both_orders(dirty), both_orders(clean), strict=True):
+        assert_equal(got[keys != 1], want[keys != 1])
+
+
+@pytest.mark.parametrize("op", ["add", "mul"])
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_narrow_floats(backend, op, dtype):
+    x = np.array([2, 3, 4], jnp.bfloat16)
+    gradient = jax.grad(lambda x: jax_scan.scan(x, op, dtype=dtype).sum())(x)
+    assert_equal(gradient, np.array({"add": [3, 2, 1], "mul": [16, 10, 6]}[op], x.dtype))
+
+
+def test_float_keys_have_no_gradient(backend):
+    gradient = jax.grad(lambda keys: jax_scan.scan_by_key(keys, keys).sum())(np.float32([1, 1, 2]))
+    assert gradient.tolist() == [2, 1, 1]
+
+
+def test_sort(backend, x64, rng):
+    def plain(keys, values):
+        order = reference.argsort(keys, 0)
+        return np.take_along_axis(keys, order, 0) * np.take_along_axis(values, order, 0)
+
+    def function(keys, values):
+        return jnp.multiply(*jax_scan.mergesort(keys, values, axis=0))
+
+    primals = rng.permutation(800).reshape(400, 2) / 100, rng.normal(size=(400, 2))
+    check_first_order(rng, function, plain, *primals)
+    check_grads(jax.jit(function), primals, order=2)
+
+
+def test_sort_ties_follow_jax(backend):
+    ones, tangent = np.ones(3, np.float32), np.float32([0, 1, 2])
+    flipped = jax.jvp(lambda x: jax_scan.sort(x, descending=True), (ones,), (tangent,))[1]
+    stable = jax.jvp(lambda x: jax_scan.mergesort(x, descending=True), (ones,), (tangent,))[1]
+    assert (flipped.tolist(), stable.tolist()) == ([2, 1, 0], [0, 1, 2])
+
+
+def test_argsort_passes_gradients_by_indexing(backend):
+    weights = np.float32([1, 2, 3])
+    gradient = jax.grad(lambda x: x[jax_scan.argsort(x)] @ weights)(np.float32([5, 3, 4]))
+    assert gradient.tolist() == [3, 1, 2]
+
+
+def test_linear_transpose(backend):
+    x, keys = np.float32([1, 2, 4]), np.array([2, 0, 1])
+    assert jax.linear_transpose(jax_scan.cumsum, x)(x)[0].tolist() == [7, 6, 4]
+    moved = jax.linear_transpose(lambda x: jax_scan.mergesort(keys, x)[1], x)(x)[0]
+    assert moved.tolist() == [4, 1, 2]

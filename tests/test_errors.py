@@ -1,0 +1,73 @@
+"""Bad arguments raise while tracing, and name the argument and its value."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_scan import argsort, cumsum, mergesort, scan, scan_by_key, sort
+
+X = np.ones((2, 3), np.float32)
+BYTES = np.ones(200, np.int8)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: cumsum([1, 2]), TypeError, r"a must be an array.*\[1, 2\].*jnp.asarray"),
+        (lambda: cumsum(X, 2), ValueError, r"axis=2 .* \(2, 3\).* -2 to 1"),
+        (lambda: cumsum(1.0, 0), ValueError, "give the array an axis"),
+        (lambda: cumsum(X, 1.0), TypeError, "axis=1.0 is not an integer"),
+        (lambda: cumsum(X, out=X), NotImplementedError, "omit the argument out"),
+        (lambda: cumsum(X, dtype="text"), TypeError, "dtype='text'"),
+        (lambda: cumsum(np.array(["a"])), TypeError, "a has dtype <U1"),
+        (lambda: scan(1.0), ValueError, "give the array an axis"),
+        (lambda: scan(X, axis=None), TypeError, "axis=None"),
+        (lambda: scan(X, "sum"), ValueError, "op='sum'.*'add'"),
+        (lambda: scan(X, None), TypeError, "op=None"),
+        (lambda: scan(X, "xor"), TypeError, "op='xor' needs .*float32"),
+        (lambda: scan(BYTES, "logaddexp"), TypeError, "op='logaddexp' needs .*int8"),
+        (lambda: scan(X, init=np.ones(3)), ValueError, r"init has shape \(3,\).*\(2,\)"),
+        (lambda: scan(X, init=np.ones((2, 1))), ValueError, r"init has shape \(2, 1\)"),
+        (lambda: scan(X, init=[0, 0]), TypeError, "init must be an array"),
+        (lambda: scan(BYTES, init=300), ValueError, "init=300 does not fit in int8"),
+        (lambda: scan(X, reverse="no"), TypeError, "reverse='no' is not a bool"),
+        (lambda: jax.jit(scan)(X, exclusive=True), TypeError, "exclusive=.*static"),
+        (lambda: scan(jax.random.split(jax.random.key(0))), TypeError, "x has dtype key"),
+        (lambda: scan_by_key(np.ones(2), X), ValueError, r"keys has shape \(2,\).*length 3"),
+        (lambda: scan_by_key(np.ones((3, 3)), X), ValueError, r"keys has shape \(3, 3\)"),
+        (lambda: scan_by_key(None, X), TypeError, "keys must be an array"),
+        (lambda: sort(1.0), ValueError, "give the array an axis"),
+        (lambda: sort(X, kind="stable"), TypeError, "kind='stable'"),
+        (lambda: argsort(X, order="name"), TypeError, "order='name'"),
+        (lambda: argsort(X, -3), ValueError, "axis=-3"),
+        (lambda: argsort(BYTES, dtype=np.int8), ValueError, "dtype=int8 cannot hold .* 200"),
+        (lambda: argsort(np.ones(300), dtype=jnp.bfloat16), ValueError, "bfloat16 cannot hold"),
+        (lambda: argsort(X, dtype=bool), TypeError, "dtype=bool"),
+        (lambda: mergesort(X, {"v": X.T}), ValueError, r"values\['v'\] has shape \(3, 2\)"),
+        (lambda: mergesort(X, "text"), TypeError, "values must be an array"),
+    ],
+)
+def test_bad_argument(call, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(call)
+
+
+def test_indices_past_int32_need_x64():
+    keys = jax.ShapeDtypeStruct((2**31 + 1,), np.int8)
+    with pytest.raises(ValueError, match="x64"):
+        jax.eval_shape(argsort, keys)
+    with jax.enable_x64(True):
+        assert jax.eval_shape(argsort, keys).dtype == np.int64
+
+
+def test_an_unavailable_dtype_warns():
+    with pytest.warns(UserWarning, match="jax_enable_x64"):
+        assert cumsum(X, dtype=np.float64).dtype == np.float32
+
+
+def test_an_unknown_backend(monkeypatch):
+    monkeypatch.setenv("JAX_SCAN_BACKEND", "fast")
+    jax.clear_caches()
+    with pytest.raises(ValueError, match="JAX_SCAN_BACKEND='fast'"):
+        cumsum(X)

@@ -1,0 +1,127 @@
+"""What only a real GPU can show."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax import lax
+from reference import assert_equal
+
+import jax_scan
+
+pytestmark = pytest.mark.gpu
+one_at_a_time = pytest.mark.xdist_group("most of the GPU's memory")
+
+
+def needs_memory(gibibytes):
+    if jax.devices()[0].memory_stats()["bytes_limit"] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB on the GPU")
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    ours = [f"--kernel-name=kns={name}" for name in ("scan_", "sort_tiles_", "merge_runs_")]
+    command = [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--report-api-errors=no",
+    ]
+    done = subprocess.run(
+        [*command, *ours, sys.executable, Path(__file__).with_name("kernel_sample.py")],
+        # One allocation per buffer, so that an overrun is out of bounds.
+        env={**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "JAX_SCAN_BACKEND": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert "calls ran on gpu" in done.stdout
+    assert re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("function", [jax_scan.cumsum, jax_scan.argsort])
+def test_any_axis_is_one_call_and_no_copy(function, axis):
+    x = jax.ShapeDtypeStruct((3, 30, 700, 50), np.float32)
+    text = jax.jit(jax.vmap(lambda x: function(x, axis))).lower(x).compile().as_text()
+    assert text.count('custom_call_target="jax_scan_') == 1
+    assert not re.search(r" (transpose|copy|fusion)\(", text)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 2**24 + 1, 1), (63, 131071, 1), (70001, 100, 1), (1, 2**21 + 1, 3), (3, 4099, 1021)],
+    ids=str,
+)
+def test_large_inputs(tuned, rng, shape):
+    x = rng.integers(-(2**31), 2**31, shape, np.int32)
+    sums = np.cumsum(x, 1, np.int32)
+    assert_equal(jax_scan.cumsum(x, 1), sums)
+    assert_equal(jax_scan.argsort(x, 1), np.argsort(x, 1, kind="stable").astype(np.int32))
+
+    keys, steps = reference.runs(rng, shape, 1, length=30000), np.arange(shape[1])[None, :, None]
+    starts = np.maximum.accumulate(np.where(np.diff(keys, axis=1, prepend=-1), steps, 0), 1)
+    want = sums - np.take_along_axis(sums - x, starts, 1)
+    assert_equal(jax_scan.scan_by_key(keys, x, axis=1), want)
+
+
+def test_replay_in_a_loop(tuned, rng):
+    """XLA captures these calls in a CUDA graph, whose replays must clear the scratch anew."""
+    x = rng.integers(0, 2**32, 200003, np.uint32)
+
+    @jax.jit
+    def rounds(x):
+        return lax.fori_loop(0, 3, lambda _, x: jax_scan.cumsum(jax_scan.sort(x)), x)
+
+    unrolled = jax.jit(lambda x: lax.fori_loop(0, 10, lambda _, x: rounds(x), x, unroll=True))
+    got = x
+    for _ in range(3):
+        got = unrolled(got)
+    for _ in range(90):
+        x = np.cumsum(np.sort(x), dtype=np.uint32)
+    assert_equal(got, x)
+
+
+@one_at_a_time
+@pytest.mark.parametrize(
+    "shape", [(1, 2**32 + 5, 1), (2**22 + 1, 1025, 1), (1, 2**16 + 1, 2**16), (309504, 1, 16384)]
+)
+def test_scan_past_32_bit_offsets(tuned, x64, shape):
+    needs_memory(20)
+
+    def pattern():  # 251 is prime, so an offset that wraps at a power of two finds another value
+        return (lax.iota(np.int64, np.prod(shape)) % 251).astype(np.uint8).reshape(shape)
+
+    @jax.jit
+    def differences_match():
+        sums = jax_scan.cumsum(pattern(), 1)
+        return (
+            sums - lax.pad(sums, np.uint8(0), [(0, 0, 0), (1, -1, 0), (0, 0, 0)]) == pattern()
+        ).all()
+
+    assert differences_match()
+
+
+@one_at_a_time
+def test_sort_past_32_bit_offsets(tuned, x64):
+    needs_memory(20)
+    shape = (2**24 + 1, 257)
+
+    @jax.jit
+    def rows_are_sorted():
+        rows, columns = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, 1))
+        keys = jnp.minimum((columns * 5 + rows) % 257, rows % 251).astype(np.uint8)
+        return (jax_scan.sort(keys) == jnp.minimum(columns, rows % 251)).all()
+
+    assert rows_are_sorted()

@@ -1,0 +1,64 @@
+"""The launcher's failures become Python exceptions."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jax_scan
+from jax_scan._backends.cuda import custom_call, scan_plan
+from jax_scan._backends.cuda.program import Opcode, Program
+
+X = np.ones(5000, np.float32)
+
+
+def assert_fails(monkeypatch, message, change):
+    """Runs a scan with `change` applied to its plan, and then unchanged."""
+    with monkeypatch.context() as patch:
+        plan = scan_plan.plan
+        patch.setattr(scan_plan, "plan", lambda *what: change(plan(*what)))
+        with pytest.raises(
+            (jax.errors.JaxRuntimeError, ValueError), match=f"jax_scan: .*{message}"
+        ):
+            jax_scan.cumsum(X).block_until_ready()
+    jax.clear_caches()
+    assert jax_scan.cumsum(X)[-1] == X.size
+
+
+def with_program(plan, build):
+    program = Program()
+    program.kernels = list(plan.program.kernels)
+    build(program)
+    return dataclasses.replace(plan, program=program)
+
+
+def test_too_little_scratch(kernels, monkeypatch):
+    message = "scratch buffer is too small"
+    assert_fails(monkeypatch, message, lambda plan: dataclasses.replace(plan, scratch_per_row=4))
+
+
+@pytest.mark.parametrize(
+    ("message", "build"),
+    [
+        ("cuLaunchKernel failed", lambda p: p.launch(p.kernels[0], 1, 2048, 0, [])),
+        ("cuModuleGetFunction failed", lambda p: p.launch("missing", 1, 32, 0, [])),
+        ("more than CUDA can launch", lambda p: p.launch(p.kernels[0], 2**31, 32, 0, [])),
+        ("damaged", lambda p: p.fill(1, X.nbytes + 1)),
+        ("damaged", lambda p: p.fill(9, 1)),
+        ("damaged", lambda p: p.words.append(Opcode.ADD)),
+        ("newer jax_scan", lambda p: p.words.extend([0, 1, 0, 1, 99])),
+    ],
+)
+def test_a_bad_program(kernels, monkeypatch, message, build):
+    assert_fails(monkeypatch, message, lambda plan: with_program(plan, build))
+
+
+def test_the_first_image_that_loads_is_used(kernels, monkeypatch):
+    compile_images = custom_call.compile_images
+    monkeypatch.setattr(custom_call, "compile_images", lambda _: [b"junk"])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"cuModuleLoadData failed.*another GPU"):
+        jax_scan.cumsum(X).block_until_ready()
+    jax.clear_caches()
+    monkeypatch.setattr(custom_call, "compile_images", lambda s: [b"junk", *compile_images(s)])
+    assert jax_scan.cumsum(X)[-1] == X.size

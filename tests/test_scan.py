@@ -1,0 +1,185 @@
+"""What the scans compute: operators, types and options."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from reference import assert_close, assert_equal, assert_same_bits
+
+import jax_scan
+
+
+def check(got, want, op):
+    if op == "logaddexp":
+        assert_close(got, want, roundings=2 if got.dtype.itemsize == 2 else 64)
+    else:
+        assert_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES)
+def test_sum_of_every_type(kernels, x64, rng, dtype):
+    x = reference.scan_input(rng, (2, 2503), dtype)
+    assert_equal(jax_scan.scan(x), reference.scan(x))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [
+        *((op, dtype) for op in ("mul", "min", "max") for dtype in ("bool", "int8", "complex64")),
+        *[("mul", "uint64"), ("mul", "float16"), ("min", "uint32"), ("min", "float64")],
+        *[("max", "int64"), ("max", "bfloat16"), ("and", "bool"), ("and", "uint16")],
+        *[("or", "int32"), ("xor", "bool"), ("xor", "int64"), ("logaddexp", "bfloat16")],
+        *[("logaddexp", "float32"), ("logaddexp", "float64"), ("logaddexp", "complex64")],
+    ],
+)
+def test_operators_by_key(backend, x64, rng, op, dtype):
+    n = 1100
+    x, keys = reference.scan_input(rng, (2, n), dtype, op), reference.runs(rng, (2, n))
+    check(jax_scan.scan_by_key(keys, x, op), reference.scan(x, op, keys=keys), op)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "identity"),
+    [
+        ("add", "float32", 0),
+        ("mul", "int32", 1),
+        ("min", "float32", np.inf),
+        ("min", "int8", 127),
+        ("min", "bool", True),
+        ("max", "float16", -np.inf),
+        ("max", "int32", -(2**31)),
+        ("logaddexp", "float32", -np.inf),
+        ("and", "uint8", 255),
+        ("and", "int32", -1),
+        ("or", "bool", False),
+        ("xor", "uint32", 0),
+    ],
+)
+def test_exclusive_starts_from_the_identity(backend, rng, op, dtype, identity):
+    x = reference.scan_input(rng, (150, 17), dtype, op)
+    want = reference.scan(x, op, axis=0, init=identity, exclusive=True)
+    check(jax_scan.scan(x, op, axis=0, exclusive=True), want, op)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_traced_init(backend, rng, keyed, reverse, exclusive):
+    x = reference.scan_input(rng, (2, 400, 3), "float32")
+    keys = reference.runs(rng, x.shape, 1, length=90) if keyed else None
+    options = {"axis": 1, "exclusive": exclusive, "reverse": reverse}
+
+    @jax.jit
+    def run(init):
+        if keyed:
+            return jax_scan.scan_by_key(keys, x, init=init, **options)
+        return jax_scan.scan(x, init=init, **options)
+
+    for shape in [(), (3,), (2, 1)]:
+        init = rng.integers(1, 99, shape).astype(np.float32)
+        assert_equal(run(init), reference.scan(x, keys=keys, init=init, **options))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("bool", "int32"),
+        ("int8", "int64"),
+        ("int32", "uint8"),
+        ("int16", "bool"),
+        ("uint32", "float32"),
+        ("bfloat16", "float32"),
+        ("float32", "int32"),
+        ("float64", "float16"),
+        ("int32", "complex64"),
+    ],
+)
+def test_dtype_casts_first(backend, x64, rng, source, target):
+    x = (rng.integers(0, 3, 1500) * rng.integers(0, 160, 1500) / 4).astype(jnp.dtype(source))
+    assert_equal(jax_scan.scan(x, dtype=target), reference.scan(x.astype(jnp.dtype(target))))
+
+
+def test_a_widening_cast_happens_in_the_kernel(kernels):
+    got = jax_scan.scan(np.full(3, 100, np.int8), init=np.int32(1))
+    assert_equal(got, np.array([101, 201, 301], np.int32))
+    assert "using In = i8;" in kernels[0].source
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int4"])
+def test_rare_types(backend, dtype):
+    x = np.array([1, -2, 3, 2, -1], jnp.dtype(dtype))
+    assert_equal(jax_scan.cumsum(x), np.array([1, -1, 2, 4, 3], x.dtype))
+    lowest = -448 if dtype.startswith("float") else -8
+    assert_equal(jax_scan.scan(x, "max", exclusive=True), np.array([lowest, 1, 1, 3, 3], x.dtype))
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (np.array([100, 100], np.int8), {}),
+        (np.array([True, True]), {}),
+        (np.array([0.6, 0.6], np.float32), {"dtype": int}),
+        (np.array([0, -1, 1]), {"dtype": bool}),
+        (np.arange(6.0).reshape(2, 3), {}),
+        (np.arange(6).reshape(2, 3), {"axis": -2}),
+        (2.5, {}),
+    ],
+)
+def test_cumsum_follows_jax(backend, x, options):
+    got, want = jax_scan.cumsum(x, **options), jnp.cumsum(x, **options)
+    assert_equal(got, want)
+    assert got.weak_type == want.weak_type
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32", "complex128"])
+def test_keys_compare_as_numbers(backend, x64, rng, dtype):
+    keys = np.repeat(reference.sort_input(rng, 300, dtype), 3)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        keys[:4] = 0.0, -0.0, np.nan, np.nan
+    x = np.ones(keys.shape, np.int32)
+    assert_equal(jax_scan.scan_by_key(keys, x), reference.scan(x, keys=keys))
+
+
+def test_keys_broadcast(backend, rng):
+    x, keys = reference.scan_input(rng, (9, 9, 9), "int32"), reference.runs(rng, 9, length=3)
+    for given, meant in (keys, keys[:, None]), (keys[:, None],) * 2, (keys[None, :],) * 2, (0, 0):
+        assert_equal(jax_scan.scan_by_key(given, x, axis=1), reference.scan(x, axis=1, keys=meant))
+
+
+def test_nothing_crosses_a_run(backend):
+    x = np.ones(3000, np.float32)
+    x[[0, 1000, 2000]] = 1e8, np.inf, np.nan
+    keys = (x == 1).astype(np.int32)
+    assert_equal(jax_scan.scan_by_key(keys, x), reference.scan(x, keys=keys))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "want"),
+    [
+        ("max", [1, np.nan, 2], [1, np.nan, np.nan]),
+        ("min", [1, np.nan, 0], [1, np.nan, np.nan]),
+        ("logaddexp", [-np.inf, -np.inf, 0, np.inf, np.inf], [-np.inf, -np.inf, 0, np.inf, np.inf]),
+        ("logaddexp", [1, np.nan, np.inf], [1, np.nan, np.nan]),
+    ],
+)
+def test_special_values(backend, op, x, want):
+    assert_equal(jax_scan.scan(np.float32(x), op), np.float32(want))
+
+
+def test_signed_zeros(kernels):
+    zeros = np.float32([-0.0, 0.0, -0.0])
+    assert_same_bits(jax_scan.scan(zeros, "max"), np.float32([-0.0, 0.0, 0.0]))
+    assert_same_bits(jax_scan.scan(-zeros, "min"), np.float32([0.0, -0.0, -0.0]))
+    negative = np.full(3000, -0.0, np.float32)
+    assert_same_bits(jax_scan.cumsum(negative), negative)
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0)])
+def test_empty(backend, shape):
+    x = np.zeros(shape, np.int8)
+    assert_equal(jax_scan.cumsum(x, 0, dtype=np.int32), x.astype(np.int32))
+    assert_equal(jax_scan.scan_by_key(x, x, "max", exclusive=True), x)
+    gradient = jax.grad(lambda x: jax_scan.scan(x, "mul").sum())(x.astype(np.float32))
+    assert gradient.shape == shape

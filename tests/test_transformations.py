@@ -1,0 +1,149 @@
+"""vmap, control flow, remat, meshes and symbolic shapes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from reference import assert_equal
+
+import jax_scan
+from jax_scan._backends.cuda import custom_call
+
+
+def check_vmap(function, plain, arguments, in_axes):
+    def member(i):
+        pairs = zip(arguments, in_axes, strict=True)
+        return plain(*(x if axis is None else x.take(i, axis) for x, axis in pairs))
+
+    assert_equal(jax.vmap(function, in_axes)(*arguments), np.stack([member(i) for i in range(3)]))
+
+
+def batched(rng, shape, axis, high):
+    shape = shape if axis is None else (*shape[:axis], 3, *shape[axis:])
+    return rng.integers(0, high, shape, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "init_shape"),
+    [
+        ((0, 0, 0), (4,)),
+        ((None, 1, None), (4,)),
+        ((2, None, None), ()),
+        ((0, 2, 1), (4,)),
+        ((None, None, 0), ()),
+        ((1, 1, 0), ()),
+    ],
+)
+def test_vmap_of_scan(backend, rng, in_axes, init_shape):
+    shapes = [(50, 4), (50, 4), init_shape]
+    check_vmap(
+        lambda keys, x, init: jax_scan.scan_by_key(keys, x, axis=0, init=init),
+        lambda keys, x, init: reference.scan(x, axis=0, keys=keys, init=init),
+        [batched(rng, *spec) for spec in zip(shapes, in_axes, (2, 99, 99), strict=True)],
+        in_axes,
+    )
+    assert len(backend) <= 1  # one call serves the batch
+
+
+@pytest.mark.parametrize("in_axes", [(0, 0), (2, None), (None, 1), (1, 2)])
+def test_vmap_of_sort(backend, rng, in_axes):
+    check_vmap(
+        lambda keys, values: jax_scan.mergesort(keys, values, axis=0)[1],
+        lambda keys, values: np.take_along_axis(values, reference.argsort(keys, 0), 0),
+        [batched(rng, (50, 4), axis, 20) for axis in in_axes],
+        in_axes,
+    )
+    assert len(backend) <= 1
+
+
+def test_nested_vmap_of_grad(backend, rng):
+    x = rng.integers(1, 3, (2, 5, 3)).astype(np.float32)
+    gradient = jax.grad(lambda row: jax_scan.scan(jax_scan.sort(row), "mul")[-1])
+    assert_equal(jax.vmap(jax.vmap(gradient, 1, 1))(x), x.prod(1, keepdims=True) / x)
+
+
+def test_control_flow_and_remat(backend):
+    @jax.checkpoint
+    def step(x, flag):
+        return lax.cond(flag, jax_scan.cumsum, jax_scan.sort, x), None
+
+    def loss(x):
+        return lax.scan(step, x, np.array([False, True, True]))[0][-1]
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(np.float32([3, 1, 2]))
+    assert (value, gradient.tolist()) == (10, [1, 3, 2])
+
+
+def test_without_jit(backend):
+    with jax.disable_jit():
+        assert jax_scan.cumsum(jax_scan.argsort(np.array([3, 1, 2]))).tolist() == [1, 3, 3]
+
+
+def pipeline(x):
+    keyed = jax_scan.scan_by_key(np.arange(8) // 3, jax_scan.sort(x), "max", init=2, exclusive=True)
+    return jax_scan.cumsum(keyed, 1) + jax_scan.argsort(x)
+
+
+def plain_pipeline(x):
+    keyed = reference.scan(np.sort(x), "max", keys=np.arange(8) // 3, init=2, exclusive=True)
+    return np.cumsum(keyed, 1) + reference.argsort(x).astype(x.dtype)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_sharded_batch(backend, rng, mode):
+    x = rng.permutation(96).reshape(12, 8).astype(np.float32)
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    mesh = Mesh(jax.devices("cpu"), "rows", axis_types=(kind,))
+    function = pipeline
+    if mode == "shard_map":
+        function = jax.shard_map(pipeline, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    want_gradient = np.asarray(jax.jit(jax.grad(lambda x: pipeline(x).sum()))(x))
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(x, NamedSharding(mesh, P("rows")))
+        assert_equal(jax.jit(function)(sharded), plain_pipeline(x))
+        assert_equal(jax.jit(jax.grad(lambda x: function(x).sum()))(sharded), want_gradient)
+
+
+@pytest.mark.emulated
+def test_a_sharded_working_axis_gives_the_whole_answer(backend, rng):
+    x = rng.permutation(96).reshape(12, 8).astype(np.float32)
+    sharding = NamedSharding(Mesh(jax.devices("cpu"), "steps"), P(None, "steps"))
+    assert_equal(jax.jit(pipeline)(jax.device_put(x, sharding)), plain_pipeline(x))
+
+
+@pytest.mark.parametrize("name", ["cumsum", "sort", "argsort"])
+def test_an_explicitly_sharded_working_axis_raises_as_in_jax(name):
+    mesh = Mesh(jax.devices("cpu"), "steps", axis_types=(AxisType.Explicit,))
+    x = jax.device_put(np.ones(8, np.float32), NamedSharding(mesh, P("steps")))
+    errors = []
+    for library in jnp, jax_scan:
+        with pytest.raises(Exception, match="shard") as caught:
+            getattr(library, name)(x, axis=0)
+        errors.append(caught.type)
+    assert errors[0] is errors[1]
+
+
+def test_results_vary_if_any_operand_does():
+    mesh = Mesh(jax.devices("cpu"), "rows")
+    for function in jax_scan.argsort, lambda keys: jax_scan.scan_by_key(keys, np.ones(2)):
+        unsplit = jax.shard_map(function, mesh=mesh, in_specs=P("rows"), out_specs=P())
+        with pytest.raises(ValueError, match="out_specs"):
+            jax.eval_shape(unsplit, np.arange(8))
+
+
+def test_one_plan_serves_any_size(kernels, rng):
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_call.TARGETS]
+    both = jax.jit(lambda x: (jax_scan.cumsum(x, 1), jax_scan.argsort(x, 1)))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("outer, n, inner"), np.int32)
+    exported = jax.export.export(both, disabled_checks=checks)(spec)
+    for shape in (1, 1, 1), (2, 300, 3), (1, 1000, 40):
+        x = rng.integers(0, 99, shape, np.int32)
+        sums, order = exported.call(x)
+        assert_equal(sums, reference.scan(x, axis=1))
+        assert_equal(order, reference.argsort(x, 1).astype(np.int32))
+    assert len(kernels) == 2
