@@ -1,0 +1,6 @@
+"""Times jax_scan on a GPU. Run `python -m benchmarks` from the project's folder."""
+
+import os
+
+# PyTorch shares the GPU, so JAX must not take most of its memory at start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,0 +1,39 @@
+"""One clock for every contender: the device time of a call, from CUPTI."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+WARM_UPS, REPEATS = 2, 9
+
+
+def device_microseconds(call: Callable[[], object]) -> float:
+    """The summed durations of a call's kernels, memsets and copies; the median of REPEATS calls.
+
+    Gaps between launches do not count. Calls reuse their buffers, so small inputs stay in L2.
+    """
+    for _ in range(WARM_UPS):
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as session:
+        for _ in range(REPEATS):
+            call()
+        torch.cuda.synchronize()
+    work = [e for e in session.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    if not work:
+        raise RuntimeError("the profiler saw no device work")
+    durations = [e.device_time for e in sorted(work, key=lambda e: e.time_range.start)]
+    per_call, extra = divmod(len(durations), REPEATS)
+    if extra:  # the calls differ, and cannot be told apart
+        return sum(durations) / REPEATS
+    starts = range(0, len(durations), per_call)
+    return statistics.median(sum(durations[i : i + per_call]) for i in starts)
+
+
+def copy_microseconds(moved_bytes: int) -> float:
+    """The time of a device copy that reads and writes `moved_bytes` in all."""
+    source = torch.empty(moved_bytes // 2, dtype=torch.uint8, device="cuda").random_()
+    target = torch.empty_like(source)
+    return device_microseconds(lambda: target.copy_(source))
