@@ -1,7 +1,7 @@
-// Scans the totals of the kParts threads that share a sequence, with a Sklansky network: at level
-// l, a part whose bit l is set receives the total of the 2^l parts below its own group of 2^l.
-// Unlike the usual shift-and-add network, every total it uses is some part's own prefix, which
-// monotone sums need (thread_scan.cuh).
+// Scans the totals of the kParts threads that share a sequence, with a Sklansky network of a higher
+// radix. At each level, pieces of equal size form groups, and a part receives the fold of the
+// pieces before its own in its group. Unlike the usual shift-and-add network, every total it uses
+// is some part's own prefix, which monotone sums need (thread_scan.cuh).
 #pragma once
 
 #include "thread_scan.cuh"
@@ -11,9 +11,12 @@ namespace jax_scan {
 // Consecutive parts of a sequence are kLanes threads apart. Both numbers are powers of two.
 template <class Op, int kThreads, int kParts, int kLanes, bool kSegmented>
 struct BlockScan {
-  static constexpr int kLevels = floor_log2(kParts);
-  static constexpr int kWarpLevels = lesser(kLevels, floor_log2(kWarp / kLanes));
-  static constexpr bool kCrossesWarps = kLevels > kWarpLevels;
+  static constexpr int kWarpParts = lesser(kParts, kWarp / kLanes);
+  static constexpr bool kCrossesWarps = kParts > kWarpParts;
+  // A float sum pays for each level again at every item. Others pay only for the folds here.
+  static constexpr int kDigitBits = Op::kIsFloatSum ? 3 : 1;
+  static constexpr int kWarpLevels = (floor_log2(kWarpParts) + kDigitBits - 1) / kDigitBits;
+  static constexpr int kLevels = kWarpLevels + kCrossesWarps;
 
   struct Storage {
     Span<Op> warp_totals[kCrossesWarps ? kThreads / kWarp * kLanes : 1];
@@ -24,8 +27,7 @@ struct BlockScan {
   template <class Receiver>
   static Span<Op> scan(Span<Op> total, int part, bool has_items, Receiver& prefix,
                        Storage& storage) {
-    const auto receive = [&](int level, Span<Op> earlier) {
-      earlier.closed = kSegmented && earlier.closed;
+    const auto receive = [&](int level, const Span<Op>& earlier) {
       prefix.prepend(level, earlier);
       total = total.after(earlier);
     };
@@ -33,41 +35,34 @@ struct BlockScan {
     const int lane = thread_index() % kWarp, warp = thread_index() / kWarp;
 #pragma unroll
     for (int level = 0; level < kWarpLevels; ++level) {
-      const int source = lane - ((part & ((1 << level) - 1)) + 1) * kLanes;
-      const Span<Op> earlier{shuffle(total.value, source & (kWarp - 1)),
-                             kSegmented && (ballot(total.closed) >> (source & (kWarp - 1)) & 1)};
-      if (has_items && part >> level & 1) receive(level, earlier);
+      const int piece = 1 << level * kDigitBits;  // parts
+      const int pieces = lesser(1 << kDigitBits, kWarpParts / piece);
+      const int place = part % (piece * pieces), before = has_items ? place / piece : 0;
+      const u32 closed = kSegmented ? ballot(total.closed) : 0;
+      Span<Op> earlier{};
+#pragma unroll
+      for (int i = 0; i < (1 << kDigitBits) - 1; ++i) {
+        if (i + 1 >= pieces) break;
+        const int source = lane + ((i + 1) * piece - 1 - place) * kLanes;  // the piece's last part
+        const Span<Op> next{shuffle(total.value, source), bool(closed >> source & 1)};
+        if (i < before) earlier = i == 0 ? next : next.after(earlier);
+      }
+      if (before > 0) receive(level, earlier);
     }
 
-    if constexpr (kCrossesWarps) {
+    if constexpr (kCrossesWarps) {  // the last level's pieces are warps
       Span<Op>* own = storage.warp_totals + warp * kLanes + lane % kLanes;
       if (lane >= kWarp - kLanes) *own = total;
       sync_block();
-      if (has_items) receive_warps<0>(own, part >> kWarpLevels, receive);
+      const int before = part / kWarpParts;
+      if (has_items && before > 0) {
+        receive(kWarpLevels, fold_spans<kParts / kWarpParts - 1>(before, [&](int i) {
+                  const Span<Op>& span = own[(i - before) * kLanes];
+                  return Span<Op>{span.value, kSegmented && span.closed};
+                }));
+      }
     }
     return total;
-  }
-
- private:
-  // The network's upper levels. `rank` counts this warp among those of its sequence.
-  template <int kLevel, class Receive>
-  static void receive_warps(const Span<Op>* own, int rank, Receive receive) {
-    if constexpr (kWarpLevels + kLevel < kLevels) {
-      constexpr int kCount = 1 << kLevel;
-      if (rank & kCount) {
-        receive(kWarpLevels + kLevel, total_of<kCount>(own - (rank % kCount + kCount) * kLanes));
-      }
-      receive_warps<kLevel + 1>(own, rank, receive);
-    }
-  }
-
-  template <int kCount>
-  static Span<Op> total_of(const Span<Op>* first) {
-    if constexpr (kCount == 1) {
-      return {first->value, kSegmented && first->closed};
-    } else {
-      return total_of<kCount / 2>(first + kCount / 2 * kLanes).after(total_of<kCount / 2>(first));
-    }
   }
 };
 

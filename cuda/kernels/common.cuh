@@ -15,6 +15,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 constexpr int kWarp = 32;
+constexpr int kLineBytes = 128;  // of the caches
 
 template <class A, class B>
 constexpr bool kSame = false;

@@ -3,37 +3,62 @@
 // A sequence is one (slice, column) pair. A block stages a tile of kSlices by kParts * kItems steps
 // by kColumns in shared memory. Each sequence of the tile is split among kParts threads, which
 // reduce their items, scan their totals, and then scan their items. If sequences are longer than a
-// tile, the tiles are chained by look-back, and hold one slice each.
+// tile, each tile holds one slice, and is a link in a chain.
 //
-// Config names the types (Op, In, Out, Key), the variant (kKeyed, kHasInit, kExclusive, kReverse)
-// and the fields of ScanTuning in scan_tuning.py. An exclusive scan always has an init.
+// Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
+// Marks, Init, State), the variant (kCuts, kExclusive, kReverse, kAdjoint, kHasResult) and the
+// fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
 #pragma once
 
 #include "block_scan.cuh"
+#include "cluster_chain.cuh"
 #include "look_back.cuh"
 #include "operators.cuh"
 #include "scan_tile.cuh"
 
 namespace jax_scan {
 
+// What a chain offers. Every thread constructs it as the block starts, and later calls pass().
+struct NoChain {
+  static constexpr int kLevels = 0;  // how many of a prefix's levels it fills
+  struct Argument {
+    i64 unused;
+  };
+  struct Storage {};
+
+  NoChain(Storage&, const Argument&, u32 /*links*/) {}
+  // Hands the tile's totals on, and gives `prefix` what earlier tiles hold. `total` is the span
+  // from the tile's start through this thread's part.
+  template <class Total, class Running>
+  void pass(const Link&, const Total& /*total*/, Running& /*prefix*/, int /*first level*/) const {}
+};
+
+template <class Config, class Op = typename Config::Op, bool kSegmented = Config::kCuts != kNoCuts>
+using ChainOf =
+    Either<(Config::kGroup > 0),
+           LookBackChain<Op, Config::kThreads, Config::kColumns, Config::kGroup, Config::kWindow,
+                         kSegmented>,
+           Either<(Config::kCluster > 1),
+                  ClusterChain<Op, Config::kColumns, Config::kCluster, kSegmented>, NoChain>>;
+
 template <class Config>
 struct ScanArguments {
-  ScanArrays<Config> arrays;
+  typename ScanTile<Config>::Arguments arrays;
   Shape shape;
-  i64 slice_tiles, step_tiles, column_tiles;
-  Slot<typename Config::Op>* slots;  // [outer * inner, step_tiles], zeroed; only if chained
+  i64 slice_tiles, links, column_tiles;
+  typename ChainOf<Config>::Argument chain;
 };
 
 template <class Config>
 class DeviceScan {
   using Op = typename Config::Op;
   using Tile = ScanTile<Config>;
+  using Chain = ChainOf<Config>;
   static constexpr int kThreads = Config::kThreads, kParts = Config::kParts;
   static constexpr int kLanes = Config::kLanes, kColumns = Config::kColumns;
-  static constexpr bool kChained = Config::kWindow > 0;
   static constexpr int kSteps = kParts * Config::kItems;
-  using Block = BlockScan<Op, kThreads, kParts, kLanes, Config::kKeyed>;
-  using Running = Prefix<Op, Block::kLevels>;
+  static constexpr bool kChained = Chain::kLevels > 0;
+  using Block = BlockScan<Op, kThreads, kParts, kLanes, Config::kCuts != kNoCuts>;
 
   // A tile of many short sequences takes several rounds.
   static constexpr int kPerRound = kThreads / kParts;
@@ -44,29 +69,26 @@ class DeviceScan {
   struct Storage {
     typename Tile::Storage tile;
     typename Block::Storage block;
-    Carry<Op> carries[kChained ? kColumns : 1];
-    u32 ticket;
+    typename Chain::Storage chain;
   };
   static_assert(sizeof(Storage) <= Config::kSharedBytes);
 
   struct Place {
-    Box box;
+    Frame frame;
     u32 link;  // the tile's position along its sequences, in the direction of travel
   };
 
  public:
   explicit DeviceScan(const ScanArguments<Config>& arguments)
-      : args_(arguments),
-        // Only an array without inner axes gets tiles of one column.
-        shape_{arguments.shape.outer, arguments.shape.n, kColumns == 1 ? 1 : arguments.shape.inner},
-        storage_(shared_storage<Storage>()) {}
+      : args_(arguments), storage_(shared_storage<Storage>()) {}
 
   void run() const {
-    const u32 number = take_ticket();
-    const Place place = locate(number);
-    const Tile tile = tile_at(place);
+    const Chain chain(storage_.chain, args_.chain, args_.links);
+    const Place place = locate(block_index());
+    const Box& box = place.frame.box;
+    const Tile tile(storage_.tile, args_.arrays, place.frame);
     tile.load();
-    prefetch_tile(number + Config::kPrefetch);
+    if constexpr (Config::kPrefetch > 0) prefetch_tile(block_index() + Config::kPrefetch);
     wait_for_copies();
     sync_block();
 
@@ -77,18 +99,23 @@ class DeviceScan {
       const int thread = thread_index(), rank = thread / kLanes % kParts;
       const int sequence =
           round * kPerRound + thread / (kLanes * kParts) * kLanes + thread % kLanes;
-      Part part{sequence / kColumns, sequence % kColumns, rank * Config::kItems, 0};
-      if (part.slice < place.box.slices && part.column < place.box.columns) {
-        part.count = lesser(Config::kItems, place.box.steps - part.step);
+      const int slice = sequence / kColumns;
+      Part part{Config::kSlices == 1 ? 0 : slice, sequence % kColumns, rank * Config::kItems, 0};
+      if (slice < box.slices && part.column < box.columns) {
+        part.count = lesser(Config::kItems, box.steps - part.step);
       }
       const bool has_items = part.count > 0;
 
-      Running prefix;
+      Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
       if constexpr (kParts > 1 || kChained) {
         Span<Op> total{};
         if (has_items) total = tile.reduce(part);
         total = Block::scan(total, rank, has_items, prefix, storage_.block);
-        if constexpr (kChained) chain(place, part, total, prefix);
+
+        const bool publishes = has_items && rank == kParts - 1 && place.frame.has_later;
+        const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
+        chain.pass({place.link, first_sequence, box.columns, part.column, has_items, publishes},
+                   total, prefix, Block::kLevels);
       }
       if (has_items) tile.scan(part, prefix);
       if (Block::kCrossesWarps && round + 1 < kRounds) sync_block();  // storage_.block is reused
@@ -99,84 +126,41 @@ class DeviceScan {
   }
 
  private:
-  // CUDA does not promise to start blocks in order, so chained tiles draw their numbers. The
-  // counter borrows the first sequence's last slot, which has no reader.
-  u32 take_ticket() const {
-    if constexpr (!kChained) return block_index();
-    if (thread_index() == 0) {
-      storage_.ticket = fetch_increment(reinterpret_cast<u32*>(args_.slots + args_.step_tiles - 1));
-    }
-    sync_block();
-    return storage_.ticket;
-  }
-
-  // Tile numbers count columns, then slices, then links. So a tile's predecessor has had as long a
-  // start as the batch allows.
+  // Tile numbers count columns, then slices, then links, so that a tile's predecessor has had as
+  // long a start as the batch allows. But the links of a cluster count first.
   Place locate(u32 number) const {
-    const u32 across = kColumns == 1 ? 1 : args_.column_tiles, down = args_.slice_tiles;
-    const u32 row = number / across, link = kChained ? row / down : 0;
+    // Only an array without inner axes gets tiles of one column.
+    const Shape shape{args_.shape.outer, args_.shape.n, kColumns == 1 ? 1 : args_.shape.inner};
+    const u32 across = Config::kSpans ? 1 : args_.column_tiles, down = args_.slice_tiles;
+    const u32 cluster = number / Config::kCluster, row = cluster / across;
+    const u32 wave = Config::kGroup > 0 ? row / down : 0, link = wave + number % Config::kCluster;
     Box box;
-    box.column = i64(number - row * across) * kColumns;
-    box.slice = i64(row - link * down) * Config::kSlices;
+    box.column = i64(cluster - row * across) * kColumns;
+    box.slice = i64(row - wave * down) * Config::kSlices;
     box.step = i64(link) * kSteps;
-    box.columns = lesser<i64>(kColumns, shape_.inner - box.column);
-    box.slices = Config::kSlices == 1 ? 1 : lesser<i64>(Config::kSlices, shape_.outer - box.slice);
-    box.steps = lesser<i64>(kSteps, shape_.n - box.step);
-    if (Config::kReverse) box.step = shape_.n - box.step - box.steps;
-    return {box, link};
-  }
-
-  Tile tile_at(const Place& place) const {
-    return {storage_.tile, args_.arrays, shape_, place.box, place.link > 0};
+    box.columns = kColumns == 1 ? 1 : lesser<i64>(kColumns, shape.inner - box.column);
+    box.slices = Config::kSlices == 1 ? 1 : lesser<i64>(Config::kSlices, shape.outer - box.slice);
+    box.steps = lesser<i64>(kSteps, shape.n - box.step);
+    // A cluster has a fixed size, so sequences shorter than planned leave its last tiles empty.
+    if (Config::kCluster > 1 && link >= u32(args_.links)) {
+      box.step = box.steps = 0;
+      return {{shape, box, false, false}, link};
+    }
+    if (Config::kReverse) box.step = shape.n - box.step - box.steps;
+    return {{shape, box, link > 0, kChained && link + 1 < u32(args_.links)}, link};
   }
 
   // A block that waits for a carry has no loads in flight. Fetching a later tile into L2 keeps
-  // memory busy meanwhile, and shortens the loads that others will wait for.
+  // memory busy meanwhile, and shortens the loads that others will wait for. The last warp does it,
+  // as the first ones look back.
   void prefetch_tile(u32 number) const {
-    constexpr int kHelpers = kColumns == 1 ? kWarp : kThreads;
-    if (Config::kPrefetch > 0 && thread_index() < kHelpers &&
-        number < args_.slice_tiles * args_.step_tiles * args_.column_tiles) {
-      tile_at(locate(number)).prefetch_into_l2(kHelpers);
+    const u32 tiles = u32(args_.slice_tiles) * u32(args_.links) * u32(args_.column_tiles);
+    if ((!Config::kSpans || warp_index() == kThreads / kWarp - 1) && number < tiles) {
+      Tile(storage_.tile, args_.arrays, locate(number).frame).prefetch_into_l2();
     }
-  }
-
-  Slot<Op>* slot(const Place& place, int column) const {
-    const i64 sequence = place.box.slice * shape_.inner + place.box.column + column;
-    return args_.slots + sequence * args_.step_tiles + place.link;
-  }
-
-  // Publishes the tile's totals, and gives `prefix` the carry from earlier tiles. `total` is the
-  // span from the tile's start through this part.
-  void chain(const Place& place, const Part& part, const Span<Op>& total, Running& prefix) const {
-    const bool publishes =
-        part.count > 0 && part.step + part.count == kSteps && place.link + 1 < args_.step_tiles;
-    const bool self_contained = place.link == 0 || total.closed;
-    if (publishes) {
-      slot(place, part.column)
-          ->publish(self_contained ? kCarry : kTotal, Carry<Op>::of(total.value));
-    }
-    if (place.link == 0) return;
-
-    constexpr int kTeam = lesser(kParts, lesser(kWarp, Config::kWindow));
-    const int column = thread_index() / kTeam;
-    if (warp_index() * kWarp < kColumns * kTeam) {
-      const bool wanted = column < place.box.columns;
-      const Carry<Op> carry = look_back<Op, kTeam, Config::kWindow / kTeam>(
-          slot(place, wanted ? column : 0), wanted ? place.link : 0);
-      if (wanted && thread_index() % kTeam == 0) storage_.carries[column] = carry;
-    }
-    sync_block();
-
-    if (part.count <= 0) return;
-    const Carry<Op> carry = storage_.carries[part.column];
-    if (publishes && !self_contained) {
-      slot(place, part.column)->publish(kCarry, carry.then(total.value));
-    }
-    prefix.prepend_tiles(carry);
   }
 
   const ScanArguments<Config>& args_;
-  const Shape shape_;
   Storage& storage_;
 };
 

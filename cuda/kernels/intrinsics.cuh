@@ -6,6 +6,9 @@
 
 #define JAX_SCAN_KERNEL(name, Arguments, threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Arguments arguments)
+#define JAX_SCAN_CLUSTER_KERNEL(name, Arguments, threads, blocks, cluster)                      \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) __cluster_dims__(cluster, 1, 1) \
+      name(const Arguments arguments)
 
 namespace jax_scan {
 
@@ -27,7 +30,22 @@ inline void sync_warp() { __syncwarp(); }
 inline unsigned shuffle_word(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
+// The cluster's barrier, from sm_90. Only sync_cluster() orders memory.
+inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  wait_for_cluster();
+}
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+T* in_block(unsigned rank, T* shared) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 inline int count_ones(unsigned word) { return __popc(word); }
+inline int bit_width(unsigned word) { return 32 - __clz(word); }
 inline int lowest_one(unsigned word) { return __ffs(word) - 1; }
 
 // Whole-word accesses that other blocks see, in no order relative to other addresses.
@@ -42,7 +60,7 @@ inline void store_relaxed(unsigned long long* address, unsigned long long word) 
 inline unsigned fetch_increment(unsigned* address) { return atomicAdd(address, 1u); }
 
 // Called between polls for another block's work.
-inline void back_off() { __nanosleep(100); }
+inline void back_off() { __nanosleep(32); }
 
 // Starts a copy from global to shared memory. It has landed once this thread has called
 // wait_for_copies(), and other threads may read it after a barrier that follows.
@@ -69,8 +87,11 @@ inline void wait_for_copies() {
 #endif
 }
 
-// A hint to bring memory into L2. The address and the size are multiples of 16.
-inline void prefetch(const void* global, int bytes) {
+// Hints to bring memory into L2. A range's address and size are multiples of 16.
+inline void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+inline void prefetch_range(const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 #endif

@@ -54,7 +54,7 @@ auto widen(T value) {
 template <class T>
 using Wide = decltype(widen(T{}));
 
-// Never used from float to integer, where C++ and XLA disagree.
+// Only for the casts that forms.fuses_cast allows.
 template <class To, class From>
 To convert(From value) {
   if constexpr (kSame<To, From>) {
@@ -63,6 +63,8 @@ To convert(From value) {
     return {float_to_half(widen(value))};
   } else if constexpr (kSame<To, BFloat16>) {
     return {float_to_bfloat16(widen(value))};
+  } else if constexpr (kIsComplex<To>) {
+    return {convert<decltype(To::re)>(value), 0};
   } else {
     return static_cast<To>(widen(value));
   }

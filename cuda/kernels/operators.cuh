@@ -1,5 +1,5 @@
-// The scan operators. Each has a `State`, builds one from an element of each of its `kInputs`
-// arrays, and joins two with `combine(earlier, later)`. None needs an identity.
+// The scan operators. Each has a `State`, builds one from an element and its gate, and joins two
+// with `combine(earlier, later)`. None needs an identity.
 #pragma once
 
 #include "numerics.cuh"
@@ -9,10 +9,9 @@ namespace jax_scan {
 template <class T>
 struct ScalarOperator {
   using State = T;
-  static constexpr int kInputs = 1;
   // Selects the order of operations that keeps sums monotone and accurate.
   static constexpr bool kIsFloatSum = false;
-  static State state(const T* inputs) { return inputs[0]; }
+  static State state(T x, T /*gate*/) { return x; }
   static T result(State state) { return state; }
 };
 
@@ -49,12 +48,27 @@ using Min = Extreme<T, false>;
 template <class T>
 using Max = Extreme<T, true>;
 
+// log(1 + exp(x)), for x <= 0.
+inline double log1p_exp(double x) { return log1p(exp(x)); }
+
+// The library's log1pf would make the scan compute-bound. This is a minimax fit of
+// (log1p(e) - e) / e^2 on [0, 1], which is off by less than a rounding.
+inline float log1p_exp(float x) {
+  const float e = exp2f(x * 1.44269504f);
+  constexpr float kFit[] = {0.00536481664f, -0.0300657637f, 0.0792044923f, -0.137537986f,
+                            0.191536531f,   -0.248571634f,  0.33321324f,   -0.499996483f};
+  float sum = kFit[0];
+#pragma unroll
+  for (int i = 1; i < int(sizeof(kFit) / sizeof(float)); ++i) sum = sum * e + kFit[i];
+  return e + e * (e * sum);
+}
+
 template <class T>
 struct LogAddExp : ScalarOperator<T> {
   static T combine(T a, T b) {
     // The gap is NaN for equal infinities, where the sum is the answer, and for a NaN, likewise.
     const T gap = fabs(a - b);
-    return gap != gap ? a + b : greater(a, b) + log1p(exp(-gap));
+    return gap != gap ? a + b : greater(a, b) + log1p_exp(-gap);
   }
 };
 
@@ -93,11 +107,16 @@ struct Affine {
   struct State {
     T offset, gate;
   };
-  static constexpr int kInputs = 2;
   static constexpr bool kIsFloatSum = false;
-  static State state(const T* inputs) { return {inputs[0], inputs[1]}; }
+  static State state(T x, T gate) { return {x, gate}; }
   static T result(State state) { return state.offset; }
-  static State combine(State a, State b) { return {b.gate * a.offset + b.offset, b.gate * a.gate}; }
+  static State combine(State a, State b) {
+    T gate = b.gate;
+    // A product of gates can overflow while the state is still zero, and must leave it so.
+    if constexpr (kIsFloat<T>) gate = a.offset == 0 && isinf(gate) ? 0 : gate;
+    return {Add<T>::combine(Mul<T>::combine(gate, a.offset), b.offset),
+            Mul<T>::combine(b.gate, a.gate)};
+  }
 };
 
 }  // namespace jax_scan

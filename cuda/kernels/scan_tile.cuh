@@ -1,65 +1,85 @@
-// The loader and storer of a scan: stages a tile's keys, inputs and results in shared memory, and
-// lets each thread walk its part of one sequence.
+// The loader and storer of a scan: stages a tile's operands and results in shared memory, and lets
+// each thread walk its part of one sequence.
+//
+// With kAdjoint it runs the whole backward pass of a linear recurrence. In the direction of travel,
+//   result[i] = gate[i - 1] * result[i - 1] + x[i]
+//   product[i] = result[i] * state[i + 1]
+// where init stands for the state past the end of a run. Without init, that product is zero.
 #pragma once
 
+#include "scan_operand.cuh"
 #include "thread_scan.cuh"
-#include "tile_io.cuh"
 
 namespace jax_scan {
 
-template <class Config>
-struct ScanArrays {
-  const typename Config::In* inputs[Config::Op::kInputs];
-  const typename Config::Key* keys;
-  const typename Config::Out* init;
-  i64 init_stride;  // 0 for a scalar, 1 for a value per sequence
-  typename Config::Out* out;
-};
-
-// Consecutive items of one sequence. Steps count in the direction of travel, from the tile's start.
-struct Part {
-  int slice, column, step, count;
-};
+// How the marks say where the scan starts afresh.
+enum Cuts { kNoCuts, kKeys, kStarts, kEnds };
 
 template <class Config>
 class ScanTile {
   using Op = typename Config::Op;
-  using In = typename Config::In;
   using Out = typename Config::Out;
-  using Key = typename Config::Key;
-  using State = typename Op::State;
+  static constexpr Cuts kCuts = Config::kCuts;
+  static constexpr bool kAdjoint = Config::kAdjoint;
+  static constexpr bool kHasInit = !kSame<typename Config::Init, Absent>;
+  static constexpr bool kHasProduct = !kSame<typename Config::State, Absent>;
+  static constexpr bool kMarksLag = kCuts == kKeys || kCuts == kEnds;
+  static_assert(!kHasProduct || kCuts == kNoCuts || kCuts == kEnds);
+  static constexpr int kBatch = Config::kBatch;
 
-  template <class T, int kExtraSteps = 0>
-  using StageOf = Stage<T, Config::kThreads, Config::kSlices,
-                        Config::kParts * Config::kItems + kExtraSteps, Config::kColumns>;
-  using KeyStage = StageOf<Key, 1>;  // with the key before the tile's first
-  // A result overwrites its own input where their types allow.
-  static constexpr bool kInPlace = kSame<In, Out>;
-  static constexpr int kGroup = 4;
-  struct Nothing {};
+  using X = Operand<Config, typename Config::X>;
+  using Gate = Operand<Config, typename Config::Gate, kAdjoint ? kBehind : kOwn>;
+  using Marks = Operand<Config, typename Config::Marks, kMarksLag ? kBehind : kOwn>;
+  using Init = Operand<Config, typename Config::Init>;
+  using State = Operand<Config, typename Config::State, kAhead>;
+  using Output = Operand<Config, Staged<Out, true, true>>;
+
+  // The first output overwrites x, if their types agree.
+  static constexpr bool kInPlace = kSame<typename X::Value, Out>;
+  static constexpr int kOutputs = Config::kHasResult + kHasProduct;
+  static_assert(kInPlace || kOutputs == 1);
 
  public:
-  struct Storage {
-    typename StageOf<In>::Storage inputs[Op::kInputs];
-    Either<Config::kKeyed, typename KeyStage::Storage, Nothing> keys;
-    Either<kInPlace, Nothing, typename StageOf<Out>::Storage> out;
+  struct Arguments {
+    typename X::Argument x;
+    typename Gate::Argument gate;
+    typename Marks::Argument marks;
+    typename Init::Argument init;
+    typename State::Argument state;
+    Out* outputs[kOutputs];  // the result, then the product
   };
 
-  // `continues` says that the sequences began in an earlier tile.
-  ScanTile(Storage& storage, const ScanArrays<Config>& arrays, const Shape& shape, const Box& box,
-           bool continues)
-      : storage_(storage), arrays_(arrays), shape_(shape), box_(box), continues_(continues) {}
+  struct Storage {
+    typename X::Storage x;
+    typename Gate::Storage gate;
+    typename State::Storage state;
+    typename Marks::Storage marks;
+    typename Init::Storage init;
+    Either<kInPlace && kOutputs == 1, char, typename Output::Storage> spare;
+  };
+
+  ScanTile(Storage& storage, const Arguments& arguments, const Frame& frame)
+      : frame_(frame),
+        x_(storage.x, arguments.x, frame),
+        gate_(storage.gate, arguments.gate, frame),
+        marks_(storage.marks, arguments.marks, frame),
+        init_(storage.init, arguments.init, frame),
+        state_(storage.state, arguments.state, frame),
+        first_(output_storage<0>(storage), arguments.outputs[0], frame),
+        last_(output_storage<kOutputs - 1>(storage), arguments.outputs[kOutputs - 1], frame) {}
 
   void load() const {
-    for_each_operand([](const auto& stage, const auto* array) { stage.load(array); });
+    for_each_input([](const auto& input) { input.load(); });
   }
 
-  void prefetch_into_l2(int threads) const {
-    for_each_operand(
-        [&](const auto& stage, const auto* array) { stage.prefetch_into_l2(array, threads); });
+  void prefetch_into_l2() const {
+    for_each_input([](const auto& input) { input.prefetch_into_l2(); });
   }
 
-  void store() const { out_stage().template store<(Config::kPrefetch > 0)>(arrays_.out); }
+  void store() const {
+    first_.store();
+    if constexpr (kOutputs == 2) last_.store();
+  }
 
   Span<Op> reduce(const Part& part) const {
     Prefix<Op, 0> prefix;
@@ -74,109 +94,108 @@ class ScanTile {
   }
 
  private:
-  StageOf<In> input_stage(int input) const { return {storage_.inputs[input], shape_, box_}; }
-
-  StageOf<Out> out_stage() const {
-    if constexpr (kInPlace) {
-      return input_stage(0);
+  template <int kOutput>
+  static auto& output_storage(Storage& storage) {
+    if constexpr (kInPlace && kOutput == 0) {
+      return storage.x;
     } else {
-      return {storage_.out, shape_, box_};
+      return storage.spare;
     }
-  }
-
-  // How far the keys' box starts before the others'.
-  int key_lead() const { return continues_ && !Config::kReverse; }
-
-  KeyStage key_stage() const {
-    Box box = box_;
-    box.step -= key_lead();
-    box.steps += continues_;
-    return {storage_.keys, shape_, box};
   }
 
   template <class Action>
-  void for_each_operand(Action action) const {
-    if constexpr (Config::kKeyed) action(key_stage(), arrays_.keys);
-#pragma unroll
-    for (int i = 0; i < Op::kInputs; ++i) action(input_stage(i), arrays_.inputs[i]);
+  void for_each_input(Action action) const {
+    action(x_), action(gate_), action(marks_), action(state_);
   }
 
-  template <class AnyStage>
-  auto cursor(const AnyStage& stage, const Part& part, int lead = 0) const {
-    const int step = Config::kReverse ? box_.steps - 1 - part.step : part.step;
-    return stage.template cursor<Config::kReverse>(part.slice, step + lead, part.column);
+  // A value is cast to the result's type first, and only then widened.
+  template <class T>
+  static Wide<Out> number(T value) {
+    if constexpr (kSame<T, bool>) {
+      return convert<Wide<Out>>(value);
+    } else {
+      return widen(convert<Out>(value));
+    }
   }
 
-  // Feeds the part's items to `prefix`, and says whether a key changed among them. Both passes
-  // share this loop, so they round alike.
+  // Feeds the part's items to `prefix`, and says whether a run began among them. Both passes share
+  // this loop, so they round alike.
   template <bool kWrite, class Running>
   bool walk(const Part& part, Running& prefix) const {
-    const bool opens_sequence = !continues_ && part.step == 0;
-    State init{};
-    if constexpr (Config::kHasInit) {
-      const i64 sequence = (box_.slice + part.slice) * shape_.inner + box_.column + part.column;
-      if (Config::kKeyed || opens_sequence) {
-        init = widen(arrays_.init[sequence * arrays_.init_stride]);
-      }
-      if (opens_sequence) prefix.append(init);
-    }
+    const bool opens = !frame_.has_earlier && part.step == 0;
+    const int final_item = frame_.has_later ? -1 : frame_.box.steps - 1 - part.step;
+    const auto x = x_.cursor(part);
+    const auto gates = gate_.cursor(part);
+    const auto marks = marks_.cursor(part);
+    const auto states = state_.cursor(part);
+    const auto results = first_.cursor(part), products = last_.cursor(part);
 
-    Cursor<In> inputs[Op::kInputs];
-#pragma unroll
-    for (int i = 0; i < Op::kInputs; ++i) inputs[i] = cursor(input_stage(i), part);
-    const Cursor<Out> out = cursor(out_stage(), part);
-    Cursor<Key> keys{};
-    Wide<Key> last_key{};
-    if constexpr (Config::kKeyed) {
-      keys = cursor(key_stage(), part, key_lead());
-      last_key = widen(keys[opens_sequence ? 0 : -1]);
-    }
+    constexpr bool kSeeds = kHasInit && !kAdjoint;
+    Wide<Out> init{};
+    if (kAdjoint ? kWrite : opens || kCuts != kNoCuts) init = number(init_.cursor(part)[0]);
+    if (kSeeds && opens) prefix.append(Op::state(init, {}));
 
+    // A sequence's first item has nothing behind it, and nothing depends on what it finds there.
+    auto last_mark = widen(marks[kMarksLag && !opens ? -1 : 0]);
+    auto last_gate = number(gates[kAdjoint && !opens ? -1 : 0]);
     bool closed = false;
-    const auto walk_group = [&](int first, auto size) {
+
+    const auto walk_batch = [&](int first, auto size) {
       constexpr int kSize = decltype(size)::value;
       // All reads come first: the compiler will not move them past the writes.
-      State items[kSize];
-      bool heads[kSize] = {};
+      typename Op::State items[kSize];
+      Wide<Out> factors[kSize];
+      bool starts[kSize], ends[kSize];
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        Wide<Out> values[Op::kInputs];
-#pragma unroll
-        for (int i = 0; i < Op::kInputs; ++i) values[i] = widen(convert<Out>(inputs[i][first + k]));
-        items[k] = Op::state(values);
-        if constexpr (Config::kKeyed) {
-          const Wide<Key> key = widen(keys[first + k]);
-          heads[k] = key != last_key;
-          last_key = key;
+        const auto mark = widen(marks[first + k]);
+        const auto gate = number(gates[first + k]);
+        items[k] = Op::state(number(x[first + k]), kAdjoint ? last_gate : gate);
+        if constexpr (kCuts == kKeys) {
+          starts[k] = mark != last_mark;
+        } else {
+          starts[k] = kCuts == kEnds ? last_mark : mark;
+          ends[k] = mark || first + k == final_item;
+          if (kWrite && kHasProduct) factors[k] = ends[k] ? init : number(states[first + k + 1]);
         }
+        last_mark = mark;
+        last_gate = gate;
       }
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        if (heads[k]) {
+        if (starts[k]) {
           closed = true;
           prefix.restart();
-          if constexpr (Config::kHasInit) prefix.append(init);
+          if constexpr (kSeeds) prefix.append(Op::state(init, {}));
         }
         if constexpr (!Config::kExclusive) prefix.append(items[k]);
-        if constexpr (kWrite) out[first + k] = convert<Out>(Op::result(prefix.value()));
+        if constexpr (kWrite) {
+          const Wide<Out> result = Op::result(prefix.value());
+          if constexpr (Config::kHasResult) results[first + k] = convert<Out>(result);
+          if constexpr (kHasProduct) {
+            products[first + k] = convert<Out>(!kHasInit && ends[k] ? init : result * factors[k]);
+          }
+        }
         if constexpr (Config::kExclusive) prefix.append(items[k]);
       }
-      prefix.end_group();
+      prefix.end_batch();
     };
 
     int done = 0;
-#pragma unroll 2
-    for (; done + kGroup <= part.count; done += kGroup) walk_group(done, Constant<kGroup>{});
 #pragma unroll 1
-    for (; done < part.count; ++done) walk_group(done, Constant<1>{});
+    for (; done + kBatch <= part.count; done += kBatch) walk_batch(done, Constant<kBatch>{});
+#pragma unroll 1
+    for (; done < part.count; ++done) walk_batch(done, Constant<1>{});
     return closed;
   }
 
-  Storage& storage_;
-  const ScanArrays<Config>& arrays_;
-  const Shape shape_;
-  const Box box_;
-  const bool continues_;
+  const Frame frame_;
+  const X x_;
+  const Gate gate_;
+  const Marks marks_;
+  const Init init_;
+  const State state_;
+  const Output first_, last_;
 };
 
 }  // namespace jax_scan

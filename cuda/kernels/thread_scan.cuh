@@ -23,7 +23,18 @@ struct Span {
   }
 };
 
-// The fold of whole tiles.
+// The fold, from the left, of the first `count` spans that `span_at` gives. There are 1 to kMost.
+template <int kMost, class SpanAt>
+auto fold_spans(int count, SpanAt span_at) {
+  auto folded = span_at(0);
+#pragma unroll
+  for (int i = 1; i < kMost; ++i) {
+    if (i < count) folded = span_at(i).after(folded);
+  }
+  return folded;
+}
+
+// The fold of whole groups of tiles.
 template <class Op, bool = Op::kIsFloatSum>
 struct Carry {
   using State = typename Op::State;
@@ -31,7 +42,6 @@ struct Carry {
 
   static Carry of(State total) { return {total}; }
   Carry then(State total) const { return {Op::combine(value, total)}; }
-  Carry then_if(bool wanted, State total) const { return wanted ? then(total) : *this; }
 };
 
 // A sum keeps the rounding error of `value`, so that its error does not grow with the number of
@@ -49,10 +59,6 @@ struct Carry<Op, true> {
     const State addend = error + total, sum = value + addend, taken = sum - value;
     return {sum, finite_part(-((taken - addend) + ((sum - taken) - value)))};
   }
-  // Adding -0 changes no bit, and needs no branch.
-  Carry then_if(bool wanted, State total) const {
-    return then(wanted ? total : negative_zero<State>());
-  }
 
  private:
   // An infinite sum has a NaN for an error, which must not reach the next sum.
@@ -66,8 +72,17 @@ struct Carry<Op, true> {
   }
 };
 
-// A running prefix. First it is given the spans before the thread's items, nearest first, each at
-// a level of its own below kLevels; then the items, in order.
+// A tile's place in a chain, and one thread's place in the tile.
+struct Link {
+  u32 index;
+  i64 first_sequence;
+  int columns, column;
+  bool has_items;
+  bool publishes;  // the thread holds its column's total, which a later tile needs
+};
+
+// A running prefix. It is given what precedes the thread's items, nearest first, each at a level of
+// its own below kLevels. A carry takes two levels, and comes last. Then it is given the items.
 template <class Op, int kLevels, bool = Op::kIsFloatSum>
 class Prefix {
   using State = typename Op::State;
@@ -77,14 +92,14 @@ class Prefix {
     span_ = empty_ ? earlier : span_.after(earlier);
     empty_ = false;
   }
-  void prepend_tiles(const Carry<Op>& carry) { prepend(0, {carry.value, true}); }
+  void prepend_carry(int level, const Carry<Op>& carry) { prepend(level, {carry.value, true}); }
 
   void restart() { empty_ = true; }
   void append(State item) {
     span_.value = empty_ ? item : Op::combine(span_.value, item);
     empty_ = false;
   }
-  void end_group() {}
+  void end_batch() {}
   State value() const { return span_.value; }
 
  private:
@@ -107,24 +122,24 @@ class Prefix<Op, kLevels, true> {
     earlier_[level] = earlier.value;
     complete_ = earlier.closed;
   }
-  void prepend_tiles(const Carry<Op>& carry) {
-    prepend(kLevels, {carry.error, false});
-    prepend(kLevels + 1, {carry.value, true});
+  void prepend_carry(int level, const Carry<Op>& carry) {
+    prepend(level, {carry.error, false});
+    prepend(level + 1, {carry.value, true});
   }
 
   void restart() {
-    group_ = groups_ = negative_zero<State>();
+    batch_ = batches_ = negative_zero<State>();
     restarted_ = true;
   }
-  void append(State item) { group_ = group_ + item; }
-  // Summing in groups shortens the chain of roundings, and of dependent instructions.
-  void end_group() {
-    groups_ = groups_ + group_;
-    group_ = negative_zero<State>();
+  void append(State item) { batch_ = batch_ + item; }
+  // Summing in batches shortens the chain of roundings, and of dependent instructions.
+  void end_batch() {
+    batches_ = batches_ + batch_;
+    batch_ = negative_zero<State>();
   }
 
   State value() const {
-    const State own = groups_ + group_;
+    const State own = batches_ + batch_;
     State sum = own;
 #pragma unroll
     for (const State& term : earlier_) sum = term + sum;
@@ -132,8 +147,8 @@ class Prefix<Op, kLevels, true> {
   }
 
  private:
-  State earlier_[kLevels + 2];
-  State group_ = negative_zero<State>(), groups_ = negative_zero<State>();
+  State earlier_[greater(kLevels, 1)];
+  State batch_ = negative_zero<State>(), batches_ = negative_zero<State>();
   bool complete_ = false, restarted_ = false;
 };
 

@@ -1,5 +1,5 @@
-// Moves a box of an [outer, n, inner] array between global and shared memory, 16 bytes at a time
-// whatever the box's alignment.
+// Moves a box of an [outer, n, inner] array between global and shared memory, whatever the box's
+// alignment. The array must start on a 16-byte boundary. scan_tile.py mirrors the sizes here.
 #pragma once
 
 #include "common.cuh"
@@ -14,137 +14,210 @@ struct Shape {
 struct Box {
   i64 slice, step, column;
   int slices, steps, columns;
+
+  i64 start(const Shape& shape) const { return (slice * shape.n + step) * shape.inner + column; }
 };
 
-// Walks along one column of a staged box.
+// Where a box's items lie in shared memory.
 template <class T>
-struct Cursor {
-  T* first;
-  int stride;
-  T& operator[](int step) const { return first[step * stride]; }
+struct Placement {
+  T* origin;
+  int slice_pitch, step_pitch;
 };
 
-// A box in shared memory, at most kSlices by kSteps by kColumns.
+// A run of items that is staged at an address congruent to its global one modulo kPiece items, so
+// that all but its two ends move as whole pieces.
+template <int kPiece>
+struct Run {
+  int lead, length;  // `lead` items precede the first whole piece
+
+  Run(int shift, int items) : lead(lesser(-shift & (kPiece - 1), items)), length(items) {}
+
+  // Numbers the items at the ends from 0 to 2 * kPiece, and gives -1 for a number without one.
+  int end_item(int number) const {
+    const int at = number < kPiece ? number : length - (length - lead) % kPiece + number - kPiece;
+    return at < (number < kPiece ? lead : length) ? at : -1;
+  }
+};
+
+// A box that spans the inner axis, and so is contiguous in global memory. It holds at most kSlices
+// of kSliceItems. kSpaced says that a warp reads several slices at once.
 //
-// In global memory the box is a series of equal, equally spaced runs: one per slice if it spans the
-// inner axis, else one per step. Each run is staged at an address congruent to its global one
-// modulo 16 bytes, so that all but its two ends move as vectors. The array must start on such a
-// boundary.
-template <class T, int kThreads, int kSlices, int kSteps, int kColumns>
-class Stage {
-  using Vector = Chunk<16>;
-  static constexpr int kVector = 16 / sizeof(T);
-  // Room for the gaps between runs. scan_tuning.py mirrors this to size the launch.
-  static constexpr int kSliceGap = kSteps * kColumns >= 2 * kVector ? kVector : 0;
-  static constexpr int kStepGaps = kColumns > 1 ? kSteps * (kVector - 1) : 0;
-  static constexpr int kSliceItems = kSteps * kColumns + greater(kSliceGap, kStepGaps);
+// It is staged at an address congruent to its global one modulo a cache line, and warps move whole
+// lines, which takes the fewest requests.
+template <class T, int kThreads, int kSlices, int kSliceItems, bool kSpaced>
+class Slab {
+  static constexpr int kVector = 16 / sizeof(T), kLine = kLineBytes / sizeof(T);
+  static constexpr int kGap = kSpaced && kSlices > 1 && kSliceItems >= 2 * kVector ? kVector : 0;
 
  public:
-  struct alignas(16) Storage {
-    T items[kSlices * kSliceItems + kVector];
+  struct alignas(kLineBytes) Storage {
+    T items[kSlices * (kSliceItems + kGap) + kLine];
   };
 
-  Stage(Storage& storage, const Shape& shape, const Box& box) {
-    start_ = (box.slice * shape.n + box.step) * shape.inner + box.column;
-    shift_ = start_ & (kVector - 1);
-    origin_ = storage.items + shift_;
-    if (shape.inner <= kColumns) {
-      step_pitch_ = shape.inner;
-      const int slice = box.steps * step_pitch_;
-      // Slices an even number of vectors apart would start in the same few banks.
-      const bool spaced = kSlices > 1 && slice % (2 * kVector) == 0;
-      slice_pitch_ = pitch_ = spaced ? slice + kVector : slice;
-      runs_ = spaced ? box.slices : 1;
-      stride_ = length_ = spaced ? slice : slice * box.slices;
-    } else {
-      step_pitch_ = pitch_ = kColumns + ((shape.inner - kColumns) & (kVector - 1));
-      slice_pitch_ = box.steps * step_pitch_;
-      runs_ = box.slices * box.steps;
-      length_ = box.columns;
-      stride_ = shape.inner;
+  Slab(Storage& storage, const Shape& shape, const Box& box)
+      : start_(box.start(shape)),
+        origin_(storage.items + (start_ & (kLine - 1))),
+        slices_(box.slices),
+        columns_(shape.inner),
+        slice_items_(box.steps * columns_) {}
+
+  Placement<T> placement() const { return {origin_, slice_items_ + gap(), columns_}; }
+
+  // Calls move(global, shared, piece) for each piece, on consecutive threads.
+  template <class Pointer, class Move>
+  void for_each_piece(Pointer array, Move move) const {
+    const int thread = thread_index();
+    const Pointer global = array + start_;
+    if (gap()) {  // each slice is whole vectors, which a power of two of threads shares
+      const int log_team =
+          lesser(bit_width(slice_items_ / kVector - 1), floor_log2(kThreads & -kThreads));
+#pragma unroll 1
+      for (int slice = thread >> log_team; slice < slices_; slice += kThreads >> log_team) {
+        const int end = (slice + 1) * slice_items_, member = thread & ((1 << log_team) - 1);
+#pragma unroll 1
+        for (int at = end - slice_items_ + member * kVector; at < end; at += kVector << log_team) {
+          move(global + at, origin_ + at + slice * kGap, Chunk<16>{});
+        }
+      }
+      return;
+    }
+
+    // Unrolled, a thread's pieces differ only in the instructions' constant offsets.
+    constexpr int kStride = kThreads * kVector;
+    const Run<kVector> run = whole_run();
+    const int first = thread * kVector - int(start_ & (kLine - 1));
+#pragma unroll
+    for (int step = 0; step < kSlices * kSliceItems + kLine - kVector; step += kStride) {
+      if ((step > 0 || first >= 0) && step + kVector <= run.length - first) {
+        move(global + first + step, origin_ + first + step, Chunk<16>{});
+      }
+    }
+    if (kVector > 1 && thread < 2 * kVector) {
+      const int at = run.end_item(thread);
+      if (at >= 0) move(global + at, origin_ + at, Chunk<sizeof(T)>{});
     }
   }
 
-  // Coordinates count from the box's corner.
-  template <bool kBackwards>
-  Cursor<T> cursor(int slice, int step, int column) const {
-    return {origin_ + slice * slice_pitch_ + step * step_pitch_ + column,
-            kBackwards ? -step_pitch_ : step_pitch_};
-  }
-
-  // Asynchronous: see copy_async.
-  void load(const T* array) const {
-    for_each_piece(array, [](const T* global, T* shared, auto piece) {
-      using Piece = decltype(piece);
-      copy_async(reinterpret_cast<Piece*>(shared), reinterpret_cast<const Piece*>(global));
-    });
-  }
-
-  // `kStreaming` is for arrays that could not stay in L2, and would only push prefetched tiles out.
-  template <bool kStreaming>
-  void store(T* array) const {
-    for_each_piece(array, [](T* global, const T* shared, auto piece) {
-      using Piece = decltype(piece);
-      piece = *reinterpret_cast<const Piece*>(shared);
-      if constexpr (kStreaming && sizeof(Piece) == 16) {
-        store_streaming(global, piece.units);
-      } else {
-        *reinterpret_cast<Piece*>(global) = piece;
-      }
-    });
-  }
-
-  // Brings the runs' whole vectors into L2. Called by threads 0 to `threads` - 1.
-  void prefetch_into_l2(const T* array, int threads) const {
-#pragma unroll 1
-    for (int run = thread_index(); run < runs_; run += threads) {
-      const int lead = lead_of(run), vectors = (length_ - lead) / kVector;
-      if (vectors > 0) prefetch(array + start_ + run * stride_ + lead, 16 * vectors);
+  // At least the last thread calls it.
+  void prefetch_into_l2(const T* array) const {
+    const Run<kVector> run = whole_run();
+    const int vectors = (run.length - run.lead) / kVector;
+    if (thread_index() == kThreads - 1 && vectors > 0) {
+      prefetch_range(array + start_ + run.lead, 16 * vectors);
     }
   }
 
  private:
-  // The items of a run that precede its first whole vector.
-  int lead_of(int run) const { return lesser(-(shift_ + run * pitch_) & (kVector - 1), length_); }
+  // Slices an even number of vectors apart would start in the same few banks.
+  int gap() const { return slice_items_ % (2 * kVector) == 0 ? kGap : 0; }
+  Run<kVector> whole_run() const { return {int(start_), slices_ * slice_items_}; }
 
-  // Deals out the box's vectors, then the items at the runs' ends, to consecutive threads.
+  i64 start_;
+  T* origin_;
+  int slices_, columns_, slice_items_;
+};
+
+// A box of at most kRows steps in all, by kColumns, whose rows lie apart in global memory.
+//
+// L2 serves a limited number of requests, each one warp's access to one line. Rows that start
+// anywhere in a line are therefore kRagged: a warp moves each, a word per lane and a line at a
+// time, which takes more instructions than vectors do, but no extra requests for the ends.
+template <class T, int kThreads, int kRows, int kColumns, bool kRagged>
+class Panel {
+  static constexpr int kPiece = greater<int>((kRagged ? 4 : 16) / sizeof(T), 1);
+  static constexpr int kLine = kLineBytes / sizeof(T), kBoundary = kRagged ? kLine : kPiece;
+  static constexpr int kPieces = (kColumns + kPiece - 1) / kPiece;
+  static constexpr int kTeam =  // the threads that share a row
+      kRagged ? kWarp : lesser(1 << floor_log2(2 * kPieces - 1), kThreads & -kThreads);
+
+ public:
+  struct alignas(16) Storage {
+    T items[kRows * (kColumns + kPiece - 1) + kPiece];
+  };
+
+  Panel(Storage& storage, const Shape& shape, const Box& box)
+      : start_(box.start(shape)),
+        stride_(shape.inner),
+        origin_(storage.items + (start_ & (kPiece - 1))),
+        steps_(box.steps),
+        rows_(box.slices * box.steps),
+        columns_(box.columns) {}
+
+  Placement<T> placement() const { return {origin_, steps_ * pitch(), pitch()}; }
+
+  // Calls move(global, shared, piece) for each piece.
   template <class Pointer, class Move>
   void for_each_piece(Pointer array, Move move) const {
-    const auto move_at = [&](int run, int offset, auto piece) {
-      move(array + start_ + run * stride_ + offset, origin_ + run * pitch_ + offset, piece);
-    };
-    const int thread = thread_index();
-    if (runs_ == 1) {
-#pragma unroll 4
-      for (int at = lead_of(0) + thread * kVector; at + kVector <= length_;
-           at += kThreads * kVector) {
-        move_at(0, at, Vector{});
+    constexpr int kRowStep = kThreads / kTeam;
+    const int thread = thread_index(), first_row = thread / kTeam;
+    const u32 room = greater(columns_ - kPiece + 1, 0);  // a whole piece starts below this
+    i64 offset = start_ + first_row * stride_;
+    T* shared = origin_ + first_row * pitch();
+#pragma unroll 2
+    for (int row = first_row; row < rows_; row += kRowStep) {
+      const int own = thread % kTeam * kPiece;
+      const int first =
+          kRagged ? own - int(offset & (kLine - 1)) : own + int(-offset & (kPiece - 1));
+#pragma unroll
+      for (int step = 0; step < kColumns + kBoundary - kPiece; step += kTeam * kPiece) {
+        if (u32(first + step) < room) {
+          move(array + offset + first + step, shared + first + step, Chunk<kPiece * sizeof(T)>{});
+        }
       }
-    } else if (const u32 vectors = length_ / kVector; vectors > 0) {
-      // (run, vector) counts up by kThreads without dividing again.
-      const u32 run_step = kThreads / vectors, vector_step = kThreads % vectors;
-      u32 vector = thread % vectors;
-      for (int run = thread / vectors; run < runs_; run += run_step) {
-        const int at = lead_of(run) + vector * kVector;
-        if (at + kVector <= length_) move_at(run, at, Vector{});
-        vector += vector_step;
-        if (vector >= vectors) vector -= vectors, ++run;
-      }
+      offset += kRowStep * stride_;
+      shared += kRowStep * pitch();
     }
-    if (((shift_ | pitch_ | length_) & (kVector - 1)) == 0) return;
+
+    if (((start_ | stride_ | columns_) & (kPiece - 1)) == 0) return;
 #pragma unroll 1
-    for (int i = thread; i < runs_ * 2 * kVector; i += kThreads) {
-      const int run = i / (2 * kVector), item = i % kVector, lead = lead_of(run);
-      const bool at_front = i / kVector % 2 == 0;
-      const int at = at_front ? item : length_ - (length_ - lead) % kVector + item;
-      if (at < (at_front ? lead : length_)) move_at(run, at, Chunk<sizeof(T)>{});
+    for (int i = thread; i < rows_ * 2 * kPiece; i += kThreads) {
+      const int row = i / (2 * kPiece);
+      offset = start_ + row * stride_;
+      const int at = Run<kPiece>(offset, columns_).end_item(i % (2 * kPiece));
+      if (at >= 0) move(array + offset + at, origin_ + row * pitch() + at, Chunk<sizeof(T)>{});
     }
   }
 
+  // Every thread calls it.
+  void prefetch_into_l2(const T* array) const {
+    constexpr int kLines = (kColumns + kLine - 1) / kLine;
+#pragma unroll 1
+    for (int line = thread_index(); line < rows_ * kLines; line += kThreads) {
+      const int at = line % kLines * kLine;
+      if (at < columns_) prefetch_line(array + start_ + line / kLines * stride_ + at);
+    }
+  }
+
+ private:
+  int pitch() const { return kColumns + int((stride_ - kColumns) & (kPiece - 1)); }
+
+  i64 start_, stride_;
   T* origin_;
-  i64 start_, stride_;  // in global memory: the first run's offset, and from one run to the next
-  int runs_, length_;
-  int shift_, pitch_, slice_pitch_, step_pitch_;  // in shared memory
+  int steps_, rows_, columns_;
 };
+
+// Asynchronous: see copy_async.
+template <class Stage, class T>
+void load_stage(const Stage& stage, const T* array) {
+  stage.for_each_piece(array, [](const T* global, T* shared, auto piece) {
+    using Piece = decltype(piece);
+    copy_async(reinterpret_cast<Piece*>(shared), reinterpret_cast<const Piece*>(global));
+  });
+}
+
+// kStreaming is for arrays that could not stay in L2, and would only push prefetched tiles out.
+template <bool kStreaming, class Stage, class T>
+void store_stage(const Stage& stage, T* array) {
+  stage.for_each_piece(array, [](T* global, const T* shared, auto piece) {
+    using Piece = decltype(piece);
+    piece = *reinterpret_cast<const Piece*>(shared);
+    if constexpr (kStreaming && sizeof(Piece) == 16) {
+      store_streaming(global, piece.units);
+    } else {
+      *reinterpret_cast<Piece*>(global) = piece;
+    }
+  });
+}
 
 }  // namespace jax_scan

@@ -14,12 +14,18 @@ from jax_scan import _launcher
 from jax_scan._backends import cuda, register_lowering, xla
 from jax_scan._backends.cuda import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.program import Program, size_in_bytes
-from jax_scan._primitives import scan_p, sort_p
+from jax_scan._primitives import adjoint_p, scan_p, sort_p
+from jax_scan._primitives.recurrence import adjoint_by_parts
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024)
 
+_LOWERINGS = [
+    (scan_p, xla.scan, cuda.scan),
+    (adjoint_p, adjoint_by_parts, cuda.adjoint),
+    (sort_p, xla.sort, cuda.sort),
+]
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing"]
 
 
@@ -85,10 +91,10 @@ def install(patch):
     _register_handlers()
     patch.setattr(custom_call, "compile_images", _compile_images)
     patch.setattr(devices, "target", lambda: H100)
-    register_lowering(scan_p, xla.scan, cuda.scan, platform="cpu")
-    register_lowering(sort_p, xla.sort, cuda.sort, platform="cpu")
+    for primitive, plain, kernels in _LOWERINGS:
+        register_lowering(primitive, plain, kernels, platform="cpu")
 
 
 def uninstall():
-    register_lowering(scan_p, xla.scan, platform="cpu")
-    register_lowering(sort_p, xla.sort, platform="cpu")
+    for primitive, plain, _ in _LOWERINGS:
+        register_lowering(primitive, plain, platform="cpu")

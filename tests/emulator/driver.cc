@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <mutex>
+#include <string>
 
 #include "scheduler.h"
 
@@ -43,9 +44,12 @@ int cuModuleLoadData(void** module, const char* path) {
   return outcome(*module ? nullptr : dlerror());
 }
 
-int cuModuleGetFunction(void** function, void* module, const char* name) {
-  *function = dlsym(module, name);
-  return outcome(*function ? nullptr : "named symbol not found");
+int cuModuleGetFunction(emulator::Kernel** kernel, void* module, const char* name) {
+  const auto function = reinterpret_cast<decltype(emulator::Kernel::function)>(dlsym(module, name));
+  if (!function) return outcome("named symbol not found");
+  const void* cluster = dlsym(module, (std::string(name) + "_cluster").c_str());
+  *kernel = new emulator::Kernel{function, cluster ? *static_cast<const unsigned*>(cluster) : 1};
+  return 0;
 }
 
 int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void*) {
@@ -53,12 +57,13 @@ int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void*) 
   return 0;
 }
 
-int cuLaunchKernel(void (*kernel)(const emulator::Arguments&), unsigned blocks, unsigned, unsigned,
+int cuLaunchKernel(const emulator::Kernel* kernel, unsigned blocks, unsigned, unsigned,
                    unsigned threads, unsigned, unsigned, unsigned shared_bytes, void*,
                    const emulator::Arguments** parameters, void**) {
-  if (threads == 0 || threads > 1024 || threads % 32) return outcome("invalid argument");
+  if (threads == 0 || threads > 1024 || threads % 32 || blocks % kernel->cluster)
+    return outcome("invalid argument");
   const std::lock_guard lock(one_grid_at_a_time);
   ++launches;
-  return outcome(emulator::run_grid(kernel, *parameters[0], blocks, threads, shared_bytes));
+  return outcome(emulator::run_grid(*kernel, *parameters[0], blocks, threads, shared_bytes));
 }
 }

@@ -9,13 +9,18 @@
 // By reference, so that the emulator can call a kernel without knowing its struct.
 #define JAX_SCAN_KERNEL(name, Arguments, threads, blocks) \
   extern "C" __attribute__((visibility("default"))) void name(const Arguments& arguments)
+#define JAX_SCAN_CLUSTER_KERNEL(name, Arguments, threads, blocks, cluster)                   \
+  extern "C" __attribute__((visibility("default"))) const unsigned name##_cluster = cluster; \
+  JAX_SCAN_KERNEL(name, Arguments, threads, blocks)
 
 namespace jax_scan {
 
+using emulator::arrive_in_cluster;
 using emulator::block_index;
 using emulator::shared_memory;
 using emulator::sync_block;
 using emulator::thread_index;
+using emulator::wait_for_cluster;
 using emulator::wait_for_copies;
 
 inline void sync_warp() { emulator::exchange(0, 0); }
@@ -29,7 +34,14 @@ inline unsigned ballot(bool vote) {
   return mask;
 }
 
+inline void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
+template <class T>
+T* in_block(unsigned rank, T* shared) {
+  return static_cast<T*>(emulator::in_block(rank, shared));
+}
+
 inline int count_ones(unsigned word) { return __builtin_popcount(word); }
+inline int bit_width(unsigned word) { return word ? 32 - __builtin_clz(word) : 0; }
 inline int lowest_one(unsigned word) { return __builtin_ffs(word) - 1; }
 
 // Yielding lets a reader see a value that is only partly published.
@@ -46,7 +58,8 @@ void copy_async(T* shared, const T* global) {
   emulator::copy_async(shared, global, sizeof(T));
 }
 
-inline void prefetch(const void* global, int bytes) {
+inline void prefetch_line(const void*) {}
+inline void prefetch_range(const void* global, int bytes) {
   if ((reinterpret_cast<size_t>(global) | bytes) % 16) __builtin_trap();
 }
 inline void store_streaming(void* global, const unsigned (&words)[4]) {

@@ -1,6 +1,6 @@
 // Runs a grid on one CPU thread, with a fiber for each GPU thread.
 //
-// A few blocks are resident at once. Blocks start in shuffled order, threads run in random order,
+// A few blocks are resident at once. Blocks start in order and overtake each other at random,
 // and shared memory starts dirty, so code that relies on luck fails. Memory is sequentially
 // consistent here: faults of memory ordering show only on a GPU.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
@@ -14,7 +14,6 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <numeric>
 #include <random>
 #include <vector>
 
@@ -41,6 +40,7 @@ struct Fiber {
   jmp_buf state;
   Block* block;
   int index;
+  size_t cluster_phase;
   std::vector<Copy> copies;
 };
 
@@ -51,7 +51,14 @@ struct Warp {
   unsigned words[2][kWarp];  // alternate: a lane may enter the next exchange before others read
 };
 
+struct Cluster {
+  std::vector<Block*> blocks;  // null once a block has ended
+  std::vector<Fiber*> waiting;
+  size_t arrivals = 0;
+};
+
 struct Block {
+  std::shared_ptr<Cluster> cluster;
   unsigned index;
   size_t running;
   std::vector<Fiber*> ready, at_barrier;
@@ -129,6 +136,7 @@ std::unique_ptr<Block> start_block(unsigned index, unsigned threads, unsigned sh
     Fiber* fiber = take_fiber();
     fiber->block = block.get();
     fiber->index = thread;
+    fiber->cluster_phase = 0;
     block->ready.push_back(fiber);
   }
   return block;
@@ -154,6 +162,28 @@ int thread_index() { return self->index; }
 unsigned block_index() { return self->block->index; }
 void* shared_memory() { return self->block->memory.data() + kGuardBytes; }
 void sync_block() { meet(self->block->at_barrier, self->block->warps.size() * kWarp); }
+
+void arrive_in_cluster() {
+  Cluster& cluster = *self->block->cluster;
+  const size_t threads = cluster.blocks.size() * self->block->warps.size() * kWarp;
+  self->cluster_phase += threads;
+  if (++cluster.arrivals % threads != 0) return;
+  for (Fiber* fiber : cluster.waiting) fiber->block->ready.push_back(fiber);
+  cluster.waiting.clear();
+}
+
+void wait_for_cluster() {
+  Cluster& cluster = *self->block->cluster;
+  if (cluster.arrivals >= self->cluster_phase) return;
+  cluster.waiting.push_back(self);
+  suspend();
+}
+
+void* in_block(unsigned rank, void* shared) {
+  Block* other = self->block->cluster->blocks.at(rank);
+  if (!other) fail("a thread reached into a block that has ended");
+  return other->memory.data() + (static_cast<unsigned char*>(shared) - self->block->memory.data());
+}
 
 const unsigned* exchange(int site, unsigned word) {
   Warp& warp = self->block->warps[self->index / kWarp];
@@ -182,17 +212,21 @@ void wait_for_copies() {
   self->copies.clear();
 }
 
-const char* run_grid(void (*kernel)(const Arguments&), const Arguments& arguments, unsigned blocks,
+const char* run_grid(const Kernel& kernel, const Arguments& arguments, unsigned blocks,
                      unsigned threads, unsigned shared_bytes) {
-  current_kernel = kernel;
+  current_kernel = kernel.function;
   current_arguments = &arguments;
   failure = nullptr;
-  std::vector<unsigned> unstarted(blocks);
-  std::iota(unstarted.begin(), unstarted.end(), 0);
+  unsigned started = 0;
   std::vector<std::unique_ptr<Block>> resident;
-  while (!unstarted.empty() || !resident.empty()) {
-    while (!unstarted.empty() && resident.size() < kResidentBlocks) {
-      resident.push_back(start_block(take_random(unstarted), threads, shared_bytes));
+  while (started < blocks || !resident.empty()) {
+    while (started < blocks && resident.size() < kResidentBlocks) {
+      const auto cluster = std::make_shared<Cluster>();
+      for (unsigned rank = 0; rank < kernel.cluster; ++rank) {
+        resident.push_back(start_block(started++, threads, shared_bytes));
+        resident.back()->cluster = cluster;
+        cluster->blocks.push_back(resident.back().get());
+      }
       polls = 0;
     }
     // Bursts of very different lengths let one block overtake another.
@@ -202,11 +236,16 @@ const char* run_grid(void (*kernel)(const Arguments&), const Arguments& argument
       resume(take_random(block->ready));
       if (failure) return failure;
     }
+    auto& siblings = block->cluster->blocks;
     if (block->running > 0) {
-      if (block->ready.empty()) return "some threads wait at a barrier that others never reach";
+      const auto stuck = [](const Block* sibling) { return !sibling || sibling->ready.empty(); };
+      if (std::all_of(siblings.begin(), siblings.end(), stuck)) {
+        return "some threads wait at a barrier that others never reach";
+      }
       resident.push_back(std::move(block));
-    } else if (!guards_intact(*block)) {
-      return "a thread wrote outside shared memory";
+    } else {
+      if (!guards_intact(*block)) return "a thread wrote outside shared memory";
+      siblings[block->index % kernel.cluster] = nullptr;
     }
   }
   return nullptr;

@@ -7,10 +7,19 @@ namespace emulator {
 
 struct Arguments;  // whichever struct the kernel takes
 
+struct Kernel {
+  void (*function)(const Arguments&);
+  unsigned cluster;  // blocks that run together
+};
+
 int thread_index();
 unsigned block_index();
 void* shared_memory();
 void sync_block();
+
+void arrive_in_cluster();
+void wait_for_cluster();
+void* in_block(unsigned rank, void* shared);
 
 // Waits for all 32 lanes, and returns the word that each gave. `site` tells the warp-wide
 // operations apart, so that lanes which meet in different ones are caught.
@@ -24,7 +33,7 @@ void copy_async(void* shared, const void* global, size_t bytes);
 void wait_for_copies();
 
 // Runs `kernel` in every thread of the grid. Returns null, or what went wrong.
-const char* run_grid(void (*kernel)(const Arguments&), const Arguments& arguments, unsigned blocks,
+const char* run_grid(const Kernel& kernel, const Arguments& arguments, unsigned blocks,
                      unsigned threads, unsigned shared_bytes);
 
 }  // namespace emulator
