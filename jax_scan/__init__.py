@@ -5,7 +5,32 @@ import pkgutil
 # Run from a checkout, this folder shadows the installed one, which alone has the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jax_scan._api.scans import cumsum, scan, scan_by_key
+from jax_scan import lax
+from jax_scan._api.cumulative import (
+    cumlogsumexp,
+    cummax,
+    cummin,
+    cumprod,
+    cumsum,
+    cumulative_prod,
+    cumulative_sum,
+)
+from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
 from jax_scan._api.sorts import argsort, mergesort, sort
 
-__all__ = ["argsort", "cumsum", "mergesort", "scan", "scan_by_key", "sort"]
+__all__ = [
+    "argsort",
+    "cumlogsumexp",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "lax",
+    "linear_recurrence",
+    "mergesort",
+    "scan",
+    "scan_by_key",
+    "sort",
+]

@@ -1,4 +1,4 @@
-"""The public scans."""
+"""The scans that JAX lacks."""
 
 import functools
 from typing import Any
@@ -6,193 +6,210 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_scan._api.checks import (
-    PYTHON_SCALARS,
-    broadcasts_to,
-    check_array,
-    check_axis,
-    check_dtype,
-    check_flag,
+from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
+from jax_scan._api.scan_arguments import (
+    bind_checked,
+    castable,
+    check_init,
+    check_keys,
+    check_marks,
+    check_operator,
+    check_reset,
+    with_rank,
 )
-from jax_scan._backends.arrays import broadcast_like
-from jax_scan._backends.forms import ScanForm, ScanOperands, fuses_cast
+from jax_scan._backends.forms import AFFINE, Cuts, ScanForm
 from jax_scan._operators import NAMED
-from jax_scan._primitives import bind_scan
 
 
 def scan(
-    x: ArrayLike,
+    x: Any,
     op: str = "add",
     *,
     axis: int = -1,
-    init: ArrayLike | None = None,
+    init: Any = None,
     exclusive: bool = False,
     reverse: bool = False,
+    reset: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
-) -> jax.Array:
+) -> Any:
     """Scans `x` along `axis`: `x0, op(x0, x1), ...`.
 
     >>> scan(jnp.array([1, 2, 3]), "mul", init=10, exclusive=True)
     Array([10, 10, 20], dtype=int32)
 
     Args:
-        x: The array to scan.
+        x: An array, or a pytree of arrays that agree in length along `axis`.
         op: "add", "mul", "min", "max", "logaddexp", "and", "or" or "xor".
         axis: The axis to scan along.
-        init: What the scan starts from: a scalar, or an array that broadcasts to `x`'s shape
-            without `axis`. It may be traced, and is differentiable.
+        init: What the scan starts from, in the structure of `x`. A leaf is a scalar, or an array
+            that broadcasts to its input's shape without `axis`. It may be traced, and is
+            differentiable.
         exclusive: Leave each element out of its own result, so that the first result is `init`,
             by default the operator's identity.
         reverse: Scan from the end.
+        reset: Booleans. Where one is true the scan starts afresh, from `init`, at that element.
+            They broadcast to the shape of `x`, except that a 1-D array lies along `axis`.
         dtype: The result's type, to which `x` and `init` are cast first. The default is
             `jnp.result_type(x, init)`, so "add" on bool is OR. Floats narrower than 32 bits
             accumulate in float32.
     """
-    x = check_array("scan", "x", x)
-    return _checked_scan("scan", x, None, op, axis, init, exclusive, reverse, dtype)
+    marks = check_reset("scan", reset)
+    cuts: Cuts | None = "starts" if marks else None
+    return _scan_tree("scan", "x", x, marks, cuts, op, axis, init, exclusive, reverse, dtype)
 
 
 def scan_by_key(
-    keys: ArrayLike,
-    values: ArrayLike,
+    keys: ArrayLike | tuple[ArrayLike, ...],
+    values: Any,
     op: str = "add",
     *,
     axis: int = -1,
-    init: ArrayLike | None = None,
+    init: Any = None,
     exclusive: bool = False,
     reverse: bool = False,
     dtype: DTypeLike | None = None,
-) -> jax.Array:
+) -> Any:
     """Like `scan`, but starts afresh, from `init`, at each run of equal adjacent keys.
 
     >>> scan_by_key(jnp.array([7, 7, 2, 7]), jnp.array([1, 2, 3, 4]))
     Array([1, 3, 3, 4], dtype=int32)
 
-    Keys compare with `==`, so each NaN is a run of its own. They broadcast to the shape of
-    `values`, except that 1-D keys lie along `axis`. Nothing crosses from one run to another, in
-    values or in gradients.
+    `keys` is an array or a tuple of arrays. They compare with `==`, so each NaN is a run of its
+    own. They broadcast to the shape of `values`, except that 1-D keys lie along `axis`. Nothing
+    crosses from one run to another, in values or in gradients.
     """
     name = "scan_by_key"
-    keys, values = check_array(name, "keys", keys), check_array(name, "values", values)
-    return _checked_scan(name, values, keys, op, axis, init, exclusive, reverse, dtype)
+    marks = check_keys(name, keys)
+    cuts: Cuts = "keys" if len(marks) == 1 else "starts"
+    return _scan_tree(
+        name, "values", values, marks, cuts, op, axis, init, exclusive, reverse, dtype
+    )
 
 
-def cumsum(
-    a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+def linear_recurrence(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    axis: int = -1,
+    init: ArrayLike | None = None,
+    reverse: bool = False,
+    reset: ArrayLike | None = None,
 ) -> jax.Array:
-    """A drop-in for `jax.numpy.cumsum`.
+    """Solves `h[t] = a[t] * h[t - 1] + b[t]`, real or complex.
 
-    As there, `axis=None` flattens, bool sums in the default integer type, and narrow integers wrap.
+    >>> linear_recurrence(jnp.array([2, 3, 5]), jnp.array([1, 10, 100]))
+    Array([  1,  13, 165], dtype=int32)
+
+    Args:
+        a: The gates. They broadcast and promote with `b` by NumPy's rules, without being copied.
+        b: What each step adds.
+        axis: The result's axis that `t` counts.
+        init: `h[-1]`: a scalar, or an array that broadcasts to the result's shape without `axis`.
+            Without it `h[0]` is `b[0]`.
+        reverse: Run from the end, so that `h[t]` follows from `h[t + 1]`.
+        reset: Booleans. Where one is true, `init` takes the place of `h[t - 1]`. They broadcast as
+            in `scan`.
     """
-    a = check_array("cumsum", "a", a)
-    if out is not None:
-        raise NotImplementedError("cumsum: JAX arrays are immutable, so omit the argument out")
-    if dtype is not None:
-        dtype = check_dtype("cumsum", dtype)
-    elif (dtype := jnp.result_type(a)) == np.bool_:
-        dtype = jax.dtypes.canonicalize_dtype(int)
-    if axis is None:
-        a, axis = jnp.ravel(a), 0
-    axis = check_axis("cumsum", axis, jnp.shape(a))
-    return _scan(a, None, None, ScanForm("or" if dtype == np.bool_ else "add", axis, dtype))
+    name = "linear_recurrence"
+    a, b = check_array(name, "a", a), check_array(name, "b", b)
+    inits = [] if init is None else [check_array(name, "init", init)]
+    try:
+        shape = jnp.broadcast_shapes(jnp.shape(a), jnp.shape(b))
+    except ValueError:
+        raise ValueError(
+            f"{name}: a has shape {jnp.shape(a)} and b has shape {jnp.shape(b)}; pass arrays that "
+            "broadcast together"
+        ) from None
+    dtype = jnp.result_type(a, b, *inits)
+    if dtype == np.bool_:
+        raise TypeError(f"{name}: a and b both have dtype bool; cast one of them to a number")
+    axis, reverse = check_axis(name, axis, shape), check_flag(name, "reverse", reverse)
+    marks = check_marks(name, check_reset(name, reset), shape, axis)
+    form = ScanForm(AFFINE, axis, dtype, reverse=reverse, cuts="starts" if marks else None)
+    init = check_init(name, "init", inits[0], shape, form) if inits else None
+    return _recurrence(a, b, marks, init, form)
 
 
-def _check_operator(function: str, op: Any, dtype: np.dtype) -> str:
-    """Returns the name of the operator to run."""
-    if not isinstance(op, str) or op not in NAMED:
-        error = ValueError if isinstance(op, str) else TypeError
-        raise error(f"{function}: op={op!r} is not an operator; pass one of {list(NAMED)}")
-    kinds = NAMED[op].kinds
-    if not jnp.isdtype(dtype, kinds):
+def _leaves_with_inits(
+    function: str, name: str, tree: Any, init: Any
+) -> list[tuple[str, Any, Any]]:
+    """The path, the array and the init of each leaf. One init may serve a whole subtree."""
+    inits = []
+
+    def give(start: Any, subtree: Any) -> None:
+        inits.extend([start] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(give, init, tree, is_leaf=lambda start: start is None)
+    except ValueError:
         raise TypeError(
-            f"{function}: op={op!r} needs a {' or '.join(kinds)} type, but the result would be "
-            f"{dtype}; cast the input, or pass such a dtype"
+            f"{function}: init must be an array, a scalar, or a pytree like {name}, but has the "
+            f"structure {jax.tree.structure(init)}; give it {jax.tree.structure(tree)}"
+        ) from None
+    found = []
+    for (keys, x), start in zip(jax.tree.leaves_with_path(tree), inits, strict=True):
+        path = jax.tree_util.keystr(keys)
+        x = check_array(function, name + path, x)
+        if path and jnp.ndim(x) == 0:
+            raise TypeError(
+                f"{function}: {name}{path} is a scalar, and lists and tuples count as pytrees; "
+                f"convert {name} with jnp.asarray, or give each leaf an axis"
+            )
+        found.append(
+            (path, x, None if start is None else check_array(function, "init" + path, start))
         )
-    return (NAMED[op].on_bool or op) if dtype == np.bool_ else op
+    return found
 
 
-def _check_init(function: str, init: Any, shape: tuple[Any, ...], form: ScanForm) -> Any:
-    if isinstance(init, PYTHON_SCALARS) and not isinstance(init, complex):
-        try:
-            return np.array(init, form.dtype)
-        except (OverflowError, ValueError):
-            raise ValueError(
-                f"{function}: init={init} does not fit in {form.dtype}; pass a wider dtype"
-            ) from None
-    batch = shape[: form.axis] + shape[form.axis + 1 :]
-    if not broadcasts_to(jnp.shape(init), batch):
-        raise ValueError(
-            f"{function}: init has shape {jnp.shape(init)}; pass a scalar, or an array that "
-            f"broadcasts to {batch}, the input's shape without axis {form.axis}"
-        )
-    return init
-
-
-def _check_keys(function: str, keys: Any, shape: tuple[Any, ...], axis: int) -> None:
-    if not broadcasts_to(jnp.shape(keys), shape[axis : axis + 1] if jnp.ndim(keys) == 1 else shape):
-        raise ValueError(
-            f"{function}: keys has shape {jnp.shape(keys)}; pass keys that broadcast to the "
-            f"values' shape {shape}, or 1-D keys of length {shape[axis]}"
-        )
-
-
-def _checked_scan(
+def _scan_tree(
     function: str,
-    x: Any,
-    keys: Any,
+    name: str,
+    tree: Any,
+    marks: dict[str, Any],
+    cuts: Cuts | None,
     op: Any,
     axis: Any,
     init: Any,
     exclusive: Any,
     reverse: Any,
     dtype: Any,
-) -> jax.Array:
-    shape = jnp.shape(x)
-    axis = check_axis(function, axis, shape)
-    if init is not None:
-        init = check_array(function, "init", init)
-    if dtype is None:
-        dtype = jnp.result_type(x) if init is None else jnp.result_type(x, init)
-    dtype = check_dtype(function, dtype)
-    form = ScanForm(
-        _check_operator(function, op, dtype),
-        axis,
-        dtype,
-        check_flag(function, "exclusive", exclusive),
-        check_flag(function, "reverse", reverse),
-    )
-    if keys is not None:
-        _check_keys(function, keys, shape, axis)
-    if init is not None:
-        init = _check_init(function, init, shape, form)
-    elif form.exclusive:
-        init = np.array(NAMED[form.op].identity(dtype), dtype)
-    return _scan(x, keys, init, form)
-
-
-def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return (
-        x != 0 if dtype == np.bool_ and x.dtype != np.bool_ else lax.convert_element_type(x, dtype)
-    )
+) -> Any:
+    exclusive = check_flag(function, "exclusive", exclusive)
+    reverse = check_flag(function, "reverse", reverse)
+    dtype = None if dtype is None else check_dtype(function, dtype)
+    leaves = _leaves_with_inits(function, name, tree, init)
+    if not leaves:
+        raise TypeError(f"{function}: {name}={tree!r} holds no array; pass at least one")
+    lengths, results = {}, []
+    for path, x, start in leaves:
+        shape = jnp.shape(x)
+        along = check_axis(function, axis, shape)
+        lengths[name + path] = shape[along]
+        if len(set(lengths.values())) > 1:
+            raise ValueError(
+                f"{function}: the lengths along axis {axis} are {lengths}; pass leaves that agree"
+            )
+        promoted = jnp.result_type(x) if start is None else jnp.result_type(x, start)
+        kind = promoted if dtype is None else dtype
+        form = ScanForm(check_operator(function, op, kind), along, kind, exclusive, reverse, cuts)
+        if start is not None:
+            start = check_init(function, "init" + path, start, shape, form)
+        elif exclusive:
+            start = np.array(NAMED[form.op].identity(kind), kind)
+        results.append(scan_array(x, check_marks(function, marks, shape, along), start, form))
+    return jax.tree.unflatten(jax.tree.structure(tree), results)
 
 
 @functools.partial(jax.jit, static_argnames="form", inline=True)
-def _scan(x: Any, keys: Any, init: Any, form: ScanForm) -> jax.Array:
-    """Brings checked arguments into the primitive's form."""
-    x = jnp.asarray(x)
-    if not fuses_cast(x.dtype, form.dtype):
-        x = _cast(x, form.dtype)
-    if keys is not None:
-        keys = jnp.asarray(keys)
-        if keys.ndim == 1:
-            keys = lax.expand_dims(keys, [i for i in range(x.ndim) if i != form.axis])
-        keys = broadcast_like(keys, x)
-    if init is not None:
-        init = _cast(jnp.asarray(init), form.dtype)
-        if init.ndim > 0:
-            init = lax.expand_dims(init, range(x.ndim - 1 - init.ndim))
-            init = lax.expand_dims(init, [form.axis])
-    return bind_scan(ScanOperands(x, None, keys, init), form)
+def scan_array(x: Any, marks: tuple[Any, ...], init: Any, form: ScanForm) -> jax.Array:
+    """Scans one array, once its arguments are checked."""
+    return bind_checked(castable(x, form.dtype), None, marks, init, form)
+
+
+@functools.partial(jax.jit, static_argnames="form", inline=True)
+def _recurrence(a: Any, b: Any, marks: tuple[Any, ...], init: Any, form: ScanForm) -> jax.Array:
+    rank = max(jnp.ndim(a), jnp.ndim(b))
+    a, b = (with_rank(castable(x, form.dtype), rank) for x in (a, b))
+    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, marks, init, form)

@@ -7,27 +7,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_scan._backends.forms import ScanForm
 
-def broadcast_like(value: Any, like: jax.Array, shape: tuple[Any, ...] | None = None) -> jax.Array:
-    """Broadcasts `value` to `shape`, by default `like`'s, sharded as `like` is."""
+
+def broadcast_like(value: Any, like: jax.Array) -> jax.Array:
+    """Broadcasts `value` to `like`'s shape, sharded as `like` is."""
     sharding = jax.typeof(like).sharding
     explicit = any(axis is not None for axis in sharding.spec)
-    shape = like.shape if shape is None else shape
-    return jnp.broadcast_to(value, shape, out_sharding=sharding if explicit else None)
+    return jnp.broadcast_to(value, like.shape, out_sharding=sharding if explicit else None)
 
 
-def shift(x: jax.Array, axis: int, reverse: bool, fill: Any = 0) -> jax.Array:
-    """Each element's predecessor in the direction of travel, or `fill` for the first."""
+def filled(value: Any, dtype: np.dtype, rank: int) -> jax.Array:
+    """A scalar in the form of a scan's operand."""
+    return jnp.full((1,) * rank, np.array(value).astype(dtype))
+
+
+def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
+    """Each element's predecessor in the direction of travel, or `fill` for the first.
+
+    An operand that is broadcast along the axis comes back as it is: right for all but the first.
+    """
+    if x.shape[form.axis] == 1:
+        return x
     edges = [(0, 0, 0)] * x.ndim
-    edges[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
+    edges[form.axis] = (-1, 1, 0) if form.reverse else (1, -1, 0)
     return lax.pad(x, np.array(fill).astype(x.dtype), edges)
 
 
-def heads(x: jax.Array, keys: jax.Array | None, axis: int, reverse: bool) -> jax.Array:
+def heads(x: jax.Array, marks: jax.Array | None, form: ScanForm) -> jax.Array:
     """Where a scan of `x` starts afresh. The result broadcasts against `x`."""
-    line = tuple(size if i == axis else 1 for i, size in enumerate(x.shape))
-    first = shift(jnp.zeros(line, bool), axis, reverse, True)
-    return first if keys is None else first | (keys != shift(keys, axis, reverse))
+    line = tuple(size if i == form.axis else 1 for i, size in enumerate(x.shape))
+    first = delay(jnp.zeros(line, bool), form, True) | (line[form.axis] == 1)
+    if marks is None:
+        return first
+    if form.cuts == "keys":
+        return first | (marks != delay(marks, form))
+    return first | (marks if form.cuts == "starts" else delay(marks, form))
 
 
 def index_dtype(n: Any) -> np.dtype:

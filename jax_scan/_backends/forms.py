@@ -10,16 +10,33 @@ import numpy as np
 AFFINE = "affine"
 
 
+# How a scan's marks say where it starts afresh, in the direction of travel: where they change, at
+# each true one, or after each true one.
+Cuts = Literal["keys", "starts", "ends"]
+_MIRRORED: dict[Cuts | None, Cuts] = {"keys": "keys", "starts": "ends", "ends": "starts"}
+
+
 class ScanOperands(NamedTuple):
-    """A scan's arrays, or something about each of them. None marks an absent one."""
+    """A scan's arrays, or something about each of them. None marks an absent one.
+
+    All have x's rank. The others may have size 1 on any axis, and then broadcast along it.
+    """
 
     x: Any
-    gate: Any = None  # x's shape and dtype; only for AFFINE
-    keys: Any = None  # x's shape
-    init: Any = None  # a scalar, or x's shape with a scanned axis of 1; the result's dtype
+    gate: Any = None  # only for AFFINE
+    marks: Any = None
+    init: Any = None  # of the result's dtype, and size 1 on the scanned axis
+    state: Any = None  # only for an adjoint
 
     def present(self) -> list[Any]:
         return [operand for operand in self if operand is not None]
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self._asdict().items() if value is not None)
+
+    @classmethod
+    def named(cls, names: Sequence[str], flat: Sequence[Any]) -> "ScanOperands":
+        return cls(**{"x": None, **dict(zip(names, flat, strict=True))})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +48,30 @@ class ScanForm:
     dtype: np.dtype  # of the result; see `fuses_cast`
     exclusive: bool = False  # needs an init
     reverse: bool = False
+    cuts: Cuts | None = None  # given exactly if there are marks
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
 
     def unpack(self, flat: Sequence[Any]) -> ScanOperands:
-        return ScanOperands(**dict(zip(self.operands, flat, strict=True)))
+        return ScanOperands.named(self.operands, flat)
+
+    def backward(self) -> "ScanForm":
+        """The scan that travels the other way through the same runs."""
+        return dataclasses.replace(self, reverse=not self.reverse, cuts=_MIRRORED.get(self.cuts))
+
+
+_FUSED_WIDENINGS = {
+    "float16": ("float32", "float64", "complex64", "complex128"),
+    "bfloat16": ("float32", "float64", "complex64", "complex128"),
+    "float32": ("float64", "complex64", "complex128"),
+    "float64": ("complex128",),
+}
 
 
 def fuses_cast(source: np.dtype, target: np.dtype) -> bool:
-    """Whether a scan may convert its input itself: C++ and XLA agree, and tangents stay real."""
-    if source == target:
-        return True
+    """Whether a scan may convert its x or gate itself, because C++ and XLA agree on how."""
     if source.kind in "biu":
         return target.kind in "biu" or target.name in ("float32", "float64")
-    return source.name in ("float16", "bfloat16", "float32") and target.name in (
-        "float32",
-        "float64",
-    )
+    return source == target or target.name in _FUSED_WIDENINGS.get(source.name, ())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.arrays import broadcast_like, heads, index_dtype, shift
+from jax_scan._backends.arrays import broadcast_like, delay, heads, index_dtype
 from jax_scan._backends.forms import AFFINE, ScanForm, SortForm
 from jax_scan._operators import NAMED, accumulator
 
@@ -15,7 +15,11 @@ _CUMULATIVE = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max": 
 
 def _combine(op: str, earlier: State, later: State) -> State:
     if op == AFFINE:
-        return later[1] * earlier[0] + later[0], later[1] * earlier[1]
+        (offset, gate), (later_offset, later_gate) = earlier, later
+        applied = later_gate
+        if jnp.issubdtype(gate.dtype, jnp.floating):  # as Affine in operators.cuh
+            applied = jnp.where((offset == 0) & jnp.isinf(later_gate), 0, later_gate)
+        return applied * offset + later_offset, later_gate * gate
     return (NAMED[op].combine(earlier[0], later[0]),)
 
 
@@ -39,20 +43,20 @@ def _inclusive(state: State, starts: jax.Array | None, form: ScanForm) -> jax.Ar
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
-    x, gate, keys, init = form.unpack(flat)
+    x, gate, marks, init, _ = form.unpack(flat)
     x = x.astype(form.dtype)
     if x.size == 0:
         return x
     wide = accumulator(form.dtype)
     x = x.astype(wide)
-    starts = heads(x, keys, form.axis, form.reverse)
+    gates = () if gate is None else (broadcast_like(gate.astype(form.dtype).astype(wide), x),)
+    starts = heads(x, marks, form)
     if init is not None:
         init = broadcast_like(init.astype(wide), x)
-        x = jnp.where(starts, NAMED[form.op].combine(init, x), x)
-    state = (x,) if gate is None else (x, gate.astype(wide))
-    y = _inclusive(state, None if keys is None else starts, form)
+        x = jnp.where(starts, _combine(form.op, (init, *gates), (x, *gates))[0], x)
+    y = _inclusive((x, *gates), None if marks is None else starts, form)
     if form.exclusive:
-        y = jnp.where(starts, init, shift(y, form.axis, form.reverse))
+        y = jnp.where(starts, init, delay(y, form))
     return y.astype(form.dtype)
 
 

@@ -44,3 +44,11 @@ def batch_together(
 def is_sharded(aval: Any, axis: int) -> bool:
     """Whether an explicit mesh splits `axis`."""
     return aval.sharding.spec[axis] is not None
+
+
+def sum_like(cotangent: jax.Array, aval: Any) -> jax.Array:
+    """The cotangent of an operand of type `aval`, from that of its cast and broadcast."""
+    axes = [i for i, size in enumerate(aval.shape) if size == 1 and cotangent.shape[i] != 1]
+    if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
+        cotangent = cotangent.real
+    return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(aval.dtype)

@@ -1,6 +1,6 @@
 """The CUDA back end: plans a call, compiles its kernels, and emits the custom call."""
 
-from jax_scan._backends.cuda.scan_plan import scan
+from jax_scan._backends.cuda.scan_plan import adjoint, scan
 from jax_scan._backends.cuda.sort_plan import sort
 
-__all__ = ["scan", "sort"]
+__all__ = ["adjoint", "scan", "sort"]

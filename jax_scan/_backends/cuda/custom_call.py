@@ -68,9 +68,9 @@ def call(
 
     The call sees the working axis last, after unflattened batch axes, which is the form that XLA
     can partition. Its layouts put that axis back where it lies in memory, so the transposes here
-    move no data. Operands are scalars, or of the first one's rank.
+    move no data. All operands have the same rank.
     """
-    operands = [jnp.moveaxis(x, axis, -1) if x.ndim else x for x in operands]
+    operands = [jnp.moveaxis(x, axis, -1) for x in operands]
     shape = operands[0].shape
     last = len(shape) - 1
     layout = (*range(axis), last, *range(axis, last))  # major to minor
@@ -82,7 +82,7 @@ def call(
     outputs = jax.ffi.ffi_call(
         plan.target,
         results,
-        input_layouts=[layout if x.ndim else () for x in operands],
+        input_layouts=[layout] * len(operands),
         output_layouts=result_layouts,
     )(*operands, **_attributes(plan))
     return [jnp.moveaxis(y, -1, axis) for y in outputs[: len(dtypes)]]

@@ -16,6 +16,10 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # per block; a multiprocessor has about as much
 
+    @property
+    def has_clusters(self) -> bool:
+        return min(self.architectures, default=0) >= 90
+
 
 PORTABLE = Target(architectures=(), multiprocessors=40, shared_bytes=64 * 1024)
 

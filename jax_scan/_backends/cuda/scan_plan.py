@@ -1,62 +1,90 @@
 """Plans a scan: its kernel, its scratch and its launch."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scan._backends.cuda import custom_call, devices, scan_tuning
+from jax_scan._backends.cuda import custom_call, devices, scan_tile, scan_tuning
 from jax_scan._backends.cuda.custom_call import Plan
-from jax_scan._backends.cuda.program import Program, address
-from jax_scan._backends.cuda.scan_tuning import Footprint, ScanTuning
+from jax_scan._backends.cuda.program import Program, Value, address
+from jax_scan._backends.cuda.scan_access import Access
+from jax_scan._backends.cuda.scan_tile import Footprint, ScanTuning, Stage
 from jax_scan._backends.cuda.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.source import C_TYPES, Entry, generate, is_native
 from jax_scan._backends.forms import AFFINE, ScanForm, ScanOperands
 from jax_scan._operators import NAMED, accumulator
 
 
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A scan as the kernel sees it."""
+
+    form: ScanForm
+    is_adjoint: bool = False
+    has_result: bool = True
+
+    @property
+    def outputs(self) -> int:
+        return self.has_result + ("state" in self.form.operands)
+
+
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
-    if flat[0].size == 0:
-        return flat[0].astype(form.dtype)
+    return _run(flat, Job(form))[0]
+
+
+def adjoint(*flat: jax.Array, form: ScanForm, has_result: bool) -> list[jax.Array]:
+    """Implements the adjoint primitive."""
+    return _run(flat, Job(form, is_adjoint=True, has_result=has_result))
+
+
+def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
+    x, form = flat[0], job.form
+    if x.size == 0:
+        return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
-    operands = [x.astype(_native(x.dtype)) for x in flat]
-    native = dataclasses.replace(form, dtype=_native(form.dtype))
-    chosen = plan(form.unpack(operands), native)
-    (y,) = custom_call.call(chosen, operands, [native.dtype], form.axis)
-    return y.astype(form.dtype)
+    operands, dtype = [array.astype(_native(array.dtype)) for array in flat], _native(form.dtype)
+    job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))
+    chosen = plan(form.unpack(operands), job)
+    outputs = custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)
+    return [y.astype(form.dtype) for y in outputs]
 
 
 def _native(dtype: np.dtype) -> np.dtype:
     return dtype if is_native(dtype) else accumulator(dtype)
 
 
-def _footprint(operands: ScanOperands, form: ScanForm) -> Footprint:
-    inputs = [x.dtype.itemsize for x in (operands.x, operands.gate) if x is not None]
-    out = [] if operands.x.dtype == form.dtype else [form.dtype.itemsize]
-    state = len(inputs) * max(form.dtype.itemsize, 4)
+def _footprint(accesses: ScanOperands, job: Job) -> Footprint:
+    form = job.form
+    stages = [access.stage for access in accesses.present() if access.stage]
+    if job.outputs > 1 or accesses.x.c_type != C_TYPES[form.dtype.name]:  # else x's stage serves
+        stages.append(Stage(form.dtype.itemsize))
+    state = max(form.dtype.itemsize, 4) * (2 if form.op == AFFINE else 1)
     compensated = form.op == "add" and jnp.issubdtype(form.dtype, jnp.inexact)
-    key = 0 if operands.keys is None else operands.keys.dtype.itemsize
-    return Footprint((*inputs, *out), key, state, carry=2 * state if compensated else state)
+    has_halos = job.is_adjoint or form.cuts in ("keys", "ends")
+    carry = 2 * state if compensated else state
+    return Footprint(tuple(stages), state, carry, has_halos, bool(form.cuts))
 
 
 def _source(
-    operands: ScanOperands, form: ScanForm, tuning: ScanTuning, shared_bytes: int, entry: Entry
+    accesses: ScanOperands, job: Job, tuning: ScanTuning, shared_bytes: int, entry: Entry
 ) -> str:
-    functor = "Affine" if form.op == AFFINE else NAMED[form.op].functor
+    form = job.form
     types = {
-        "In": C_TYPES[operands.x.dtype.name],
         "Out": C_TYPES[form.dtype.name],
-        "Key": "u8" if operands.keys is None else C_TYPES[operands.keys.dtype.name],
-        "Op": f"{functor}<Wide<Out>>",
+        "Op": f"{'Affine' if form.op == AFFINE else NAMED[form.op].functor}<Wide<Out>>",
+        **{name.title(): a.spelling() if a else "Absent" for name, a in accesses._asdict().items()},
     }
     constants = {
-        "keyed": operands.keys is not None,
-        "has_init": operands.init is not None,
+        "cuts": form.cuts or "no_cuts",
         "exclusive": form.exclusive,
         "reverse": form.reverse,
+        "adjoint": job.is_adjoint,
+        "has_result": job.has_result,
         **dataclasses.asdict(tuning),
         "lanes": tuning.lanes,
         "shared_bytes": shared_bytes,
@@ -64,55 +92,70 @@ def _source(
     return generate("Scan", types, constants, [entry])
 
 
-def plan(operands: ScanOperands, form: ScanForm) -> Plan:
-    """Needs only the operands' shapes and dtypes."""
-    x, _, keys, init = operands
-    target, footprint = devices.target(), _footprint(operands, form)
-    tuning = scan_tuning.tune(Expected.of(x.shape, form.axis), footprint, target)
-    shared_bytes = scan_tuning.shared_bytes(tuning, footprint)
-    entry = Entry(
-        f"scan_{'' if keys is None else 'by_key_'}{form.op}_{form.dtype.name}",
-        "run",
-        tuning.threads,
-        scan_tuning.resident_blocks(tuning, footprint, target),
-    )
-
-    def scratch_per_row(n: Any) -> Any:  # a Slot per tile, twice the size of its carry
-        return ceil_div(n, tuning.steps) * (2 * footprint.carry) if tuning.window else 0
-
-    out, scratch = len(form.operands), len(form.operands) + 1
-    at = form.unpack([address(buffer) for buffer in range(out)])
-    outer, n, inner = Actual.of(x.ndim, form.axis)
-    tiles = (
-        ceil_div(outer, tuning.slices),
-        ceil_div(n, tuning.steps),
-        ceil_div(inner, tuning.columns),
-    )
+def _program(
+    accesses: ScanOperands, job: Job, tuning: ScanTuning, footprint: Footprint, entry: Entry
+) -> Program:
+    buffers = job.form.unpack(range(len(job.form.operands)))
+    outputs = [len(job.form.operands) + i for i in range(job.outputs)]
+    outer, n, inner = Actual.of(accesses.x.rank, job.form.axis)
+    down, across = ceil_div(outer, tuning.slices), ceil_div(inner, tuning.columns)
+    links = ceil_div(n, tuning.steps)
+    blocks = down * across * (links if tuning.group else tuning.cluster)
 
     program = Program()
-    staged = [buffer for buffer, name in enumerate(form.operands) if name != "init"]
-    custom_call.require_aligned(program, [*staged, out])
-    if tuning.window:
-        slots = outer * inner * scratch_per_row(n)
-        custom_call.require_scratch(program, scratch, slots)
-        program.fill(scratch, slots)  # on every call: XLA's buffers are dirty
+    staged = [buffer for buffer, a in zip(buffers, accesses, strict=True) if a and a.stage]
+    custom_call.require_aligned(program, staged + outputs)
+    if tuning.spans:
+        program.require(inner <= tuning.columns, "the array is wider than its plan allows")
+    chain: list[Value | int] = [0]
+    if tuning.group:
+        scratch = outputs[-1] + 1
+        per_row = scan_tile.scratch_bytes(tuning, footprint, links - links.at_most(1))
+        tiles, groups = (outer * inner * size for size in per_row)
+        custom_call.require_scratch(program, scratch, tiles + groups)
+        program.fill(scratch, tiles + groups)  # on every call: XLA's buffers are dirty
+        chain = [address(scratch), address(scratch) + tiles]
     else:
-        program.require(n <= tuning.steps, "the scanned axis is longer than its plan allows")
-    arguments = [  # ScanArguments
-        *ScanOperands(at.x, at.gate).present(),
-        at.keys or 0,
-        at.init or 0,
-        int(init is not None and init.ndim > 0),
-        address(out),
-        *(outer, n, inner),
-        *tiles,
-        address(scratch) if tuning.window else 0,
-    ]
-    blocks = tiles[0] * tiles[1] * tiles[2]
+        program.require(links <= tuning.cluster, "the scanned axis is longer than its plan allows")
+
+    arguments: list[Value | int] = []  # ScanArguments
+    for buffer, access in zip(buffers, accesses, strict=True):
+        arguments += access.arguments(buffer) if access else [0]
+    arguments += [*map(address, outputs), outer, n, inner, down, links, across, *chain]
+    shared_bytes = scan_tile.shared_bytes(tuning, footprint)
     program.launch(entry.name, blocks, tuning.threads, shared_bytes, arguments)
+    return program
+
+
+def _scratch_per_row(tuning: ScanTuning, footprint: Footprint, n: Any) -> Any:
+    if not tuning.group:
+        return 0
+    senders = jax.core.max_dim(n - 1, 0) // tuning.steps
+    return jax.core.max_dim(sum(scan_tile.scratch_bytes(tuning, footprint, senders)), 4)
+
+
+def plan(operands: ScanOperands, job: Job) -> Plan:
+    """Needs only the operands' shapes and dtypes."""
+    form, shape, target = job.form, operands.x.shape, devices.target()
+    accesses = form.unpack(
+        [
+            Access.of(getattr(operands, name), shape, form.axis, stages=name != "init")
+            for name in form.operands
+        ]
+    )
+    footprint = _footprint(accesses, job)
+    tuning = scan_tuning.tune(Expected.of(shape, form.axis), footprint, target)
+    what = "adjoint" if job.is_adjoint else form.op
+    entry = Entry(
+        f"scan_{'by_key_' if form.cuts else ''}{what}_{form.dtype.name}",
+        "run",
+        tuning.threads,
+        scan_tile.resident_blocks(tuning, footprint, target),
+        tuning.cluster,
+    )
     return Plan(
-        custom_call.SCAN if keys is None else custom_call.SCAN_BY_KEY,
-        _source(operands, form, tuning, shared_bytes, entry),
-        program,
-        scratch_per_row(x.shape[form.axis]),
+        custom_call.SCAN_BY_KEY if form.cuts else custom_call.SCAN,
+        _source(accesses, job, tuning, scan_tile.shared_bytes(tuning, footprint), entry),
+        _program(accesses, job, tuning, footprint, entry),
+        _scratch_per_row(tuning, footprint, shape[form.axis]),
     )

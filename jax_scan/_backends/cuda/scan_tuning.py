@@ -1,9 +1,23 @@
-"""Chooses the tile of a scan. cuda/kernels/device_scan.cuh explains its terms."""
+"""Chooses the tile of a scan, by regime."""
 
 import dataclasses
 import math
 
 from jax_scan._backends.cuda.devices import Target
+from jax_scan._backends.cuda.scan_tile import (
+    KIB,
+    LINE_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Footprint,
+    ScanTuning,
+    bank_conflicts,
+    most_threads,
+    resident_blocks,
+    scratch_bytes,
+    shared_bytes,
+    stretch,
+)
 from jax_scan._backends.cuda.sizes import (
     Expected,
     ceil_div,
@@ -12,9 +26,7 @@ from jax_scan._backends.cuda.sizes import (
     round_up,
 )
 
-KIB = 1024
-_WARP = 32
-_LINE_BYTES = 128
+_SECTOR_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,164 +37,205 @@ class ScanBudget:
     longest_whole_bytes: int = 72 * KIB
     whole_bytes: int = 34 * KIB
     whole_threads: int = 256
-    # Sequences chained across tiles.
-    chained_bytes: int = 68 * KIB
-    chained_threads: int = 512
-    window: int = 64  # the most tiles that a look-back watches
-    prefetch_bytes: int = 4096 * KIB  # how far ahead a chained tile fetches into L2
+    whole_width_bytes: int = 128  # the least of x that a tile of columns takes from each step
+    # Sequences chained across tiles. A wide tile is twice as large, to outweigh its scratch.
+    chained_bytes: int = 37 * KIB  # adjusted so that some whole number fill a multiprocessor
+    chained_threads: int = 128
+    chained_width_bytes: int = 256
+    group: int = 64
+    window: int = 4
+    in_flight: int = 128  # the tiles that all chains together must be able to pass at once
+    lone_group_stretches: int = 32  # a chain that runs all at once is one group, up to this size
+    prefetch_bytes: int = 6144 * KIB  # how far ahead a chained tile fetches into L2
+    cluster: int = 8  # the most tiles
+    clustered_input_bytes: int = 16384 * KIB  # larger inputs look back instead
+    # Every tile.
+    batch: int = 8  # the most
+    ragged_width_bytes: int = 512  # the most that moves in lines; wider steps move in vectors
     # Small inputs get smaller tiles, down to this, so that each multiprocessor has some.
     smallest_bytes: int = 8 * KIB
     tiles_per_multiprocessor: int = 2
+    small_threads: int = 256
+    fewest_items: int = 8  # per thread, in a chained tile
 
 
 BUDGET = ScanBudget()
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
-    """The sizes in bytes of what a scan keeps."""
-
-    staged: tuple[int, ...]  # an element of each array in shared memory, x first; without keys
-    key: int  # 0 without keys
-    state: int
-    carry: int
+class _Tuner:
+    sizes: Expected
+    footprint: Footprint
+    target: Target
+    ceiling: int  # no tile is planned to be larger
 
     @property
-    def element(self) -> int:
-        return sum(self.staged) + self.key
-
-
-@dataclasses.dataclass(frozen=True)
-class ScanTuning:
-    """A tile's geometry; each field is a constant of the kernel."""
-
-    threads: int
-    slices: int
-    columns: int
-    parts: int  # threads per sequence
-    items: int  # steps per thread
-    window: int = 0  # 0 unless tiles are chained
-    prefetch: int = 0  # in tiles
+    def input_bytes(self) -> int:
+        outer, n, inner, *_ = self.sizes
+        return outer * n * self.footprint.step_bytes(inner)
 
     @property
-    def steps(self) -> int:
-        return self.parts * self.items
+    def is_ragged(self) -> bool:
+        """Whether steps start anywhere in a cache line."""
+        return self.sizes.inner * self.footprint.size % LINE_BYTES > 0
 
     @property
-    def lanes(self) -> int:
-        return _lanes(self.columns)
+    def share(self) -> int:
+        """The largest tile that still gives every multiprocessor some."""
+        tiles = self.target.multiprocessors * BUDGET.tiles_per_multiprocessor
+        return min(max(self.input_bytes // tiles, BUDGET.smallest_bytes), self.ceiling)
 
+    def largest_link(self, scale: int) -> int:
+        memory = self.target.shared_bytes + KIB  # a block costs 1 KiB more than it asks for
+        blocks = max(round(memory / (scale * BUDGET.chained_bytes)), 2)
+        return min(memory // blocks - KIB, self.ceiling)
 
-def _lanes(columns: int) -> int:
-    return math.gcd(columns, _WARP)
+    def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
+        spans = self.sizes.exact_inner and columns >= self.sizes.inner
+        width = columns * self.footprint.size
+        ragged = self.is_ragged and not spans and LINE_BYTES <= width <= BUDGET.ragged_width_bytes
+        return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
 
+    def step_bytes(self, columns: int) -> int:
+        return self.footprint.step_bytes(columns, self.shaped(1, 1, columns, 1, 1).piece)
 
-def _spread_over_banks(items: int, columns: int, size: int) -> int:
-    """The least count from `items` up that starts the parts of a warp in different banks."""
-    if _lanes(columns) == _WARP:
-        return items
-    unit = max(1, 4 // (size * _lanes(columns)))  # items to a bank
-    return (ceil_div(items, unit) | 1) * unit
+    def strip_bytes(self, columns: int) -> float:
+        """The size of a tile that would hold `columns` whole sequences."""
+        return self.sizes.n * self.step_bytes(columns) if self.sizes.exact_n else math.inf
 
+    def columns(self, width_bytes: int) -> int:
+        """About `width_bytes` of columns, adjusted so that the last tile across is not thin."""
+        inner, size = self.sizes.inner, self.footprint.size
+        usual = max(width_bytes // size, 2)
+        if not self.sizes.exact_inner or round_up(inner, usual) <= inner * 9 // 8:
+            return min(usual, inner) if self.sizes.exact_inner else usual
+        tiles = round(inner / usual)
+        return inner if tiles <= 1 else round_up(ceil_div(inner, tiles), VECTOR_BYTES // size)
 
-def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
-    """A bound on the kernel's shared memory, which the kernel checks as it compiles."""
+    def finished(self, tile: ScanTuning) -> ScanTuning:
+        """`tile`, with a few more items if that spares bank conflicts, and their best batch."""
+        size, (_, n, inner, *_) = self.footprint.size, self.sizes
+        extras = range(max(8 // size, 2) if tile.parts > 1 else 1)
+        options = (dataclasses.replace(tile, items=tile.items + extra) for extra in extras)
+        tile = min(options, key=lambda option: bank_conflicts(option, size, n, inner))
+        # Each batch waits once for shared memory, and so does each item that is left over.
+        most = min(max(BUDGET.batch * 4 // self.footprint.state, 2), BUDGET.batch)
+        batch = min(range(1, most + 1), key=lambda batch: sum(divmod(tile.items, batch)))
+        return dataclasses.replace(tile, batch=batch)
 
-    def stage(size: int, steps: int) -> int:
-        vector, items = 16 // size, steps * tuning.columns
-        slice_gap = vector if items >= 2 * vector else 0
-        step_gaps = steps * (vector - 1) if tuning.columns > 1 else 0
-        return round_up((tuning.slices * (items + max(slice_gap, step_gaps)) + vector) * size, 16)
+    def whole(self, columns: int) -> ScanTuning:
+        """A tile of as many whole sequences as its budget allows, and at least `columns`."""
+        outer, n, inner, *_ = self.sizes
+        tile_bytes, threads = min(self.share, BUDGET.whole_bytes), BUDGET.whole_threads
+        element = self.step_bytes(columns) / columns
+        most_items = max(int(BUDGET.whole_bytes / (threads * element)), 3)
+        if n > most_items:  # threads must cooperate anyway, so let a small input have more
+            most_items = max(int(tile_bytes / (threads * element)), 3)
+        parts = ceil_power_of_two(ceil_div(n, most_items))
+        if n >= 16:  # rows start on vectors, so it takes four parts to reach every bank
+            parts = max(parts, 4 // math.gcd(columns, WARP))
+        parts = min(parts, floor_power_of_two(most_threads(self.footprint) // columns))
 
-    stages = sum(stage(size, tuning.steps) for size in footprint.staged)
-    keys = stage(footprint.key, tuning.steps + 1) if footprint.key else 0
-    span = footprint.state + min(footprint.state, 16)
-    crosses_warps = tuning.parts * tuning.lanes > _WARP
-    totals = span * (tuning.threads // _WARP * tuning.lanes if crosses_warps else 1)
-    carries = footprint.carry * (tuning.columns if tuning.window else 1)
-    return round_up(stages + keys + totals + carries + 64, 16)
+        sequences = max(int(tile_bytes / (n * element)), 1)
+        if sequences > (per_round := max(threads // parts, 1)):
+            sequences -= sequences % per_round
+        if sequences >= inner and self.sizes.exact_inner:
+            columns = inner
+        elif sequences >= 2 * columns:
+            columns = self.columns(floor_power_of_two(sequences) * self.footprint.size)
+        slices = max(1, min(sequences // columns, outer))
 
+        needed = round_up(slices * columns * parts, WARP)
+        if slices > 1 or needed > 2 * threads:
+            needed = min(needed, threads)
+        threads = round_up(needed, parts * math.gcd(columns, WARP))
+        return self.finished(self.shaped(threads, slices, columns, parts, ceil_div(n, parts)))
 
-def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) -> int:
-    """How many blocks a multiprocessor should hold, while leaving a thread enough registers."""
-    by_memory = (target.shared_bytes + KIB) // (shared_bytes(tuning, footprint) + KIB)
-    threads = 1536 if footprint.carry <= 8 and target.shared_bytes > 64 * KIB else 1024
-    threads //= 2 if footprint.carry > 16 else 1
-    return max(1, min(by_memory, threads // tuning.threads, 16))
+    def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
+        """One of the equal tiles, of about `steps`, that a strip of `columns` is cut into."""
+        threads = min(threads * 4 // 3, most_threads(self.footprint))  # parts round it down
+        threads = min(threads, max(steps * columns // BUDGET.fewest_items, 64))
+        parts = floor_power_of_two(threads // columns)
+        links = ceil_div(self.sizes.n, max(steps, 1))
+        items = ceil_div(self.sizes.n, links * parts)
+        threads = round_up(parts * columns, WARP)
+        return self.finished(self.shaped(threads, 1, columns, parts, items))
 
+    def clustered(self) -> ScanTuning | None:
+        """A small input is bound by latency, and a cluster spreads its sequences most cheaply."""
+        if not self.target.has_clusters or self.input_bytes > BUDGET.clustered_input_bytes:
+            return None
+        width = BUDGET.whole_width_bytes
+        while (strip := self.strip_bytes(self.columns(width))) > BUDGET.cluster * self.share:
+            if width <= _SECTOR_BYTES:
+                break
+            width //= 2
+        if not 2 * self.share < strip <= BUDGET.cluster * self.largest_link(2) * 0.9:
+            return None
+        links = min(ceil_div(int(strip), self.share), BUDGET.cluster)
+        tile = self.link(self.columns(width), ceil_div(self.sizes.n, links), BUDGET.small_threads)
+        return dataclasses.replace(tile, cluster=ceil_div(self.sizes.n, tile.steps))
 
-def _whole(sizes: Expected, columns: int, footprint: Footprint, tile_bytes: int) -> ScanTuning:
-    """A tile of as many whole sequences as `tile_bytes` allows."""
-    size, threads = footprint.staged[0], BUDGET.whole_threads
-    most_items = max(BUDGET.whole_bytes // (threads * footprint.element), 3)
-    if sizes.n > most_items:  # threads must cooperate anyway, so let a small input have more
-        most_items = max(tile_bytes // (threads * footprint.element), 3)
-    parts = ceil_power_of_two(ceil_div(sizes.n, most_items))
-    if sizes.n >= 16:  # rows start on vectors, so it takes four parts to reach every bank
-        parts = max(parts, 4 // _lanes(columns))
-    parts = min(parts, floor_power_of_two(_most_threads(footprint) // columns))
-    items = ceil_div(sizes.n, parts)
-    if parts > 1:
-        items = _spread_over_banks(items, columns, size)
+    def grouped(self, tile: ScanTuning) -> ScanTuning:
+        """`tile`, with the way it looks back."""
+        (outer, n, inner, *_), footprint = self.sizes, self.footprint
+        chains, links = outer * ceil_div(inner, tile.columns), ceil_div(n, tile.steps)
+        group = min(max(BUDGET.in_flight // (BUDGET.window * chains), 8), BUDGET.group)
+        group = min(ceil_power_of_two(group), tile.parts * stretch(footprint))
+        tile = dataclasses.replace(tile, group=group, window=BUDGET.window)
 
-    per_round = max(threads // parts, 1)
-    sequences = max(tile_bytes // (parts * items * footprint.element), 1)
-    if sequences > per_round:
-        sequences -= sequences % per_round
-    if sequences >= sizes.inner:
-        columns = sizes.inner
-    elif sequences > columns:
-        columns *= floor_power_of_two(sequences // columns)
-    slices = max(1, min(sequences // columns, sizes.outer))
+        resident = self.target.multiprocessors * resident_blocks(tile, footprint, self.target)
+        if chains * links <= resident:
+            # One group saves a trip through L2. With cuts, a tile mostly needs only its neighbour.
+            most = min(BUDGET.lone_group_stretches // tile.columns, tile.parts) * stretch(footprint)
+            lone = max(ceil_power_of_two(links), group)
+            fits = lone <= most and not footprint.has_cuts
+            return dataclasses.replace(tile, group=lone) if fits else tile
+        if tile.ragged:  # prefetching would spend requests, which are what it is short of
+            return tile
+        ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
+        return dataclasses.replace(tile, prefetch=ahead)
 
-    needed = round_up(slices * columns * parts, _WARP)
-    threads = needed if needed <= _most_threads(footprint) and slices == 1 else min(needed, threads)
-    threads = round_up(threads, parts * _lanes(columns))
-    return ScanTuning(threads, slices, columns, parts, items)
+    def looking_back(self, columns: int) -> ScanTuning:
+        scale = 2 if 2 * self.footprint.state * columns > LINE_BYTES else 1
+        largest = self.largest_link(scale)
+        threads = BUDGET.small_threads if self.share < largest else scale * BUDGET.chained_threads
+        steps = min(self.share, largest) // self.step_bytes(columns)
+        while True:
+            tile = self.grouped(self.link(columns, steps, threads))
+            if shared_bytes(tile, self.footprint) <= largest or steps <= tile.parts:
+                return tile
+            steps -= tile.parts
 
+    def chained(self) -> ScanTuning:
+        """The widest tile that looks back with a scratch of under 1% of a large input."""
+        (_, n, inner, *_), footprint = self.sizes, self.footprint
+        width = min(BUDGET.chained_width_bytes, 256 // footprint.state * footprint.size)
+        while True:
+            tile = self.looking_back(self.columns(width))
+            scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
+            is_small = self.share < self.largest_link(2) or width <= _SECTOR_BYTES
+            if is_small or 100 * scratch < n * footprint.step_bytes(inner):
+                return tile
+            width -= VECTOR_BYTES
 
-def _chained(
-    sizes: Expected, columns: int, footprint: Footprint, tile_bytes: int, target: Target
-) -> ScanTuning:
-    """A tile of about `tile_bytes` that holds a stretch of `columns` sequences."""
-    size = footprint.staged[0]
-    threads = min(BUDGET.chained_threads, _most_threads(footprint))
-    threads = min(threads, max(tile_bytes // (8 * footprint.element), 64))
-    parts = floor_power_of_two(threads // columns)
-    gaps = 12 * (len(footprint.staged) + (footprint.key > 0)) if columns > 1 else 0
-    row_bytes = columns * footprint.element + gaps
-    items = max(tile_bytes // (parts * row_bytes), 1)
-    links = ceil_div(sizes.n, parts * items)
-    items = _spread_over_banks(ceil_div(sizes.n, links * parts), columns, size)  # even them out
-    tuning = ScanTuning(round_up(parts * columns, _WARP), 1, columns, parts, items, window=1)
-
-    # The nearest carry lags by the tiles of one chain that run together.
-    chains = sizes.outer * ceil_div(sizes.inner, columns)
-    resident = target.multiprocessors * resident_blocks(tuning, footprint, target)
-    deepest = min(parts, _WARP) * max(32 // footprint.carry, 1)  # what registers hold
-    window = min(ceil_power_of_two(min(2 * resident // chains, links)), BUDGET.window, deepest)
-    prefetch = BUDGET.prefetch_bytes // (tuning.steps * columns * footprint.element)
-    if chains * links <= resident:
-        prefetch = 0
-    return dataclasses.replace(tuning, window=window, prefetch=prefetch)
-
-
-def _most_threads(footprint: Footprint) -> int:
-    return 1024 if footprint.carry <= 8 else 512 if footprint.carry <= 16 else 256
+    def tile(self) -> ScanTuning:
+        if tile := self.clustered():
+            return tile
+        # A ragged step touches one line more than it fills, which matters less the wider it is.
+        ragged_widths = BUDGET.ragged_width_bytes, BUDGET.ragged_width_bytes // 2
+        for width in ragged_widths if self.is_ragged else (BUDGET.whole_width_bytes,):
+            columns = self.columns(width)
+            if self.strip_bytes(columns) <= min(BUDGET.longest_whole_bytes, self.ceiling):
+                return self.whole(columns)
+        return self.chained()
 
 
 def tune(sizes: Expected, footprint: Footprint, target: Target) -> ScanTuning:
-    """The tile for a scan of `sizes`. Only its speed depends on `outer` and `inner`."""
-    columns = min(sizes.inner, max(_WARP, _LINE_BYTES // footprint.staged[0]))
-    total = sizes.outer * sizes.n * sizes.inner * footprint.element
-    share = total // (target.multiprocessors * BUDGET.tiles_per_multiprocessor)
-    limit = max(share, BUDGET.smallest_bytes)
-    longest_whole = BUDGET.longest_whole_bytes
+    """The tile for a scan of `sizes`, or of any smaller ones."""
+    ceiling = target.shared_bytes
     while True:
-        if sizes.exact_n and sizes.n * columns * footprint.element <= longest_whole:
-            tuning = _whole(sizes, columns, footprint, min(limit, BUDGET.whole_bytes))
-        else:
-            tuning = _chained(sizes, columns, footprint, min(limit, BUDGET.chained_bytes), target)
-        if shared_bytes(tuning, footprint) <= target.shared_bytes:
-            return tuning
-        limit = longest_whole = min(limit, longest_whole, target.shared_bytes) // 2
+        tile = _Tuner(sizes, footprint, target, ceiling).tile()
+        if shared_bytes(tile, footprint) <= target.shared_bytes:
+            return tile
+        ceiling = ceiling * 7 // 8

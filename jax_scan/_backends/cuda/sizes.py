@@ -30,12 +30,13 @@ def ceil_power_of_two(size: int) -> int:
 
 
 class Expected(NamedTuple):
-    """Sizes to tune for. A plan may rely on `n` if it is exact, and on an `inner` of 1."""
+    """Sizes to tune for. Partitioning can shrink a size, but only a symbolic one can grow."""
 
     outer: int
     n: int
     inner: int
     exact_n: bool = True
+    exact_inner: bool = True
 
     @classmethod
     def of(cls, shape: Sequence[Any], axis: int) -> "Expected":
@@ -43,11 +44,18 @@ class Expected(NamedTuple):
         sizes = [_GUESSED_BATCH if symbolic(size) else size for size in shape]
         exact = not symbolic(shape[axis])
         n = shape[axis] if exact else _GUESSED_LENGTH
-        return cls(math.prod(sizes[:axis]), n, math.prod(sizes[axis + 1 :]), exact)
+        outer, inner = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
+        return cls(outer, n, inner, exact, not any(map(symbolic, shape[axis + 1 :])))
+
+
+def volume(buffer: int, axes: range, axis: int, rank: int) -> Value:
+    """The product of a buffer's sizes on `axes`, at launch. The call presents `axis` last."""
+    shown = (rank - 1 if i == axis else i - (i > axis) for i in axes)
+    return math.prod((dimension(buffer, i) for i in shown), start=constant(1))
 
 
 class Actual(NamedTuple):
-    """Sizes at launch, read from the first operand. The call presents its working axis last."""
+    """Sizes at launch, read from the first operand."""
 
     outer: Value
     n: Value
@@ -55,7 +63,5 @@ class Actual(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, axis: int) -> "Actual":
-        def product(axes: range) -> Value:
-            return math.prod((dimension(0, i) for i in axes), start=constant(1))
-
-        return cls(product(range(axis)), dimension(0, rank - 1), product(range(axis, rank - 1)))
+        groups = range(axis), range(axis, axis + 1), range(axis + 1, rank)
+        return cls(*(volume(0, axes, axis, rank) for axes in groups))

@@ -30,23 +30,31 @@ class Entry(NamedTuple):
     method: str
     threads: int
     resident_blocks: int = 1  # per multiprocessor; this caps its registers
+    cluster: int = 1  # blocks
+
+
+def _constant_name(name: str) -> str:
+    return "k" + name.title().replace("_", "")
 
 
 def generate(
-    family: str, types: Mapping[str, str], constants: Mapping[str, int], entries: list[Entry]
+    family: str, types: Mapping[str, str], constants: Mapping[str, int | str], entries: list[Entry]
 ) -> str:
-    """Source for the "Scan" or "Sort" family. The constant `has_init` becomes kHasInit."""
+    """Source for the "Scan" or "Sort" family. A name, like `no_cuts`, becomes kNoCuts."""
     lines = [f'#include "device_{family.lower()}.cuh"', "using namespace jax_scan;"]
     lines.append("struct Config {")
     lines += [f"  using {name} = {spelling};" for name, spelling in types.items()]
     for name, value in constants.items():
-        kind, name = type(value).__name__, "k" + name.title().replace("_", "")
-        lines.append(f"  static constexpr {kind} {name} = {str(value).lower()};")
+        spelling = _constant_name(value) if isinstance(value, str) else str(value).lower()
+        lines.append(f"  static constexpr auto {_constant_name(name)} = {spelling};")
     lines.append("};")
     for entry in entries:
         bounds = f"{entry.threads}, {entry.resident_blocks}"
+        macro = "JAX_SCAN_KERNEL"
+        if entry.cluster > 1:
+            macro, bounds = "JAX_SCAN_CLUSTER_KERNEL", f"{bounds}, {entry.cluster}"
         lines += [
-            f"JAX_SCAN_KERNEL({entry.name}, {family}Arguments<Config>, {bounds}) {{",
+            f"{macro}({entry.name}, {family}Arguments<Config>, {bounds}) {{",
             f"  Device{family}<Config>(arguments).{entry.method}();",
             "}",
         ]
