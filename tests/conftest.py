@@ -4,8 +4,11 @@ Kernels run on the GPU if JAX has one, and otherwise in the emulator.
 """
 
 import os
+import shutil
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
+if not shutil.which("nvidia-smi"):  # most of the time would go to optimising code that runs once
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import emulator
 import jax
@@ -22,10 +25,15 @@ SMALL_SCAN = scan_tuning.ScanBudget(
     longest_whole_bytes=2048,
     whole_bytes=2048,
     whole_threads=64,
-    chained_bytes=2048,
+    chained_bytes=3072,
     chained_threads=64,
-    window=4,
+    small_threads=64,
+    lone_group_stretches=2,
+    chained_width_bytes=128,
+    window=2,
+    in_flight=32,
     prefetch_bytes=4096,
+    clustered_input_bytes=0,
 )
 SMALL_SORT = [
     (float("inf"), sort_tuning.SortBudget(items=3, team=64, merge_threads=64, threads=64))

@@ -38,6 +38,25 @@ def _product_gradient(rng, shape, dtype):
     return Call(function, plain, (reference.scan_input(rng, shape, dtype, "mul"),))
 
 
+def _recurrence_gradient(rng, shape, dtype, reverse):
+    a, b = reference.scan_input(rng, (2, *shape), dtype, "mul")
+    options = {"reset": rng.random(shape) < 0.01, "init": 2, "reverse": reverse}
+
+    def function(a, b):
+        solve = functools.partial(jax_scan.linear_recurrence, axis=1, **options)
+        return jax.numpy.stack(jax.vjp(solve, a, b)[1](b))
+
+    return Call(
+        function, lambda a, b: np.stack(reference.recurrence_vjp(a, b, b, **options)), (a, b)
+    )
+
+
+def _recurrence(rng, gates, shape, dtype):
+    a, b = (reference.scan_input(rng, s, dtype, "mul") for s in (gates, shape))
+    pair = jax_scan.linear_recurrence, reference.recurrence
+    return Call(*(functools.partial(f, axis=1) for f in pair), (a, b))
+
+
 def _sort(rng, shape, dtype, descending=False):
     def plain(keys):
         return np.take_along_axis(keys, reference.argsort(keys, 1, descending), 1)
@@ -52,19 +71,24 @@ def _argsort(rng, shape, dtype):
 
 
 SAMPLE = {
-    "long rows": lambda rng: _scan(rng, (2, 30011), "float32"),
+    "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),
+    "clustered rows": lambda rng: _scan(rng, (2, 30011), "float32"),
     "whole rows": lambda rng: _scan(rng, (3, 5001), "bfloat16", exclusive=True, init=0),
     "short rows": lambda rng: _scan(rng, (999, 32), "int32", "xor", reverse=True),
     "tiny rows": lambda rng: _scan(rng, (999, 3), "bool", "and"),
-    "narrow columns": lambda rng: _scan(rng, (1, 9001, 3), "float16", "max"),
-    "wide columns": lambda rng: _scan(rng, (2, 701, 67), "float64", reverse=True),
+    "narrow columns": lambda rng: _scan(rng, (1, 99001, 3), "float16", "max"),
+    "wide columns": lambda rng: _scan(rng, (1, 20001, 67), "float64", reverse=True),
     "short columns": lambda rng: _scan(rng, (3, 20, 301), "uint8", "or"),
-    "keyed rows": lambda rng: _scan(rng, (1, 30011), "float32", key="int32", init=1),
+    "keyed rows": lambda rng: _scan(rng, (1, 90011), "float32", key="int32", init=1),
     "keyed columns": lambda rng: _scan(rng, (1, 2001, 35), "int64", "min", "int8", reverse=True),
     "complex sum": lambda rng: _scan(rng, (1, 9001), "complex128", key="complex64"),
     "logaddexp": lambda rng: _scan(rng, (1, 30011), "float32", "logaddexp"),
     "complex logaddexp": lambda rng: _scan(rng, (5, 99), "complex64", "logaddexp"),
-    "recurrence": lambda rng: _product_gradient(rng, (1, 30011), "float32"),
+    "shared gates": lambda rng: _recurrence(rng, (48,), (2, 999, 48), "complex64"),
+    "gates by step": lambda rng: _recurrence(rng, (999, 1), (2, 999, 48), "float32"),
+    "backward rows": lambda rng: _recurrence_gradient(rng, (1, 70001), "float32", False),
+    "backward columns": lambda rng: _recurrence_gradient(rng, (1, 9001, 70), "float32", True),
+    "product gradient": lambda rng: _product_gradient(rng, (1, 30011), "float32"),
     "short sorts": lambda rng: _argsort(rng, (99, 19, 3), "float16"),
     "block sort": lambda rng: _sort(rng, (2, 999), "int8", descending=True),
     "merges": lambda rng: _argsort(rng, (2, 12001), "float32"),

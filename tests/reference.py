@@ -1,5 +1,6 @@
 """Plain NumPy versions of the scans and sorts, inputs for them, and comparisons."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -33,7 +34,18 @@ def widened(x):
     return x
 
 
-def scan(x, op="add", *, axis=-1, keys=None, init=None, exclusive=False, reverse=False, gate=None):
+def scan(
+    x,
+    op="add",
+    *,
+    axis=-1,
+    keys=None,
+    reset=None,
+    init=None,
+    exclusive=False,
+    reverse=False,
+    gate=None,
+):
     """One step at a time. With `gate`, it solves h[i] = gate[i] * h[i - 1] + x[i]."""
 
     def in_order(array):
@@ -41,18 +53,36 @@ def scan(x, op="add", *, axis=-1, keys=None, init=None, exclusive=False, reverse
         return array[::-1] if reverse else array
 
     items = in_order(x)
-    keys = in_order(0 if keys is None else keys)
+    keys, reset = in_order(0 if keys is None else keys), in_order(False if reset is None else reset)
     gate = None if gate is None else in_order(gate)
     init = None if init is None else widened(np.asarray(init, x.dtype))
     results, total = np.empty_like(items), items[0]
     with np.errstate(all="ignore"):
         for i, item in enumerate(items):
-            head = (i == 0) | (keys[i] != keys[i - 1])
+            head = (i == 0) | (keys[i] != keys[i - 1]) | reset[i]
             before = total if init is None else np.where(head, init, total)
             total = OPERATORS[op](before, item) if gate is None else gate[i] * before + item
             total = np.where(head, item, total) if init is None else total
             results[i] = before if exclusive else total
         return np.moveaxis(results[::-1] if reverse else results, 0, axis).astype(x.dtype)
+
+
+def recurrence(a, b, **options):
+    a, b = np.broadcast_arrays(a, b)
+    return scan(b.astype(np.result_type(a, b)), gate=a, **options)
+
+
+def recurrence_vjp(a, b, cotangent, *, reset=False, init=0, reverse=False):
+    """The cotangents of `a` and `b`, of one shape, for a recurrence along axis 1."""
+    h = recurrence(a, b, axis=1, reset=reset, init=init, reverse=reverse)
+    starts, steps = np.broadcast_to(reset, a.shape), range(a.shape[1])[:: -1 if reverse else 1]
+    da, db, carried = np.empty_like(a), np.empty_like(b), 0
+    for i in reversed(steps):
+        head = starts[:, i] | (i == steps[0])
+        db[:, i] = cotangent[:, i] + carried
+        da[:, i] = db[:, i] * np.where(head, init, h[:, (i - steps.step) % len(steps)])
+        carried = np.where(head, 0, a[:, i] * db[:, i])
+    return da, db
 
 
 def argsort(keys, axis=-1, descending=False):
@@ -104,6 +134,7 @@ def assert_equal(got, want):
     """The same type, shape and values, with NaN equal to NaN."""
     want = np.asarray(want)
     assert got.dtype == want.dtype
+    jax.block_until_ready(got)  # on every device, so that no launch outlives its test
     np.testing.assert_array_equal(widened(got), widened(want), strict=True)
 
 

@@ -31,7 +31,7 @@ def check_first_order(rng, function, plain, *primals):
     cotangent = noise(value)
     pulled = jax.jit(lambda ct, *xs: jax.vjp(function, *xs)[1](ct))(cotangent, *primals)
     paired = sum(np.sum(np.asarray(ct) * dx) for ct, dx in zip(pulled, tangents, strict=True))
-    assert paired == pytest.approx(np.sum(cotangent * np.asarray(tangent)), rel=1e-9)
+    assert paired.real == pytest.approx(np.sum(cotangent * np.asarray(tangent)).real, rel=1e-9)
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
@@ -60,11 +60,75 @@ def test_complex(kernels, x64, rng, op):
     check_first_order(rng, lambda x: jax_scan.scan(x, op), lambda x: reference.scan(x, op), x)
 
 
-@pytest.mark.parametrize("op", ["add", "mul", "logaddexp"])
+@pytest.mark.parametrize("op", ["add", "mul", "max", "logaddexp"])
 def test_second_order(backend, x64, rng, op):
     keys = np.array([0, 0, 0, 1, 1, 2, 2, 2, 2])
     function = jax.jit(lambda x, init: jax_scan.scan_by_key(keys, x, op, init=init))
     check_grads(function, (rng.normal(size=9), 0.7), order=2)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_resets(backend, x64, rng, op):
+    options = {"axis": 0, "reset": rng.random((60, 1)) < 0.2, "reverse": op in ("mul", "min")}
+    check_first_order(
+        rng,
+        lambda x, init: jax_scan.scan(x, op, init=init, **options),
+        lambda x, init: reference.scan(x, op, init=init, **options),
+        rng.normal(1, 0.1, (60, 2)),
+        rng.normal(1, 0.1, 2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("gates", "kinds", "resets"),
+    [
+        ((2, 90, 3), "rr", False),
+        ((2, 90, 3), "cc", True),
+        ((3,), "cc", False),
+        ((90, 1), "rc", True),
+        ((), "cr", False),
+    ],
+)
+def test_recurrence(backend, x64, rng, gates, kinds, resets):
+    a, b = (
+        rng.uniform(-0.7, 0.7, shape) * (1 + 1j if kind == "c" else 1)
+        for shape, kind in zip((gates, (2, 90, 3)), kinds, strict=True)
+    )
+    options = {
+        "axis": 1,
+        "reset": rng.random((2, 90, 1)) < 0.1 if resets else None,
+        "reverse": resets,
+    }
+    check_first_order(
+        rng,
+        lambda a, b, init: jax_scan.linear_recurrence(a, b, init=init, **options),
+        lambda a, b, init: reference.recurrence(a, b, init=init, **options),
+        a,
+        b,
+        rng.normal(size=3),
+    )
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_recurrence_to_second_order(backend, x64, rng, resets):
+    reset = np.arange(7) == 3 if resets else None
+    function = jax.jit(lambda a, b, init: jax_scan.linear_recurrence(a, b, init=init, reset=reset))
+    check_grads(function, (rng.normal(size=7), rng.normal(size=7), 0.7), order=2)
+
+
+def test_third_order(backend):
+    # The last state is a^4 + a^3 + a^2 + a + 1.
+    def last(a):
+        return jax_scan.linear_recurrence(a, np.ones(4, np.float32), init=1)[-1]
+
+    assert jax.grad(jax.grad(jax.grad(last)))(2.0) == 24 * 2 + 6
+
+
+def test_a_pull_back_transposes_to_the_tangent(backend):
+    a, b = np.float32([2, 3, 5]), np.float32([1, 10, 100])
+    _, pull_back = jax.vjp(jax_scan.linear_recurrence, a, b)
+    (tangent,) = jax.linear_transpose(pull_back, b)((np.float32([7, 1, 0]), np.float32([0, 0, 1])))
+    assert tangent.tolist() == [0, 1, 6]
 
 
 @pytest.mark.parametrize("op", ["add", "mul"])

@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_scan import argsort, cumsum, mergesort, scan, scan_by_key, sort
+from jax_scan import (
+    argsort,
+    cummax,
+    cumsum,
+    cumulative_sum,
+    lax,
+    linear_recurrence,
+    mergesort,
+    scan,
+    scan_by_key,
+    sort,
+)
 
 X = np.ones((2, 3), np.float32)
 BYTES = np.ones(200, np.int8)
@@ -37,6 +48,25 @@ BYTES = np.ones(200, np.int8)
         (lambda: scan_by_key(np.ones(2), X), ValueError, r"keys has shape \(2,\).*length 3"),
         (lambda: scan_by_key(np.ones((3, 3)), X), ValueError, r"keys has shape \(3, 3\)"),
         (lambda: scan_by_key(None, X), TypeError, "keys must be an array"),
+        (lambda: scan_by_key((), X), ValueError, r"keys=\(\) is empty"),
+        (lambda: scan_by_key((X, X.T), X), ValueError, r"keys\[1\] has shape \(3, 2\)"),
+        (lambda: scan(X, reset=X), TypeError, "reset has dtype float32"),
+        (lambda: scan(X, reset=np.ones(2, bool)), ValueError, r"reset has shape \(2,\)"),
+        (lambda: scan([1, 2]), TypeError, r"x\[0\] is a scalar.*jnp.asarray"),
+        (lambda: scan(None), TypeError, "x=None holds no array"),
+        (lambda: scan({"a": X, "b": "text"}), TypeError, r"x\['b'\] must be an array"),
+        (lambda: scan((X, X.T)), ValueError, r"lengths along axis -1 .*'x\[1\]': 2"),
+        (lambda: scan((X, X), init=(0, 0, 0)), TypeError, "pytree like x"),
+        (lambda: scan((X, X), init=(0, X)), ValueError, r"init\[1\] has shape \(2, 3\)"),
+        (lambda: linear_recurrence(X.T, X), ValueError, r"a has shape \(3, 2\) and b .*\(2, 3\)"),
+        (lambda: linear_recurrence(1.0, 2.0), ValueError, "give the array an axis"),
+        (lambda: linear_recurrence(X > 0, X > 0), TypeError, "dtype bool"),
+        (lambda: linear_recurrence(X, X, init=X), ValueError, r"init has shape \(2, 3\)"),
+        (lambda: linear_recurrence([1], X), TypeError, "a must be an array"),
+        (lambda: cumulative_sum(X), ValueError, r"x has shape \(2, 3\); pass an axis"),
+        (lambda: cumulative_sum(1.0), ValueError, "give the array an axis"),
+        (lambda: cummax(X, 2), ValueError, "axis=2"),
+        (lambda: lax.cumsum(X > 0), TypeError, "operand has dtype bool"),
         (lambda: sort(1.0), ValueError, "give the array an axis"),
         (lambda: sort(X, kind="stable"), TypeError, "kind='stable'"),
         (lambda: argsort(X, order="name"), TypeError, "order='name'"),

@@ -76,6 +76,27 @@ def test_large_inputs(tuned, rng, shape):
     assert_equal(jax_scan.scan_by_key(keys, x, axis=1), want)
 
 
+@pytest.mark.parametrize("shape", [(2, 300001, 1), (4, 4099, 1021), (600, 4096, 1)], ids=str)
+def test_large_backward_pass(tuned, rng, shape):
+    a, b, cotangent = reference.scan_input(rng, (3, *shape), "float32", "mul")
+    _, pull_back = jax.vjp(lambda a, b: jax_scan.linear_recurrence(a, b, axis=1), a, b)
+    wanted = reference.recurrence_vjp(a, b, cotangent)
+    for got, want in zip(pull_back(cotangent), wanted, strict=True):
+        assert_equal(got, want)
+
+
+def test_a_recurrence_and_its_gradient_are_two_calls_and_nothing_else():
+    def both(a, b, cotangent):
+        h, pull_back = jax.vjp(lambda a, b: jax_scan.linear_recurrence(a, b, axis=1), a, b)
+        return h, pull_back(cotangent)
+
+    x = jax.ShapeDtypeStruct((8, 4096, 256), np.float32)
+    compiled = jax.jit(both).lower(x, x, x).compile()
+    assert compiled.as_text().count('custom_call_target="jax_scan_') == 2
+    assert not re.search(r" (transpose|copy|fusion)\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * x.size / 20
+
+
 def test_replay_in_a_loop(tuned, rng):
     """XLA captures these calls in a CUDA graph, whose replays must clear the scratch anew."""
     x = rng.integers(0, 2**32, 200003, np.uint32)
@@ -95,7 +116,15 @@ def test_replay_in_a_loop(tuned, rng):
 
 @one_at_a_time
 @pytest.mark.parametrize(
-    "shape", [(1, 2**32 + 5, 1), (2**22 + 1, 1025, 1), (1, 2**16 + 1, 2**16), (309504, 1, 16384)]
+    "shape",
+    [
+        (1, 2**32 + 5, 1),
+        (2**22 + 1, 1025, 1),
+        (1, 2**16 + 1, 2**16),
+        (309504, 1, 16384),
+        (1, 2**31 + 5, 1),
+        (3, 2**28 + 1, 3),
+    ],
 )
 def test_scan_past_32_bit_offsets(tuned, x64, shape):
     needs_memory(20)
@@ -111,6 +140,29 @@ def test_scan_past_32_bit_offsets(tuned, x64, shape):
         ).all()
 
     assert differences_match()
+
+
+@one_at_a_time
+@pytest.mark.parametrize("shape", [(1, 2**32 + 5), (2**12 + 1, 2**20)], ids=str)
+def test_keys_and_gates_past_32_bit_offsets(tuned, x64, shape):
+    needs_memory(30)
+
+    def positions():
+        return lax.broadcasted_iota(np.int64, shape, 1)
+
+    @jax.jit
+    def counts_match():
+        ones, keys = jnp.ones(shape, np.uint8), (positions() // 251).astype(np.uint8)
+        return (jax_scan.scan_by_key(keys, ones) == positions() % 251 + 1).all()
+
+    @jax.jit
+    def states_match():
+        gates = (positions() % 251 != 0).astype(np.uint8)
+        states = jax_scan.linear_recurrence(gates, jnp.ones(shape, np.uint8))
+        return (states == positions() % 251 + 1).all()
+
+    assert counts_match()
+    assert states_match()
 
 
 @one_at_a_time

@@ -38,6 +38,44 @@ def test_repeatable_and_monotone(kernels, rng, shape):
         assert_same_bits(jax_scan.cumsum(x, 1), first)
 
 
+@pytest.mark.parametrize("shape", [(100000,), (3, 9000), (1, 3000, 16), (1, 20, 999)], ids=str)
+def test_monotone_with_real_tiles(tuned, rng, shape):
+    x, axis = weights(rng, shape), min(len(shape) - 1, 1)
+    assert_monotone(jax_scan.cumsum(x, axis), x, axis)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_floats_are_monotone(kernels, x64, rng, dtype):
+    x = weights(rng, 40001).astype(jnp.dtype(dtype))
+    assert_monotone(reference.widened(jax_scan.cumsum(x)), reference.widened(x), 0)
+
+
+@pytest.mark.parametrize("shape", SHAPES[::3], ids=str)
+def test_recurrences_and_their_gradients_repeat(kernels, rng, shape):
+    a, b = rng.uniform(0.999, 1.001, (2, *shape)).astype(np.float32)
+    run = jax.jit(
+        jax.value_and_grad(lambda a, b: jax_scan.linear_recurrence(a, b, axis=1).sum(), (0, 1))
+    )
+    first = jax.tree.leaves(run(a, b))
+    for _ in range(3):
+        for got, want in zip(jax.tree.leaves(run(a, b)), first, strict=True):
+            assert_same_bits(got, want)
+
+
+def test_a_million_golden_fractions_repeat(tuned):
+    x = (np.arange(10**6) * 0.618 % 1).astype(np.float32)
+    first = jax_scan.cumsum(x)
+    assert_same_bits(jax_scan.cumsum(x), first)
+    assert worst_error(first, x) <= 3 * 2.0**-23
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_accurate_in_every_regime(kernels, rng, shape):
+    x = rng.random(shape, np.float32)
+    exact = np.cumsum(x, 1, np.float64)
+    assert (np.abs(np.asarray(jax_scan.cumsum(x, 1)) - exact) <= 3 * 2.0**-23 * exact).all()
+
+
 @pytest.mark.parametrize("shape", SHAPES[::3], ids=str)
 def test_options_round_alike(kernels, rng, shape):
     x = weights(rng, shape)
@@ -59,15 +97,23 @@ def test_runs_are_monotone(kernels, rng):
 
 
 def test_error_does_not_grow_with_the_tiles(kernels):
-    # Each tile's total is less than half a unit of the first item, so a plain carry would stall.
-    x = np.full(100000, 2.0**-12, np.float32)
+    # Even a group's total is less than half a unit of the first item, so a plain carry would stall.
+    x = np.full(200000, 2.0**-14, np.float32)
     x[0] = 2.0**24
     assert worst_error(jax_scan.cumsum(x), x) <= 2.0**-23
 
 
-def test_infinities_behave_as_in_a_plain_sum(kernels):
-    x = np.ones(9000, np.float32)
-    x[[1000, 3000, 6000]] = np.inf, np.inf, -np.inf
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_infinities_and_nans_behave_as_in_a_plain_sum(kernels, shape):
+    x, n = np.ones(shape, np.float32), shape[1]
+    x[:, [n // 9, n // 3]], x[:, 2 * n // 3] = np.inf, -np.inf
+    x[-1, n // 2, -1] = np.nan
+    assert_equal(jax_scan.cumsum(x, 1), reference.scan(x, axis=1))
+
+
+def test_cancellation_leaves_nothing_behind(kernels):
+    x = np.zeros(60000, np.float32)
+    x[[100, 20000]], x[40000:] = (1e30, -1e30), 1
     assert_equal(jax_scan.cumsum(x), reference.scan(x))
 
 
@@ -78,20 +124,33 @@ def test_narrow_floats_round_once(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("power", [20, 26])
-@pytest.mark.parametrize("kind", ["uniform", "golden", "constant"])
+@pytest.mark.parametrize("kind", ["uniform", "golden", "constant", "lognormal"])
 def test_at_least_as_accurate_as_jax(tuned, rng, kind, power):
     n = 2**power
     make = {
         "uniform": lambda: rng.random(n),
         "golden": lambda: np.arange(n) * 0.618 % 1,
         "constant": lambda: np.full(n, 0.1),
+        "lognormal": lambda: rng.lognormal(0, 2, n),
     }
     x = make[kind]().astype(np.float32)
     assert worst_error(jax_scan.cumsum(x), x) <= worst_error(jnp.cumsum(x), x)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 2**25 + 1, 1), (1, 2**22, 3), (1, 2**18, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 2**25 + 1, 1),
+        (1, 2**22, 3),
+        (1, 2**18, 64),
+        (3, 9001, 1021),
+        (1, 2**20, 1),
+        (20, 32000, 1),
+        (4099, 4099, 1),
+    ],
+    ids=str,
+)
 def test_repeatable_and_monotone_on_a_full_gpu(tuned, rng, shape):
     x = weights(rng, shape)
     on_device = jax.device_put(x)

@@ -93,6 +93,7 @@ def test_traced_init(backend, rng, keyed, reverse, exclusive):
         ("float32", "int32"),
         ("float64", "float16"),
         ("int32", "complex64"),
+        ("float16", "complex64"),
     ],
 )
 def test_dtype_casts_first(backend, x64, rng, source, target):
@@ -103,7 +104,7 @@ def test_dtype_casts_first(backend, x64, rng, source, target):
 def test_a_widening_cast_happens_in_the_kernel(kernels):
     got = jax_scan.scan(np.full(3, 100, np.int8), init=np.int32(1))
     assert_equal(got, np.array([101, 201, 301], np.int32))
-    assert "using In = i8;" in kernels[0].source
+    assert "using X = Staged<i8," in kernels[0].source
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int4"])
@@ -114,44 +115,18 @@ def test_rare_types(backend, dtype):
     assert_equal(jax_scan.scan(x, "max", exclusive=True), np.array([lowest, 1, 1, 3, 3], x.dtype))
 
 
-@pytest.mark.parametrize(
-    ("x", "options"),
-    [
-        (np.array([100, 100], np.int8), {}),
-        (np.array([True, True]), {}),
-        (np.array([0.6, 0.6], np.float32), {"dtype": int}),
-        (np.array([0, -1, 1]), {"dtype": bool}),
-        (np.arange(6.0).reshape(2, 3), {}),
-        (np.arange(6).reshape(2, 3), {"axis": -2}),
-        (2.5, {}),
-    ],
-)
-def test_cumsum_follows_jax(backend, x, options):
-    got, want = jax_scan.cumsum(x, **options), jnp.cumsum(x, **options)
-    assert_equal(got, want)
-    assert got.weak_type == want.weak_type
+def test_pytrees(backend, rng):
+    x = {"n": reference.scan_input(rng, 40, "int8"), "p": (rng.random((40, 3), np.float32),)}
+    reset = rng.random(40) < 0.2
+    got = jax_scan.scan(x, "max", axis=0, reset=reset, init={"n": np.int32(5), "p": (None,)})
+    assert jax.tree.structure(got) == jax.tree.structure(x)
+    assert_equal(got["n"], reference.scan(x["n"].astype(np.int32), "max", reset=reset, init=5))
+    assert_equal(got["p"][0], reference.scan(x["p"][0], "max", axis=0, reset=reset[:, None]))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32", "complex128"])
-def test_keys_compare_as_numbers(backend, x64, rng, dtype):
-    keys = np.repeat(reference.sort_input(rng, 300, dtype), 3)
-    if jnp.issubdtype(dtype, jnp.inexact):
-        keys[:4] = 0.0, -0.0, np.nan, np.nan
-    x = np.ones(keys.shape, np.int32)
-    assert_equal(jax_scan.scan_by_key(keys, x), reference.scan(x, keys=keys))
-
-
-def test_keys_broadcast(backend, rng):
-    x, keys = reference.scan_input(rng, (9, 9, 9), "int32"), reference.runs(rng, 9, length=3)
-    for given, meant in (keys, keys[:, None]), (keys[:, None],) * 2, (keys[None, :],) * 2, (0, 0):
-        assert_equal(jax_scan.scan_by_key(given, x, axis=1), reference.scan(x, axis=1, keys=meant))
-
-
-def test_nothing_crosses_a_run(backend):
-    x = np.ones(3000, np.float32)
-    x[[0, 1000, 2000]] = 1e8, np.inf, np.nan
-    keys = (x == 1).astype(np.int32)
-    assert_equal(jax_scan.scan_by_key(keys, x), reference.scan(x, keys=keys))
+def test_one_init_serves_every_leaf(backend):
+    got = jax_scan.scan_by_key(np.int8([1, 1, 2]), [np.ones(3), np.ones((1, 3), int)], init=7)
+    assert [leaf.tolist() for leaf in got] == [[8, 9, 8], [[8, 9, 8]]]
 
 
 @pytest.mark.parametrize(

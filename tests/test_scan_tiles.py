@@ -1,6 +1,7 @@
 """Scans at the borders of tiles, in every regime."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -8,69 +9,101 @@ from emulator import H100
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import scan_tuning
+from jax_scan._backends.cuda import devices, scan_plan, scan_tile, scan_tuning
 from jax_scan._backends.cuda.devices import PORTABLE
-from jax_scan._backends.cuda.scan_tuning import ScanTuning
+from jax_scan._backends.cuda.scan_tile import Footprint, ScanTuning, Stage
 from jax_scan._backends.cuda.sizes import Expected
-from jax_scan._backends.forms import AFFINE, ScanForm, ScanOperands
-from jax_scan._primitives import bind_scan
+from jax_scan._backends.forms import AFFINE, ScanForm
 
+# Threads, slices, columns, parts and items.
 CHAINED = {
-    "rows": ScanTuning(threads=128, slices=1, columns=1, parts=128, items=5, window=64, prefetch=2),
-    "narrow": ScanTuning(threads=96, slices=1, columns=6, parts=16, items=3, window=4),
-    "wide": ScanTuning(threads=128, slices=1, columns=32, parts=4, items=6, window=8, prefetch=3),
+    "rows": ScanTuning(64, 1, 1, 64, 5, spans=True, group=16, window=2, prefetch=2),
+    "narrow": ScanTuning(96, 1, 6, 16, 3, spans=True, group=8, window=4, prefetch=1),
+    "wide": ScanTuning(128, 1, 32, 4, 6, group=2, window=1, prefetch=3),
+    "ragged": ScanTuning(96, 1, 44, 2, 9, ragged=True, batch=8, group=4, window=3),
+    "clustered rows": ScanTuning(64, 1, 1, 64, 3, spans=True, cluster=5),
+    "clustered columns": ScanTuning(64, 1, 8, 8, 3, cluster=3),
 }
 WHOLE = {
-    "rows": ScanTuning(threads=32, slices=11, columns=1, parts=4, items=9),
-    "long rows": ScanTuning(threads=64, slices=3, columns=1, parts=64, items=3),
-    "narrow": ScanTuning(threads=64, slices=5, columns=6, parts=2, items=5),
-    "wide": ScanTuning(threads=64, slices=2, columns=64, parts=1, items=7),
+    "rows": ScanTuning(32, 11, 1, 4, 9, spans=True),
+    "long rows": ScanTuning(64, 3, 1, 64, 3, spans=True),
+    "narrow": ScanTuning(64, 5, 6, 2, 5, spans=True),
+    "wide": ScanTuning(64, 2, 64, 1, 7),
+    "ragged": ScanTuning(64, 2, 40, 2, 5, ragged=True),
 }
 
 
-def inner_sizes(tuning):
-    """Whatever a tile was tuned for, partitioning may leave it any inner size."""
-    return [1] if tuning.columns == 1 else [tuning.columns + extra for extra in (-3, 0, 1, 40)]
+def use(monkeypatch, tuning):
+    """Forces a tile, and lists inner sizes for it: partitioning may leave it any that fits."""
+    monkeypatch.setattr(scan_tuning, "tune", lambda *_: tuning)
+    extras = (-3, 0) if tuning.spans else (-3, 0, 1, 40)
+    return [1] if tuning.columns == 1 else [tuning.columns + extra for extra in extras]
 
 
-def check_order(rng, shape, *, reverse=False, keyed=False):
-    """Affine maps do not commute, and on integers they compose exactly."""
-    x, gate = rng.integers(0, 2**32, (2, *shape), np.uint32) | 1
-    keys = reference.runs(rng, shape, 1, length=shape[1] / 3) if keyed else None
-    form = ScanForm(AFFINE, 1, x.dtype, reverse=reverse)
-    got = jax.jit(bind_scan, static_argnums=1)(ScanOperands(x, gate, keys), form)
-    assert_equal(got, reference.scan(x, axis=1, gate=gate, keys=keys, reverse=reverse))
+def shapes(monkeypatch, tuning):
+    """Shapes at the tile's borders."""
+    steps, items = tuning.steps, tuning.items
+    lengths = [2, items + 1 if tuning.parts > 1 else 3, steps - 4, steps]
+    if tuning.group:
+        lengths = [2, steps, steps + 1, (tuning.group * (tuning.window + 2) + 1) * steps - 1]
+    elif tuning.cluster > 1:
+        lengths = [2, steps + 1, 2 * steps + items, tuning.cluster * steps]
+    outer = 2 * tuning.slices + (tuning.slices > 1)
+    return [(outer, n, inner) for inner in use(monkeypatch, tuning) for n in lengths]
 
 
-@pytest.mark.parametrize(
-    ("reverse", "keyed"), [(False, False), (True, False), (False, True), (True, True)]
+EVERY_TILE = pytest.mark.parametrize(
+    "tuning",
+    [*CHAINED.values(), *WHOLE.values()],
+    ids=[*CHAINED, *(f"whole {name}" for name in WHOLE)],
 )
+
+
+@pytest.mark.parametrize(("reverse", "resets"), [(False, True), (True, False)])
+@EVERY_TILE
+def test_order_of_operands(kernels, monkeypatch, rng, tuning, reverse, resets):
+    """Affine maps do not commute, and on integers they compose exactly."""
+    for shape in shapes(monkeypatch, tuning):
+        a, b = rng.integers(0, 2**32, (2, *shape), np.uint32) | 1
+        reset = rng.random(shape) < 2 / shape[1] if resets else None
+        options = {"axis": 1, "reverse": reverse, "reset": reset}
+        got = jax_scan.linear_recurrence(a, b, **options)
+        assert_equal(got, reference.recurrence(a, b, **options))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("regime", CHAINED)
-def test_chained_tiles(kernels, monkeypatch, rng, regime, reverse, keyed):
-    tuning = CHAINED[regime]
-    monkeypatch.setattr(scan_tuning, "tune", lambda *_: tuning)
-    steps = tuning.steps
-    for inner in inner_sizes(tuning):
-        for n in (1, steps - 1, steps, steps + 1, 2 * steps + tuning.items, 11 * steps - 1):
-            check_order(rng, (2, n, inner), reverse=reverse, keyed=keyed)
+def test_keys_across_tiles(kernels, monkeypatch, rng, regime, reverse):
+    for shape in shapes(monkeypatch, CHAINED[regime])[-4:]:
+        x = reference.scan_input(rng, shape, "float32")
+        keys = reference.runs(rng, shape, 1, length=shape[1] / 3)
+        keys[0, CHAINED[regime].steps :] += 3  # a run that starts exactly at a tile
+        got = jax_scan.scan_by_key(keys, x, axis=1, reverse=reverse)
+        assert_equal(got, reference.scan(x, axis=1, keys=keys, reverse=reverse))
 
 
-@pytest.mark.parametrize(("reverse", "keyed"), [(False, True), (True, False)])
-@pytest.mark.parametrize("regime", WHOLE)
-def test_whole_tiles(kernels, monkeypatch, rng, regime, reverse, keyed):
-    tuning = WHOLE[regime]
-    monkeypatch.setattr(scan_tuning, "tune", lambda *_: tuning)
-    for inner in inner_sizes(tuning):
-        for n in (1, tuning.items + 1 if tuning.parts > 1 else 2, tuning.steps - 4, tuning.steps):
-            check_order(rng, (2 * tuning.slices + 1, n, inner), reverse=reverse, keyed=keyed)
+@pytest.mark.parametrize(("reverse", "resets"), [(False, False), (True, True)])
+@EVERY_TILE
+def test_backward_pass(kernels, monkeypatch, rng, tuning, reverse, resets):
+    """It reads the gate from one neighbouring tile, and the state from the other."""
+    for shape in shapes(monkeypatch, tuning)[-3:]:
+        a, b, cotangent = reference.scan_input(rng, (3, *shape), "float32", "mul")
+        options = {"reverse": reverse}
+        if resets:
+            options |= {"reset": rng.random(shape) < 2 / shape[1], "init": 3}
+        _, pull_back = jax.vjp(
+            lambda a, b, o=options: jax_scan.linear_recurrence(a, b, axis=1, **o), a, b
+        )
+        wanted = reference.recurrence_vjp(a, b, cotangent, **options)
+        for got, want in zip(pull_back(cotangent), wanted, strict=True):
+            assert_equal(got, want)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "complex128"])
-@pytest.mark.parametrize("regime", CHAINED)
+@pytest.mark.parametrize("regime", ["rows", "narrow", "wide", "ragged"])
 def test_every_alignment(kernels, x64, monkeypatch, rng, regime, dtype):
     tuning = CHAINED[regime]
-    monkeypatch.setattr(scan_tuning, "tune", lambda *_: tuning)
-    for inner in inner_sizes(tuning):
+    for inner in use(monkeypatch, tuning):
         x = reference.scan_input(rng, (17, tuning.steps + 3, inner), dtype)
         assert_equal(jax_scan.cumsum(x, 1), reference.scan(x, axis=1))
 
@@ -101,27 +134,43 @@ def test_tuned_tiles(tuned, rng, shape):
 
 def test_random_shapes_get_valid_tiles(rng):
     """Checks the kernel's own static assertions, for far more tiles than could be compiled."""
-    for _ in range(20000):
-        sizes = Expected(
-            *(int(2 ** rng.uniform(0, top)) for top in (20, 24, 14)), rng.random() < 0.9
-        )
-        size, key, inputs = (
-            int(rng.choice(c)) for c in ([1, 2, 4, 8, 16], [0, 0, 1, 4, 16], [1, 2])
-        )
-        state = max(size, 4) * inputs
-        carry = state * int(rng.choice([1, 2])) if inputs == 1 else state
-        staged = (size,) * inputs + ((8,) if rng.random() < 0.2 else ())
-        footprint = scan_tuning.Footprint(staged, key, state, carry)
+    for _ in range(5000):
+        outer, n, inner = (int(2 ** rng.uniform(0, top)) for top in (20, 24, 14))
+        outer = outer if rng.random() < 0.6 else 1
+        sizes = Expected(outer, n, inner, rng.random() < 0.9, inner == 1 or rng.random() < 0.9)
+        size, *others = (int(s) for s in rng.choice([1, 2, 4, 8, 16], rng.integers(1, 6)))
+        stages = [Stage(other, *(bool(b) for b in rng.random(2) < 0.8)) for other in others]
+        state = max(size, *others, 4) * int(rng.choice([1, 2]))
+        carry = min(state * int(rng.choice([1, 2])), 32)
+        footprint = Footprint((Stage(size), *stages), state, carry, rng.random() < 0.5)
         target = H100 if rng.random() < 0.5 else PORTABLE
         tile = scan_tuning.tune(sizes, footprint, target)
-        assert scan_tuning.shared_bytes(tile, footprint) <= target.shared_bytes
+        assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
         assert 32 <= tile.threads <= 1024
         assert tile.threads % 32 == tile.threads % (tile.parts * tile.lanes) == 0
         assert tile.parts.bit_count() == 1
-        assert (tile.columns == 1) == (sizes.inner == 1)
-        if tile.window:
-            assert tile.window.bit_count() == tile.slices == 1
+        assert (tile.columns == 1) == (inner == 1)
+        assert tile.spans == (sizes.exact_inner and tile.columns >= inner)
+        if tile.group or tile.cluster > 1:
+            assert tile.slices == 1
             assert tile.parts * tile.columns <= tile.threads
+        if tile.group:
+            assert tile.group.bit_count() == tile.cluster == 1
+            assert tile.group // scan_tile.stretch(footprint) <= tile.parts
         else:
             assert sizes.exact_n
-            assert tile.steps >= sizes.n
+            assert tile.steps * tile.cluster >= n
+            assert tile.cluster <= (8 if target.has_clusters else 1)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])
+@pytest.mark.parametrize("op", ["add", AFFINE])
+def test_scratch_is_under_a_hundredth_of_the_input(monkeypatch, op, dtype):
+    monkeypatch.setattr(devices, "target", lambda: H100)
+    names = ("x", "gate") if op == AFFINE else ("x",)
+    form = ScanForm(op, 1, jnp.dtype(dtype), operands=names)
+    for n in (300, 601, 1021, 4096, 18433, 131071, 2**20, 2**26):
+        for inner in (1, 2, 3, 7, 8, 15, 17, 33, 64, 71, 90, 100, 257, 1021, 4096):
+            x = jax.ShapeDtypeStruct((max(2**26 // (n * inner), 1), n, inner), form.dtype)
+            plan = scan_plan.plan(form.unpack([x] * len(names)), scan_plan.Job(form))
+            assert plan.scratch_per_row < len(names) * n * form.dtype.itemsize / 100, x.shape

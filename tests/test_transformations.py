@@ -49,6 +49,26 @@ def test_vmap_of_scan(backend, rng, in_axes, init_shape):
     assert len(backend) <= 1  # one call serves the batch
 
 
+@pytest.mark.parametrize("in_axes", [(None, 0, None), (1, None, None), (2, 0, 0), (None, None, 0)])
+def test_vmap_of_recurrence(backend, rng, in_axes):
+    shapes = [(20, 4), (20, 4), (20,)]
+    check_vmap(
+        lambda a, b, flags: jax_scan.linear_recurrence(a, b, axis=0, reset=flags == 0),
+        lambda a, b, flags: reference.recurrence(a, b, axis=0, reset=flags[:, None] == 0),
+        [batched(rng, *spec) for spec in zip(shapes, in_axes, (3, 9, 4), strict=True)],
+        in_axes,
+    )
+    assert len(backend) <= 1
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_jacobian_of_recurrence(backend, jacobian):
+    a, b = np.float32([2, 3, 5]), np.float32([1, 10, 100])
+    by_a, by_b = jacobian(jax_scan.linear_recurrence, (0, 1))(a, b)
+    assert by_a.tolist() == [[0, 0, 0], [0, 1, 0], [0, 5, 13]]
+    assert by_b.tolist() == [[1, 0, 0], [3, 1, 0], [15, 5, 1]]
+
+
 @pytest.mark.parametrize("in_axes", [(0, 0), (2, None), (None, 1), (1, 2)])
 def test_vmap_of_sort(backend, rng, in_axes):
     check_vmap(
@@ -85,12 +105,16 @@ def test_without_jit(backend):
 
 def pipeline(x):
     keyed = jax_scan.scan_by_key(np.arange(8) // 3, jax_scan.sort(x), "max", init=2, exclusive=True)
-    return jax_scan.cumsum(keyed, 1) + jax_scan.argsort(x)
+    decayed = jax_scan.linear_recurrence(x[:, :1] / 128, x, reset=np.arange(8) % 2 == 0)
+    products = jax_scan.scan(x, "mul", reset=np.arange(8) % 2 == 0)
+    return jax_scan.cumsum(keyed, 1) + jax_scan.argsort(x) + decayed + products
 
 
 def plain_pipeline(x):
     keyed = reference.scan(np.sort(x), "max", keys=np.arange(8) // 3, init=2, exclusive=True)
-    return np.cumsum(keyed, 1) + reference.argsort(x).astype(x.dtype)
+    decayed = reference.recurrence(x[:, :1] / 128, x, reset=np.arange(8) % 2 == 0)
+    products = reference.scan(x, "mul", reset=np.arange(8) % 2 == 0)
+    return np.cumsum(keyed, 1) + reference.argsort(x).astype(x.dtype) + decayed + products
 
 
 @pytest.mark.emulated
@@ -147,3 +171,19 @@ def test_one_plan_serves_any_size(kernels, rng):
         assert_equal(sums, reference.scan(x, axis=1))
         assert_equal(order, reference.argsort(x, 1).astype(np.int32))
     assert len(kernels) == 2
+
+
+def test_symbolic_sizes_with_broadcast_operands(kernels, rng):
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_call.TARGETS]
+
+    def gradients(a, b):
+        return jax.vjp(lambda a, b: jax_scan.linear_recurrence(a, b, axis=1, init=2), a, b)[1](b)
+
+    outer, n, inner = jax.export.symbolic_shape("outer, n, inner")
+    specs = [jax.ShapeDtypeStruct(s, np.float32) for s in [(inner,), (outer, n, inner)]]
+    exported = jax.export.export(jax.jit(gradients), disabled_checks=checks)(*specs)
+    for shape in (1, 1, 1), (2, 200, 35):
+        a, b = (reference.scan_input(rng, s, "float32", "mul") for s in (shape[2:], shape))
+        da, db = reference.recurrence_vjp(np.broadcast_to(a, shape), b, b, init=2)
+        for got, want in zip(exported.call(a, b), (da.sum((0, 1)), db), strict=True):
+            assert_equal(got, want)
