@@ -2,10 +2,14 @@
 
 import argparse
 import inspect
+import os
 import re
 import sys
+import time
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +19,19 @@ import jax_scan
 from benchmarks import cub
 from benchmarks.cases import CASES, STOCK, Case, name_of
 from benchmarks.clock import copy_microseconds, device_microseconds
+from jax_scan._backends.cuda import compiler
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 MARKER = "<!-- Written by python -m benchmarks -->"
-COLUMNS = ("case", "jax_scan", "copy", "JAX", "PyTorch", "CUB", "over copy", "speed-up")
+TIMES = ("jax_scan", "copy", "JAX", "PyTorch", "CUB")
+COLUMNS = ("case", *TIMES, "over copy", "speed-up", "first call, s", "scratch, %")
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    first_call_seconds: float
+    scratch_share: float  # of the inputs' bytes
+    answer: Any
 
 
 def offered(needs: str) -> bool:
@@ -39,12 +52,19 @@ def agrees(want: jax.Array, got: jax.Array) -> Any:
     return abs(want - got).max() <= tolerance * abs(want).max()
 
 
-def time_library(case: Case, library: Any) -> tuple[float, Any]:
+def time_library(case: Case, library: Any) -> Timing:
     arguments = [jnp.from_dlpack(x) for x in case.inputs]
-    run = jax.jit(lambda *arrays: case.job(library, *arrays)).lower(*arguments).compile()
+    compiler.compile_image.cache_clear()
+    with TemporaryDirectory() as empty, mock.patch.dict(os.environ, JAX_SCAN_CACHE_DIR=empty):
+        start = time.perf_counter()
+        run = jax.jit(lambda *arrays: case.job(library, *arrays)).lower(*arguments).compile()
+        answer = jax.block_until_ready(run(*arguments))
+        first_call = time.perf_counter() - start
     if library is jax_scan and 'custom_call_target="jax_scan_' not in run.as_text():
         raise RuntimeError("jax_scan's kernels are off; unset JAX_SCAN_BACKEND")
-    return device_microseconds(lambda: jax.block_until_ready(run(*arguments))), run(*arguments)
+    scratch = run.memory_analysis().temp_size_in_bytes / sum(x.nbytes for x in arguments)
+    microseconds = device_microseconds(lambda: jax.block_until_ready(run(*arguments)))
+    return Timing(microseconds, first_call, scratch, answer)
 
 
 def figure(microseconds: float | None) -> str:
@@ -53,19 +73,21 @@ def figure(microseconds: float | None) -> str:
 
 def measure(name: str, case: Case) -> list[str]:
     torch.cuda.synchronize()
-    stock, want = time_library(case, STOCK)
-    ours = None
-    if offered(case.needs):
-        ours, got = time_library(case, jax_scan)
-        if not all(jax.tree.leaves(jax.tree.map(agrees, want, got))):
-            sys.exit(f"{name}: jax_scan's answer differs from JAX's")
+    ours = time_library(case, jax_scan) if offered(case.needs) else None
+    stock = time_library(case, STOCK)
+    if ours and not all(jax.tree.leaves(jax.tree.map(agrees, stock.answer, ours.answer))):
+        sys.exit(f"{name}: jax_scan's answer differs from JAX's")
     pytorch = case.torch and device_microseconds(case.torch)
     best_cub = min((device_microseconds(call) for call in case.cub if call), default=None)
     copy = copy_microseconds(case.moved_bytes)  # last: on a GPU that was idle it runs slow
     cub_cell = f"({figure(best_cub)})" if best_cub and case.cub_is_guide else figure(best_cub)
-    peers = filter(None, (stock, pytorch, None if case.cub_is_guide else best_cub))
-    ratios = (f"{ours / copy:.2f}", f"{min(peers) / ours:.2f}") if ours else ("", "")
-    return [name, *map(figure, (ours, copy, stock, pytorch)), cub_cell, *ratios]
+    others = [*map(figure, (copy, stock.microseconds, pytorch)), cub_cell]
+    if not ours:
+        return [name, "", *others, "", "", "", ""]
+    peers = filter(None, (stock.microseconds, pytorch, None if case.cub_is_guide else best_cub))
+    facts = ours.microseconds / copy, min(peers) / ours.microseconds, ours.first_call_seconds
+    cells = [f"{fact:.2f}" for fact in (*facts, 100 * ours.scratch_share)]
+    return [name, figure(ours.microseconds), *others, *cells]
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Times jax_scan on some cases under variations of a tuning budget.
 
-    python -m benchmarks.tune 'cumsum .268435456' window=32,64 chained_bytes=49152,69632
+    python -m benchmarks.tune 'cumsum .268435456' window=2,4 chained_bytes=37888,76800
 
 Fields are those of ScanBudget or of SortBudget; every combination is timed.
 """
