@@ -170,12 +170,24 @@ class Panel {
     }
 
     if (((start_ | stride_ | columns_) & (kPiece - 1)) == 0) return;
+    // Items too small to copy asynchronously are read in batches, so that the reads overlap.
+    constexpr int kBatch = sizeof(T) < 4 ? 4 : 1;
 #pragma unroll 1
-    for (int i = thread; i < rows_ * 2 * kPiece; i += kThreads) {
-      const int row = i / (2 * kPiece);
-      offset = start_ + row * stride_;
-      const int at = Run<kPiece>(offset, columns_).end_item(i % (2 * kPiece));
-      if (at >= 0) move(array + offset + at, origin_ + row * pitch() + at, Chunk<sizeof(T)>{});
+    for (int first = thread; first < rows_ * 2 * kPiece; first += kBatch * kThreads) {
+      Pointer globals[kBatch];
+      T* staged[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const int i = first + k * kThreads, row = i / (2 * kPiece);
+        offset = start_ + row * stride_;
+        const int at = row < rows_ ? Run<kPiece>(offset, columns_).end_item(i % (2 * kPiece)) : -1;
+        globals[k] = array + offset + at;
+        staged[k] = at < 0 ? nullptr : origin_ + row * pitch() + at;
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (staged[k]) move(globals[k], staged[k], Chunk<sizeof(T)>{});
+      }
     }
   }
 

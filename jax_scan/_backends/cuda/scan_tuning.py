@@ -42,6 +42,9 @@ class ScanBudget:
     chained_bytes: int = 37 * KIB  # adjusted so that some whole number fill a multiprocessor
     chained_threads: int = 128
     chained_width_bytes: int = 256
+    ragged_chained_width_bytes: int = 384
+    ragged_scale: int = 3  # ragged tiles may be this many times as large, to be that wide
+    tall: int = 1
     group: int = 64
     window: int = 4
     in_flight: int = 128  # the tiles that all chains together must be able to pass at once
@@ -93,7 +96,7 @@ class _Tuner:
     def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
         spans = self.sizes.exact_inner and columns >= self.sizes.inner
         width = columns * self.footprint.size
-        ragged = self.is_ragged and not spans and LINE_BYTES <= width <= BUDGET.ragged_width_bytes
+        ragged = self.is_ragged and not spans and 96 <= width <= BUDGET.ragged_width_bytes
         return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
 
     def step_bytes(self, columns: int) -> int:
@@ -130,7 +133,16 @@ class _Tuner:
         element = self.step_bytes(columns) / columns
         most_items = max(int(BUDGET.whole_bytes / (threads * element)), 3)
         if n > most_items:  # threads must cooperate anyway, so let a small input have more
-            most_items = max(int(tile_bytes / (threads * element)), 3)
+            room = max(
+                tile_bytes,
+                self.strip_bytes(columns) if BUDGET.tall and self.share > 2 * tile_bytes else 0,
+            )
+            most_items = max(
+                math.ceil(room / (threads * element))
+                if room > tile_bytes
+                else int(room / (threads * element)),
+                3,
+            )
         parts = ceil_power_of_two(ceil_div(n, most_items))
         if n >= 16:  # rows start on vectors, so it takes four parts to reach every bank
             parts = max(parts, 4 // math.gcd(columns, WARP))
@@ -196,8 +208,7 @@ class _Tuner:
         ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
         return dataclasses.replace(tile, prefetch=ahead)
 
-    def looking_back(self, columns: int) -> ScanTuning:
-        scale = 2 if 2 * self.footprint.state * columns > LINE_BYTES else 1
+    def looking_back(self, columns: int, scale: int) -> ScanTuning:
         largest = self.largest_link(scale)
         threads = BUDGET.small_threads if self.share < largest else scale * BUDGET.chained_threads
         steps = min(self.share, largest) // self.step_bytes(columns)
@@ -210,14 +221,19 @@ class _Tuner:
     def chained(self) -> ScanTuning:
         """The widest tile that looks back with a scratch of under 1% of a large input."""
         (_, n, inner, *_), footprint = self.sizes, self.footprint
-        width = min(BUDGET.chained_width_bytes, 256 // footprint.state * footprint.size)
-        while True:
-            tile = self.looking_back(self.columns(width))
-            scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
-            is_small = self.share < self.largest_link(2) or width <= _SECTOR_BYTES
-            if is_small or 100 * scratch < n * footprint.step_bytes(inner):
-                return tile
-            width -= VECTOR_BYTES
+        is_large = self.share >= self.largest_link(2)
+        stretches = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
+        widest = BUDGET.ragged_chained_width_bytes if stretches else BUDGET.chained_width_bytes
+        widest = min(widest, (512 if stretches else 256) // footprint.state * footprint.size)
+        for width in range(widest, 0, -VECTOR_BYTES):
+            columns = self.columns(width)
+            least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
+            for scale in range(least, (BUDGET.ragged_scale if stretches else least) + 1):
+                tile = self.looking_back(columns, scale)
+                scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
+                if not is_large or 100 * scratch < n * footprint.step_bytes(inner):
+                    return tile
+        return tile
 
     def tile(self) -> ScanTuning:
         if tile := self.clustered():
