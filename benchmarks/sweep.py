@@ -1,4 +1,4 @@
-"""Times a scan on many shapes of equal volume, primes included, to find the slowest."""
+"""Times a job on many shapes of equal volume, primes included, to find the slowest."""
 
 import argparse
 import math
@@ -44,10 +44,25 @@ def recurrence(x: jax.Array, gate: jax.Array) -> jax.Array:
     return jax_scan.linear_recurrence(gate, x, axis=1)
 
 
-JOBS: dict[str, Callable[..., jax.Array]] = {"cumsum": cumsum, "recurrence": recurrence}
+def argsort(x: jax.Array) -> jax.Array:
+    return jax_scan.argsort(x, 1, dtype="int32")
 
 
-def is_right(y: torch.Tensor, x: torch.Tensor, gate: torch.Tensor | None = None) -> bool:
+JOBS: dict[str, Callable[..., jax.Array]] = {
+    job.__name__: job for job in (cumsum, recurrence, argsort)
+}
+
+
+def is_order(order: torch.Tensor, keys: torch.Tensor) -> bool:
+    """Whether `order` sorts `keys` along axis 1, stably."""
+    if order.min() < 0 or order.max() >= keys.shape[1]:
+        return False
+    ranked = keys.gather(1, order.long())
+    rises, ties = ranked[:, 1:] > ranked[:, :-1], ranked[:, 1:] == ranked[:, :-1]
+    return bool((rises | ties & (order[:, 1:] > order[:, :-1])).all())
+
+
+def is_scan(y: torch.Tensor, x: torch.Tensor, gate: torch.Tensor | None = None) -> bool:
     """Checks every step. The inputs are -1, 0 and 1, so only 16-bit floats round."""
     before = y[:, :-1] if gate is None else y[:, :-1] * gate[:, 1:]
     error, allowed = (y[:, 1:] - before - x[:, 1:]).abs(), y[:, 1:].abs() / 32 * (x.itemsize == 2)
@@ -56,11 +71,17 @@ def is_right(y: torch.Tensor, x: torch.Tensor, gate: torch.Tensor | None = None)
 
 def measure(job: str, dtype: str, every: int = 1) -> list[tuple[float, Shape]]:
     """Each shape's time over that of a copy of as many bytes, slowest first."""
-    kind, count = getattr(torch, dtype), 1 if job == "cumsum" else 2
-    volume = BYTES // kind.itemsize
-    pools = [
-        torch.randint(-1, 2, (volume * 33 // 32,), device="cuda").to(kind) for _ in range(count)
-    ]
+    kind, count = getattr(torch, dtype), 2 if job == "recurrence" else 1
+    volume, sorts = BYTES // kind.itemsize, job == "argsort"
+    is_right: Callable[..., bool] = is_order if sorts else is_scan
+
+    def pool() -> torch.Tensor:
+        size = (volume * 33 // 32,)
+        if sorts:
+            return (torch.randn(size, device="cuda") * 1e4).to(kind)
+        return torch.randint(-1, 2, size, device="cuda").to(kind)
+
+    pools = [pool() for _ in range(count)]
 
     def compiled(shape: Shape) -> Any:
         return jax.jit(JOBS[job]).lower(*[jax.ShapeDtypeStruct(shape, dtype)] * count).compile()
@@ -76,7 +97,7 @@ def measure(job: str, dtype: str, every: int = 1) -> list[tuple[float, Shape]]:
             sys.exit(f"{shape}: jax_scan's answer is wrong")
         time = device_microseconds(lambda r=run, a=arrays: r(*a).block_until_ready())
         times.append(time * volume / math.prod(shape))
-    copy = copy_microseconds((count + 1) * BYTES)
+    copy = copy_microseconds(count * BYTES + (4 * volume if sorts else BYTES))
     return sorted(zip((time / copy for time in times), chosen, strict=True), reverse=True)
 
 

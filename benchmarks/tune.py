@@ -24,19 +24,14 @@ from jax_scan._backends.cuda import scan_tuning, sort_tuning
 
 
 @contextlib.contextmanager
-def budget_with(changes: dict[str, int]) -> Iterator[None]:
-    if all(hasattr(scan_tuning.BUDGET, field) for field in changes):
-        scan_budget = dataclasses.replace(scan_tuning.BUDGET, **changes)
-        patch = mock.patch.object(scan_tuning, "BUDGET", scan_budget)
-    else:
-        budgets = [(load, dataclasses.replace(b, **changes)) for load, b in sort_tuning.BUDGETS]
-        patch = mock.patch.object(sort_tuning, "BUDGETS", budgets)
+def budget_with(changes: dict[str, Any]) -> Iterator[None]:
+    module = scan_tuning if changes.keys() <= vars(scan_tuning.BUDGET).keys() else sort_tuning
     jax.clear_caches()
-    with patch:
+    with mock.patch.object(module, "BUDGET", dataclasses.replace(module.BUDGET, **changes)):
         yield
 
 
-def time_variant(case: Case, changes: dict[str, int]) -> float:
+def time_variant(case: Case, changes: dict[str, Any]) -> float:
     arguments: list[Any] = [jnp.from_dlpack(x) for x in case.inputs]
     with budget_with(changes):
         run = jax.jit(lambda *arrays: case.job(jax_scan, *arrays)).lower(*arguments).compile()
@@ -56,7 +51,8 @@ def main() -> None:
             case = entry[0](*entry[1:])
             print(name_of(entry))
             for values in itertools.product(*(text.split(",") for text in choices.values())):
-                changes = dict(zip(choices, map(int, values), strict=True))
+                parsed = (int(value) if value.isdigit() else value for value in values)
+                changes = dict(zip(choices, parsed, strict=True))
                 print(f"{time_variant(case, changes):10.1f}  {changes}", flush=True)
             print(f"{copy_microseconds(case.moved_bytes):10.1f}  copy")
 

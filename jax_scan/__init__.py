@@ -16,7 +16,7 @@ from jax_scan._api.cumulative import (
     cumulative_sum,
 )
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
-from jax_scan._api.sorts import argsort, mergesort, sort
+from jax_scan._api.sorts import argsort, lexsort, mergesort, sort, sort_key_val
 
 __all__ = [
     "argsort",
@@ -28,9 +28,11 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "lax",
+    "lexsort",
     "linear_recurrence",
     "mergesort",
     "scan",
     "scan_by_key",
     "sort",
+    "sort_key_val",
 ]

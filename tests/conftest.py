@@ -3,6 +3,7 @@
 Kernels run on the GPU if JAX has one, and otherwise in the emulator.
 """
 
+import dataclasses
 import os
 import shutil
 
@@ -35,9 +36,19 @@ SMALL_SCAN = scan_tuning.ScanBudget(
     prefetch_bytes=4096,
     clustered_input_bytes=0,
 )
-SMALL_SORT = [
-    (float("inf"), sort_tuning.SortBudget(items=3, team=64, merge_threads=64, threads=64))
-]
+SMALL_SORT = sort_tuning.SortBudget(
+    methods="merge",
+    transposes=0,
+    merge_items=3,
+    small_merge_items=3,
+    team=64,
+    short_row_threads=64,
+    radix_threads=256,
+    most_radix_items=2,
+    window=2,
+    count_threads=64,
+    count_items=2,
+)
 
 
 def on_gpu():
@@ -78,7 +89,7 @@ def _run_on(path, request, patch):
     patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
     if path == "small":
         patch.setattr(scan_tuning, "BUDGET", SMALL_SCAN)
-        patch.setattr(sort_tuning, "BUDGETS", SMALL_SORT)
+        patch.setattr(sort_tuning, "BUDGET", SMALL_SORT)
     emulated = not on_gpu() or request.node.get_closest_marker("emulated")
     if emulated:
         emulator.install(patch)
@@ -110,3 +121,14 @@ def tuned(request, monkeypatch):
 def backend(request, monkeypatch):
     """Each back end in turn."""
     yield from _run_on(request.param, request, monkeypatch)
+
+
+@pytest.fixture(params=["merge", "block_radix", "radix"])
+def each_sort(request, monkeypatch, kernels):
+    """Each method of sorting in turn, with small tiles."""
+    transposes = int(request.param == "radix")
+    budget = dataclasses.replace(SMALL_SORT, methods=request.param, transposes=transposes)
+    monkeypatch.setattr(sort_tuning, "BUDGET", budget)
+    yield kernels
+    family = f"Device{request.param.title().replace('_', '')}Sort<"
+    assert all(family in plan.source for plan in kernels if plan.target == custom_call.SORT)

@@ -70,6 +70,12 @@ def _argsort(rng, shape, dtype):
     return Call(function, plain, (reference.sort_input(rng, shape, dtype),))
 
 
+def _even_sort(rng, shape):
+    return _argsort(rng, 1, "uint32")._replace(
+        arguments=(rng.integers(0, 2**32, shape, np.uint32),)
+    )
+
+
 SAMPLE = {
     "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),
     "clustered rows": lambda rng: _scan(rng, (2, 30011), "float32"),
@@ -91,9 +97,13 @@ SAMPLE = {
     "product gradient": lambda rng: _product_gradient(rng, (1, 30011), "float32"),
     "short sorts": lambda rng: _argsort(rng, (99, 19, 3), "float16"),
     "block sort": lambda rng: _sort(rng, (2, 999), "int8", descending=True),
-    "merges": lambda rng: _argsort(rng, (2, 12001), "float32"),
+    "merges": lambda rng: _argsort(rng, (2, 20001), "float32"),
     "strided merges": lambda rng: _sort(rng, (1, 7001, 3), "float64"),
     "widest records": lambda rng: _sort(rng, (1, 7001), "complex128"),
+    "block radix": lambda rng: _even_sort(rng, (3, 3001)),
+    "skewed block radix": lambda rng: _sort(rng, (2, 2999, 2), "bfloat16"),
+    "radix": lambda rng: _even_sort(rng, (2, 300001)),
+    "skewed radix": lambda rng: _argsort(rng, (1, 99001), "float16"),
 }
 
 

@@ -86,11 +86,16 @@ def recurrence_vjp(a, b, cotangent, *, reset=False, init=0, reverse=False):
 
 
 def argsort(keys, axis=-1, descending=False):
-    """Stable either way. Complex keys order by real part, then imaginary, each with NaN last."""
-    keys = widened(keys)
-    parts = [keys.imag, keys.real] if np.iscomplexobj(keys) else [keys]
-    ranks = [np.unique(part, return_inverse=True)[1].reshape(keys.shape) for part in parts]
-    return np.lexsort([-rank if descending else rank for rank in ranks], axis)
+    """Stable either way. Complex keys order by real part, then imaginary, each with NaN last.
+
+    `keys` may be a tuple, the most significant first, and `descending` one flag for each.
+    """
+    keys, ranks = keys if isinstance(keys, tuple) else (keys,), []
+    for key, down in zip(map(widened, keys), np.broadcast_to(descending, len(keys)), strict=True):
+        for part in [key.real, key.imag] if np.iscomplexobj(key) else [key]:
+            rank = np.unique(part, return_inverse=True)[1].reshape(key.shape)
+            ranks.append(-rank if down else rank)
+    return np.lexsort(ranks[::-1], axis)
 
 
 def runs(rng, shape, axis=-1, length=20):

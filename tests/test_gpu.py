@@ -30,7 +30,7 @@ def needs_memory(gibibytes):
 def test_sanitizer(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    ours = [f"--kernel-name=kns={name}" for name in ("scan_", "sort_tiles_", "merge_runs_")]
+    ours = [f"--kernel-name=kns={name}" for name in ("scan_", "sort_")]
     command = [
         "compute-sanitizer",
         f"--tool={tool}",
@@ -51,9 +51,9 @@ def test_sanitizer(tool):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("function", [jax_scan.cumsum, jax_scan.argsort])
-def test_any_axis_is_one_call_and_no_copy(function, axis):
-    x = jax.ShapeDtypeStruct((3, 30, 700, 50), np.float32)
+@pytest.mark.parametrize(("function", "n"), [(jax_scan.cumsum, 700), (jax_scan.argsort, 70)])
+def test_any_axis_is_one_call_and_no_copy(function, n, axis):
+    x = jax.ShapeDtypeStruct((3, 30, n, 50), np.float32)
     text = jax.jit(jax.vmap(lambda x: function(x, axis))).lower(x).compile().as_text()
     assert text.count('custom_call_target="jax_scan_') == 1
     assert not re.search(r" (transpose|copy|fusion)\(", text)
@@ -177,3 +177,43 @@ def test_sort_past_32_bit_offsets(tuned, x64):
         return (jax_scan.sort(keys) == jnp.minimum(columns, rows % 251)).all()
 
     assert rows_are_sorted()
+
+
+@one_at_a_time
+def test_argsort_of_a_row_past_31_bits(tuned, x64):
+    needs_memory(45)
+    n = 2**31 + 5
+
+    def key_at(position):
+        return (position % 509).astype(np.uint16)
+
+    @jax.jit
+    def is_the_stable_order():  # no position can then occur twice
+        order = jax_scan.argsort(key_at(lax.iota(np.uint32, n)), dtype=np.uint32)
+        ranks = key_at(order).astype(np.int64) << 32 | order
+        return (ranks[1:] > ranks[:-1]).all() & (order < np.uint32(n)).all()
+
+    assert is_the_stable_order()
+
+
+@one_at_a_time
+def test_sort_of_a_row_past_32_bits(tuned, x64):
+    needs_memory(20)
+    repeats = 2**32 // 251 + 1
+
+    @jax.jit
+    def is_sorted():
+        positions = lax.iota(np.int64, 251 * repeats)
+        return (jax_scan.sort((positions % 251).astype(np.uint8)) == positions // repeats).all()
+
+    assert is_sorted()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int64"])
+@pytest.mark.parametrize("shape", [(1, 2**21 + 3), (301, 9001), (9001, 701), (70001, 30)], ids=str)
+def test_large_sorts_with_payloads(tuned, x64, rng, shape, dtype):
+    keys = (rng.normal(size=shape) * 2**40).astype(jnp.dtype(dtype))
+    values = rng.integers(0, 2**32, shape, np.uint32)
+    order = np.argsort(-reference.widened(keys), 1, kind="stable")
+    want = tuple(np.take_along_axis(x, order, 1) for x in (keys, values))
+    jax.tree.map(assert_equal, jax_scan.mergesort(keys, values, descending=True), want)

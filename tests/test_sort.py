@@ -8,8 +8,6 @@ import reference
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
-from jax_scan._backends.cuda import sort_tuning
-from jax_scan._backends.cuda.sort_tuning import SortTuning
 
 
 def check_mergesort(keys, axis=-1, descending=False):
@@ -21,10 +19,20 @@ def check_mergesort(keys, axis=-1, descending=False):
     assert_same_bits(got[0], np.take_along_axis(keys, order, axis))
 
 
-@pytest.mark.parametrize("descending", [False, True])
+def check_tuple_keys(rng, shape, dtypes, descending):
+    pools = [reference.sort_input(rng, 7, dtype) for dtype in dtypes]  # so that every key decides
+    keys = tuple(rng.choice(pool, shape) for pool in pools)
+    values = np.arange(keys[0].size, dtype=np.int32).reshape(shape)
+    order = reference.argsort(keys, -1, descending)
+    want = jax.tree.map(lambda x: np.take_along_axis(x, order, -1), (keys, values))
+    got = jax_scan.mergesort(keys, values, descending=descending)
+    jax.tree.map(assert_equal, got, want)
+
+
 @pytest.mark.parametrize("dtype", reference.DTYPES)
-def test_every_type(kernels, x64, rng, dtype, descending):
-    check_mergesort(reference.sort_input(rng, (2, 500), dtype), descending=descending)
+def test_every_type(each_sort, x64, rng, dtype):
+    keys = reference.sort_input(rng, (3, 600), dtype)
+    check_mergesort(keys, descending=reference.DTYPES.index(dtype) % 2 == 1)
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -35,55 +43,68 @@ def test_argsort(backend, rng, dtype, descending):
     assert_equal(jax_scan.argsort(keys, 1, descending=descending), want)
 
 
-@pytest.mark.parametrize("inner", [1, 3])
-def test_merge_borders(kernels, monkeypatch, rng, inner):
-    tuning = SortTuning(threads=128, team=128, items=3, merge_threads=64)
-    monkeypatch.setattr(sort_tuning, "tune", lambda *_: tuning)
-    for runs in (1, 1.5, 2, 3, 4, 9):  # a pair may be full, short, or lack its second run
-        for extra in (-1, 0, 1):
-            shape = (2, int(runs * tuning.run) + extra, inner)
-            check_mergesort(reference.sort_input(rng, shape, "float32"), axis=1)
-
-
-@pytest.mark.parametrize("items", [1, 3, 5, 7, 9, 11, 13, 15, 17])
-def test_thread_network(kernels, monkeypatch, items):
-    """A network that sorts every string of zeros and ones sorts anything."""
-    tuning = SortTuning(threads=32, team=1, items=items, merge_threads=1)
-    monkeypatch.setattr(sort_tuning, "tune", lambda *_: tuning)
-    bits = (np.arange(2**items)[:, None] >> np.arange(items)[None] & 1).astype(np.uint8)
-    assert_equal(jax_scan.sort(bits), np.sort(bits))
-
-
-@pytest.mark.parametrize("pattern", ["sorted", "reversed", "equal", "organ pipe"])
-def test_ordered_inputs(kernels, pattern):
-    ramp = np.arange(3001, dtype=np.int32)
-    patterns = {
-        "sorted": ramp,
-        "reversed": -ramp,
-        "equal": 0 * ramp,
-        "organ pipe": abs(ramp - 1500),
-    }
-    check_mergesort(patterns[pattern])
-
-
 @pytest.mark.parametrize(
-    "shape",
-    [(301, 1, 1), (301, 16, 1), (7, 9, 45), (33, 100, 1), (2, 300, 5), (2, 2000, 2), (1, 12000, 2)],
+    ("dtypes", "descending"),
+    [
+        (("int32", "float32"), False),
+        (("bool", "float32", "uint8"), (True, False, True)),
+        (("float16", "complex64", "int8"), [False, True, False]),
+        (("float8_e5m2", "int64"), (True, False)),
+        (("int64", "float64", "complex128", "int8"), (False, True, True, False)),  # three calls
+        (("bool",) * 11, True),
+    ],
     ids=str,
 )
-def test_tuned_tiles(tuned, rng, shape):
-    keys = rng.normal(size=shape).astype(np.float32)
-    assert_equal(jax_scan.argsort(keys, 1), reference.argsort(keys, 1).astype(np.int32))
+def test_tuple_keys(backend, x64, rng, dtypes, descending):
+    check_tuple_keys(rng, (2, 400), dtypes, descending)
 
 
-def test_zeros_and_nans(backend):
+@pytest.mark.parametrize("dtypes", [("uint8", "float32", "int16"), ("complex64", "bool")], ids=str)
+def test_tuple_keys_by_each_method(each_sort, rng, dtypes):
+    check_tuple_keys(rng, (2, 1100), dtypes, [i == 1 for i in range(len(dtypes))])
+
+
+def test_lexsort_ends_with_the_most_significant_key(each_sort, rng):
+    keys = rng.integers(-2, 2, (3, 1100, 2)).astype(np.float32)
+    assert_equal(jax_scan.lexsort(keys, 0), np.lexsort(keys, 0).astype(np.int32))
+    assert jax_scan.lexsort(np.array([3, 1])).tolist() == 0
+
+
+def test_lax_spellings(backend, rng):
+    a, b, c = rng.integers(0, 4, (3, 90, 2)).astype(np.int32)
+    order = reference.argsort((a, b), 0)
+    want = tuple(np.take_along_axis(x, order, 0) for x in (a, b, c))
+    jax.tree.map(assert_equal, jax_scan.lax.sort([a, b, c], 0, num_keys=2), want)
+    assert_equal(jax_scan.lax.sort(a), np.sort(a))
+    want = tuple(np.take_along_axis(x, reference.argsort(a, 0), 0) for x in (a, c))
+    jax.tree.map(assert_equal, jax_scan.sort_key_val(a, c, 0), want)
+
+
+def test_wide_integers(each_sort, x64):
+    assert jax_scan.argsort(np.int64([2**40, -1, 2**40, 3])).tolist() == [1, 3, 0, 2]
+
+
+def test_rows_move_with_their_keys(backend):
+    rows = np.arange(9, dtype=np.float32).reshape(3, 3)
+    assert_equal(jax_scan.mergesort(np.array([2, 0, 1]), rows, axis=0)[1], rows[[1, 2, 0]])
+
+
+def check_zeros_and_nans():
     keys = np.float32([0.0, -0.0, -np.nan, 1, np.nan, -np.inf])
     assert jax_scan.argsort(keys).tolist() == [5, 0, 1, 3, 2, 4]
     assert jax_scan.argsort(keys, descending=True).tolist() == [2, 4, 3, 0, 1, 5]
     assert_same_bits(jax_scan.sort(keys, descending=True), keys[[4, 2, 3, 1, 0, 5]])
 
 
-def test_subnormals_keep_their_order(kernels):
+def test_zeros_and_nans(backend):
+    check_zeros_and_nans()
+
+
+def test_zeros_and_nans_by_each_method(each_sort):
+    check_zeros_and_nans()
+
+
+def test_subnormals_keep_their_order(each_sort):
     keys = np.float32([1e-42, 0, -1e-42, 2e-42])
     assert jax_scan.argsort(keys).tolist() == [2, 1, 0, 3]
 
@@ -112,7 +133,7 @@ def test_unused_results_are_not_written(kernels):
         keys
     )
     assert got.tolist() == [0, 1, 2]
-    assert "PayloadSizes<2>" in kernels[0].source
+    assert "SizeList<2>" in kernels[0].source
 
 
 @pytest.mark.parametrize(

@@ -29,31 +29,28 @@ void thread_sort(T (&items)[kItems]) {
   }
 }
 
-// Thread t's items go to tile[t * kItems + k]. An odd kItems avoids bank conflicts.
-template <class T, int kItems>
-void write_blocked(const T (&items)[kItems], T* tile) {
-#pragma unroll
-  for (int k = 0; k < kItems; ++k) tile[thread_index() * kItems + k] = items[k];
-}
-
-// Each team of kTeam adjacent threads (a power of two) sorts its items, given in any order, into
-// its stretch of `tile`. The whole block may read the result on return.
+// A team of kTeam adjacent threads (a power of two) sorts its items, given in any order, into
+// `run`. A member's items lie side by side there, so an odd kItems avoids bank conflicts.
 template <int kTeam, class T, int kItems>
-void block_sort(T (&items)[kItems], T* tile) {
+void team_sort(T (&items)[kItems], T* run, int member) {
   const auto sync_groups_of = [](int threads) { threads <= kWarp ? sync_warp() : sync_block(); };
   thread_sort(items);
-  write_blocked(items, tile);
-  // Each round, a group of threads merges the runs of its two halves. The group's r-th thread
-  // produces results r * kItems onwards.
+  // Each round, groups of threads write the runs that they hold, every other one backwards, and
+  // then pairs of groups merge those peaks. A pair's r-th thread takes results r * kItems onwards.
 #pragma unroll 1
-  for (int group = 2; group <= kTeam; group *= 2) {
-    const int rank = thread_index() & (group - 1), run = group / 2 * kItems;
-    sync_groups_of(group);
-    RunPair<T, int>{tile + (thread_index() - rank) * kItems, run, run}.merge(rank * kItems, items);
-    sync_groups_of(group);
-    write_blocked(items, tile);
+  for (int group = 1;; group *= 2) {
+    const bool backwards = member & group;
+    T* first = run + (backwards ? (member ^ (group - 1)) * kItems + kItems - 1 : member * kItems);
+    const int direction = backwards ? -1 : 1;
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) first[k * direction] = items[k];
+    if (group == kTeam) return;
+
+    const int rank = member & (2 * group - 1), length = group * kItems;
+    sync_groups_of(2 * group);
+    merge_peak(run + (member - rank) * kItems, length, 2 * length, rank * kItems, items);
+    sync_groups_of(2 * group);
   }
-  sync_block();
 }
 
 }  // namespace jax_scan

@@ -26,9 +26,21 @@ inline void* shared_memory() {
 
 // All 32 lanes must reach each warp-wide call.
 inline void sync_block() { __syncthreads(); }
+inline bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 inline void sync_warp() { __syncwarp(); }
 inline unsigned shuffle_word(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
+// Written out, because the compiler spends twice the instructions on it.
+inline unsigned lanes_that_agree(unsigned nonzero) {
+  unsigned lanes;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
+      : "=r"(lanes)
+      : "r"(nonzero));
+  return lanes;
+}
+// Each lane increments a counter in shared memory, and gets its old value.
+inline unsigned take_turn(unsigned* counter) { return atomicAdd(counter, 1u); }
 
 // The cluster's barrier, from sm_90. Only sync_cluster() orders memory.
 inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
@@ -44,6 +56,7 @@ T* in_block(unsigned rank, T* shared) {
   return shared;
 }
 
+inline unsigned byte_of(unsigned word, int byte) { return __byte_perm(word, 0, 0x4440 + byte); }
 inline int count_ones(unsigned word) { return __popc(word); }
 inline int bit_width(unsigned word) { return 32 - __clz(word); }
 inline int lowest_one(unsigned word) { return __ffs(word) - 1; }
@@ -57,7 +70,19 @@ inline unsigned long long load_relaxed(const unsigned long long* address) {
 inline void store_relaxed(unsigned long long* address, unsigned long long word) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
 }
-inline unsigned fetch_increment(unsigned* address) { return atomicAdd(address, 1u); }
+inline unsigned load_relaxed(const unsigned* address) {
+  unsigned word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+inline void store_relaxed(unsigned* address, unsigned word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+template <class Word>
+Word atomic_add(Word* address, Word addend) {
+  return atomicAdd(address, addend);
+}
+inline void atomic_or(unsigned* address, unsigned bits) { atomicOr(address, bits); }
 
 // Called between polls for another block's work.
 inline void back_off() { __nanosleep(32); }

@@ -3,69 +3,58 @@
 // into equal, independent pieces.
 //
 // Item a[i] is among those results if it does not follow b[diagonal - 1 - i]. That holds for a
-// prefix of the candidates, whose length is the split. Ties take a, here and in the merge.
+// prefix of the candidates, whose length is the split.
 #pragma once
 
 #include "common.cuh"
 
 namespace jax_scan {
 
-// Two sorted runs that lie back to back: a, then b.
-template <class T, class Size>
-struct RunPair {
-  const T* a;
-  Size a_count, b_count;
+// The split of two runs that lie one after the other in global memory. A warp makes 32 probes at a
+// time, which takes a fifth of the round trips of bisection.
+template <class T>
+i64 split_by_warp(const T* a, i64 a_count, i64 b_count, i64 diagonal) {
+  i64 low = greater<i64>(0, diagonal - b_count), high = lesser(diagonal, a_count);
+  while (low < high) {
+    const i64 step = (high - low + kWarp - 1) / kWarp;
+    const i64 probe = low + (thread_index() % kWarp + 1) * step - 1;
+    const bool within = probe < high && !(a[a_count + diagonal - 1 - probe] < a[probe]);
+    low += step * count_ones(ballot(within));
+    high = lesser(high, low + step - 1);
+  }
+  return low;
+}
 
-  // By bisection, for runs in shared memory.
-  Size split(Size diagonal) const {
-    Size low = greater<Size>(0, diagonal - b_count), high = lesser(diagonal, a_count);
-    while (low < high) {
-      const Size middle = (low + high) >> 1;
-      if (within(middle, diagonal)) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
+// Results `diagonal` to `diagonal` + kItems - 1 of merging a peak: `size` items, of which the first
+// `rising` are a, and the rest are b backwards. The merge eats the peak from both ends. An end that
+// runs out meets the other run's greatest items, so no bound needs checking.
+template <class T, int kItems>
+void merge_peak(const T* peak, int rising, int size, int diagonal, T (&results)[kItems]) {
+  const int gap = size - 1 - diagonal;  // between the two ends, whatever the split
+  int low = greater(0, diagonal - (size - rising)), high = lesser(diagonal, rising);
+  while (low < high) {
+    const int middle = (low + high) >> 1;
+    if (peak[middle + gap + 1] < peak[middle]) {
+      high = middle;
+    } else {
+      low = middle + 1;
     }
-    return low;
   }
 
-  // By a whole warp, for runs in global memory: 32 probes at a time make a fifth of the round
-  // trips.
-  Size split_by_warp(Size diagonal) const {
-    Size low = greater<Size>(0, diagonal - b_count), high = lesser(diagonal, a_count);
-    while (low < high) {
-      const Size step = (high - low + kWarp - 1) / kWarp;
-      const Size probe = low + (thread_index() % kWarp + 1) * step - 1;
-      low += step * count_ones(ballot(probe < high && within(probe, diagonal)));
-      high = lesser(high, low + step - 1);
-    }
-    return low;
-  }
-
-  // Results `diagonal` to `diagonal` + kItems - 1, with padding past the end of the merge.
-  template <int kItems>
-  void merge(Size diagonal, T (&results)[kItems]) const {
-    const Size end = a_count + b_count;
-    Size i = split(diagonal), j = a_count + diagonal - i;
-    T from_a = i < a_count ? a[i] : T::padding(), from_b = j < end ? a[j] : T::padding();
+  // One load a step replaces whichever end was taken, so that lanes do not diverge.
+  const T* left = peak + low;
+  T loaded = left[0], other = left[gap];
+  bool loaded_right = false;
 #pragma unroll
-    for (int k = 0; k < kItems; ++k) {
-      // One load serves both sides, so that lanes do not diverge.
-      const bool take_b = from_b < from_a;
-      results[k] = take_b ? from_b : from_a;
-      if (k + 1 == kItems) break;
-      i += !take_b;
-      j += take_b;
-      const Size next = take_b ? j : i;
-      const T item = next < (take_b ? end : a_count) ? a[next] : T::padding();
-      from_a = take_b ? from_a : item;
-      from_b = take_b ? item : from_b;
-    }
+  for (int k = 0; k < kItems; ++k) {
+    const bool takes_other = other < loaded;
+    results[k] = takes_other ? other : loaded;
+    if (k + 1 == kItems) break;
+    other = takes_other ? loaded : other;
+    loaded_right ^= takes_other;
+    if (!loaded_right) ++left;
+    loaded = left[loaded_right ? gap - k - 1 : 0];
   }
-
- private:
-  bool within(Size i, Size diagonal) const { return !(a[a_count + diagonal - 1 - i] < a[i]); }
-};
+}
 
 }  // namespace jax_scan

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,11 @@ from jax_scan._primitives import bind_sort
 
 
 def mergesort(
-    keys: ArrayLike, values: Any = None, *, axis: int = -1, descending: bool = False
+    keys: ArrayLike | tuple[ArrayLike, ...],
+    values: Any = None,
+    *,
+    axis: int = -1,
+    descending: bool | Sequence[bool] = False,
 ) -> Any:
     """Sorts `keys` along `axis`, stably, and moves `values` with them.
 
@@ -24,18 +29,25 @@ def mergesort(
     (Array([2, 2, 1], dtype=int32), Array([10, 30, 20], dtype=int32))
 
     Args:
-        keys: The array to order by. As in `jnp.sort`, zeros tie, and NaNs tie and are greatest.
+        keys: The array to order by, or a tuple of them, the most significant first. As in
+            `jnp.sort`, zeros tie, and NaNs tie and are greatest.
         values: A pytree. Each leaf has the keys' shape, optionally followed by more axes.
         axis: The axis of `keys` to sort along.
-        descending: Put the greatest first. Ties still keep their order.
+        descending: Put the greatest first; one bool, or one per key. Ties still keep their order.
 
     Returns:
         The sorted keys, or `(keys, values)` if `values` is given.
     """
-    keys = check_array("mergesort", "keys", keys)
-    shape = jnp.shape(keys)
+    arrays = _check_keys("mergesort", keys if isinstance(keys, tuple) else (keys,), ValueError)
+    shape = jnp.shape(arrays[0])
     axis = check_axis("mergesort", axis, shape)
-    descending = check_flag("mergesort", "descending", descending)
+    flags = descending if isinstance(descending, (tuple, list)) else [descending] * len(arrays)
+    if len(flags) != len(arrays):
+        raise ValueError(
+            f"mergesort: descending={descending} is for {len(flags)} keys, but there are "
+            f"{len(arrays)}; pass one bool, or one per key"
+        )
+    form = SortForm(axis, tuple(check_flag("mergesort", "descending", flag) for flag in flags))
     named_leaves, structure = jax.tree.flatten_with_path(values)
     leaves = []
     for path, leaf in named_leaves:
@@ -46,8 +58,9 @@ def mergesort(
                 f"mergesort: {name} has shape {jnp.shape(leaves[-1])}; pass an array whose shape "
                 f"starts with the keys' shape {shape}"
             )
-    form = SortForm(axis, "descending" if descending else "ascending")
-    sorted_keys, *moved = _sort_with(keys, leaves, form)
+    results = _sort_with([*arrays, *leaves], form)
+    sorted_keys = tuple(results[: len(arrays)]) if isinstance(keys, tuple) else results[0]
+    moved = results[len(arrays) :]
     return sorted_keys if values is None else (sorted_keys, jax.tree.unflatten(structure, moved))
 
 
@@ -66,7 +79,7 @@ def sort(
     """
     a, axis = _check_drop_in("sort", a, axis, kind, order)
     flipped = check_flag("sort", "descending", descending)
-    return _sort_with(a, [], SortForm(axis, "flipped" if flipped else "ascending"))[0]
+    return _sort_with([a], SortForm(axis, flipped=flipped))[0]
 
 
 def argsort(
@@ -90,7 +103,74 @@ def argsort(
         index_dtype(n)  # raises if the default integer is too narrow
     dtype = check_dtype("argsort", int if dtype is None else dtype)
     _check_holds_indices(dtype, n)
-    return _argsort(a, SortForm(axis, "descending" if descending else "ascending", dtype))
+    return _argsort([a], SortForm(axis, (descending,), dtype))
+
+
+def lexsort(
+    keys: ArrayLike | Sequence[ArrayLike], axis: int = -1, *, batch_size: int = 16
+) -> jax.Array:
+    """A drop-in for `jax.numpy.lexsort`: the last key is the most significant.
+
+    `batch_size`, by which newer JAX bounds its compilation, has no effect.
+    """
+    if not isinstance(keys, Iterable) or getattr(keys, "ndim", 1) == 0:
+        raise TypeError(f"lexsort: keys={keys!r} is not a sequence; pass a tuple of arrays")
+    arrays = _check_keys("lexsort", tuple(keys), ValueError)[::-1]
+    shape, dtype = jnp.shape(arrays[0]), check_dtype("lexsort", int)
+    if not shape:
+        return jnp.zeros((), dtype)
+    axis = check_axis("lexsort", axis, shape)
+    index_dtype(shape[axis])  # raises if the default integer is too narrow
+    return _argsort(arrays, SortForm(axis, (False,) * len(arrays), dtype))
+
+
+def lax_sort(
+    operand: ArrayLike | Sequence[ArrayLike],
+    dimension: int = -1,
+    is_stable: bool = True,
+    num_keys: int = 1,
+) -> Any:
+    """A drop-in for `jax.lax.sort`. It is stable whatever `is_stable` says."""
+    if isinstance(operand, Sequence):
+        return _sort_operands("sort", tuple(operand), dimension, num_keys)
+    return _sort_operands("sort", (operand,), dimension, num_keys)[0]
+
+
+def sort_key_val(
+    keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """A drop-in for `jax.lax.sort_key_val`. It is stable whatever `is_stable` says."""
+    sorted_keys, moved = _sort_operands("sort_key_val", (keys, values), dimension, 1)
+    return sorted_keys, moved
+
+
+def _sort_operands(
+    function: str, operands: tuple[Any, ...], dimension: int, count: int
+) -> tuple[jax.Array, ...]:
+    if operands and not (isinstance(count, (int, np.integer)) and 1 <= count <= len(operands)):
+        raise ValueError(
+            f"{function}: num_keys={count!r} is out of range; pass an int from 1 to the number of "
+            f"operands, {len(operands)}"
+        )
+    arrays = _check_keys(function, operands[:count], TypeError)
+    arrays += [check_array(function, "a value", x, numeric=False) for x in operands[count:]]
+    _check_same_shapes(function, "operands", arrays, TypeError)
+    axis = check_axis(function, dimension, jnp.shape(arrays[0]))
+    return tuple(_sort_with(arrays, SortForm(axis, (False,) * count)))
+
+
+def _check_keys(function: str, keys: tuple[Any, ...], mismatch: type[Exception]) -> list[Any]:
+    if not keys:
+        raise TypeError(f"{function}: there are no keys; pass at least one array")
+    arrays = [check_array(function, "keys", key) for key in keys]
+    _check_same_shapes(function, "keys", arrays, mismatch)
+    return arrays
+
+
+def _check_same_shapes(function: str, name: str, arrays: list[Any], error: type[Exception]) -> None:
+    shapes = [jnp.shape(x) for x in arrays]
+    if any(shape != shapes[0] for shape in shapes):
+        raise error(f"{function}: the {name} have shapes {shapes}; pass arrays of one shape")
 
 
 def _check_drop_in(function: str, a: Any, axis: Any, kind: Any, order: Any) -> tuple[Any, int]:
@@ -119,24 +199,23 @@ def _check_holds_indices(dtype: np.dtype, n: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnames="form", inline=True)
-def _argsort(keys: jax.Array, form: SortForm) -> jax.Array:
+def _argsort(keys: list[jax.Array], form: SortForm) -> jax.Array:
     if jnp.issubdtype(form.index_dtype, jnp.integer):  # type: ignore[arg-type]
-        return bind_sort(keys, [], form)[0]
-    integer = dataclasses.replace(form, index_dtype=index_dtype(keys.shape[form.axis]))
-    return bind_sort(keys, [], integer)[0].astype(form.index_dtype)
+        return bind_sort(keys, form)[0]
+    integer = dataclasses.replace(form, index_dtype=index_dtype(keys[0].shape[form.axis]))
+    return bind_sort(keys, integer)[0].astype(form.index_dtype)
 
 
 @functools.partial(jax.jit, static_argnames="form", inline=True)
-def _sort_with(keys: jax.Array, leaves: list[jax.Array], form: SortForm) -> list[jax.Array]:
-    """The sorted keys, then the leaves in their order."""
+def _sort_with(arrays: list[jax.Array], form: SortForm) -> list[jax.Array]:
+    """All of `arrays` in the order of the first ones, which are the keys."""
 
-    def is_payload(leaf: jax.Array) -> bool:  # the others are gathered afterwards
-        return leaf.ndim == keys.ndim and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
+    def is_operand(x: jax.Array) -> bool:  # the others are gathered afterwards
+        return x.ndim == arrays[0].ndim and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
 
-    arrays = [keys, *leaves]
-    if not all(map(is_payload, arrays)):
-        form = dataclasses.replace(form, index_dtype=index_dtype(keys.shape[form.axis]))
-    form = dataclasses.replace(form, keep_keys=True)
-    outputs = bind_sort(keys, list(filter(is_payload, leaves)), form)
+    if not all(map(is_operand, arrays)):
+        form = dataclasses.replace(form, index_dtype=index_dtype(arrays[0].shape[form.axis]))
+    form = dataclasses.replace(form, kept_keys=tuple(range(form.key_count)))
+    outputs = bind_sort(list(filter(is_operand, arrays)), form)
     moved = iter(outputs)
-    return [next(moved) if is_payload(x) else permute(x, outputs[-1], form.axis) for x in arrays]
+    return [next(moved) if is_operand(x) else permute(x, outputs[-1], form.axis) for x in arrays]

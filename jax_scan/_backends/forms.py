@@ -83,10 +83,14 @@ class SortForm:
     """
 
     axis: int
-    # "flipped" is the ascending result backwards, so its ties are reversed.
-    order: Literal["ascending", "descending", "flipped"]
+    descending: tuple[bool, ...] = (False,)  # for each key, the most significant first
     index_dtype: np.dtype | None = None
-    keep_keys: bool = False
+    kept_keys: tuple[int, ...] = ()  # the keys that have a result
+    flipped: bool = False  # the results come backwards, so their ties are reversed
+
+    @property
+    def key_count(self) -> int:
+        return len(self.descending)
 
     def moved(self, operands: Sequence[Any]) -> list[Any]:
-        return list(operands[0 if self.keep_keys else 1 :])
+        return [*(operands[i] for i in self.kept_keys), *operands[self.key_count :]]

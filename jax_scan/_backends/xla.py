@@ -60,15 +60,27 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     return y.astype(form.dtype)
 
 
-def sort(keys: jax.Array, *payloads: jax.Array, form: SortForm) -> list[jax.Array]:
+def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
+    """Keys that ascend as `key` ascends or descends."""
+    if not descending:
+        return [key]
+    if jnp.issubdtype(key.dtype, jnp.complexfloating):
+        return [*_ascending(key.real, True), *_ascending(key.imag, True)]
+    if jnp.issubdtype(key.dtype, jnp.floating):  # NaNs come first, whatever their sign
+        return [key == key, -key.astype(accumulator(key.dtype))]
+    return [~key]
+
+
+def sort(*operands: jax.Array, form: SortForm) -> list[jax.Array]:
     """Implements the sort primitive."""
-    operands = [keys, *payloads]
+    first, axis, results = operands[0], form.axis, form.moved(operands)
     if form.index_dtype is not None:
-        positions = lax.broadcasted_iota(index_dtype(keys.shape[form.axis]), keys.shape, form.axis)
-        operands.append(broadcast_like(positions.astype(form.index_dtype), keys))
-    if form.order == "descending":  # flipping before as well as after keeps ties in order
-        operands = [lax.rev(operand, [form.axis]) for operand in operands]
-    results = lax.sort(operands, form.axis, is_stable=True)
-    return [
-        r if form.order == "ascending" else lax.rev(r, [form.axis]) for r in form.moved(results)
-    ]
+        positions = lax.broadcasted_iota(index_dtype(first.shape[axis]), first.shape, axis)
+        results.append(broadcast_like(positions.astype(form.index_dtype), first))
+    pairs = zip(operands, form.descending, strict=False)
+    keys = [part for key, descending in pairs for part in _ascending(key, descending)]
+    arrays = keys + [x for x in results if not any(x is key for key in keys)]
+    outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
+    by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
+    results = [by_identity[id(x)] for x in results]
+    return [lax.rev(y, [axis]) for y in results] if form.flipped else results

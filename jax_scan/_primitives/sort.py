@@ -16,18 +16,19 @@ from jax_scan._primitives.common import batch_together, is_sharded, new_primitiv
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
 
 
-def bind_sort(keys: jax.Array, payloads: Sequence[jax.Array], form: SortForm) -> list[jax.Array]:
+def bind_sort(operands: Sequence[jax.Array], form: SortForm) -> list[jax.Array]:
     """Sorts, for the results that `form` asks for."""
-    return sort_p.bind(*vary_together([keys, *payloads]), form=form)
+    return sort_p.bind(*vary_together(operands), form=form)
 
 
-def _abstract_eval(keys: Any, *payloads: Any, form: SortForm) -> list[Any]:
-    if is_sharded(keys, form.axis):  # raises JAX's own error, whose type is not public
-        stand_in = jax.ShapeDtypeStruct(keys.shape, "float32", sharding=keys.sharding)
-        jax.eval_shape(lambda keys: lax.sort(keys, form.axis), stand_in)
-    results = form.moved([keys, *payloads])
+def _abstract_eval(*operands: Any, form: SortForm) -> list[Any]:
+    for x in operands:
+        if is_sharded(x, form.axis):  # raises JAX's own error, whose type is not public
+            stand_in = jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding)
+            jax.eval_shape(lambda keys: lax.sort(keys, form.axis), stand_in)
+    results = form.moved(operands)
     if form.index_dtype is not None:
-        results.append(keys.update(dtype=form.index_dtype, weak_type=False))
+        results.append(operands[0].update(dtype=form.index_dtype, weak_type=False))
     return results
 
 
@@ -38,7 +39,7 @@ def _batch(
     if position is not None:
         operands = batch_together(axis_data, operands, dims, position)
         form = dataclasses.replace(form, axis=form.axis + (position <= form.axis))
-    results = bind_sort(operands[0], operands[1:], form)
+    results = bind_sort(operands, form)
     return results, [position] * len(results)
 
 
@@ -48,10 +49,9 @@ def _with_indices(form: SortForm, keys: jax.Array) -> SortForm:
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortForm) -> Any:
     """Tangents follow their payloads, by a gather; JAX transposes that to a scatter."""
-    keys, *payloads = primals
     tangents = form.moved(tangents)
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    outputs = bind_sort(keys, payloads, _with_indices(form, keys) if moving else form)
+    outputs = bind_sort(primals, _with_indices(form, primals[0]) if moving else form)
     results = outputs[: len(tangents)]
     if form.index_dtype is not None:
         results.append(outputs[-1].astype(form.index_dtype))
@@ -61,16 +61,16 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortFor
     return results, result_tangents
 
 
-def _transpose(cotangents: Sequence[Any], keys: Any, *payloads: Any, form: SortForm) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, form: SortForm) -> list[Any]:
     """With fixed keys a sort is linear in its payloads, and transposes to the inverse order."""
-    if ad.is_undefined_primal(keys):
+    keys, payloads = operands[: form.key_count], operands[form.key_count :]
+    if any(map(ad.is_undefined_primal, keys)):
         raise TypeError("a sort is not linear in its keys; use jax.vjp")
-    indices = bind_sort(keys, [], _with_indices(form, keys))[-1]
-    results: list[Any] = [None]
-    for payload, cotangent in zip(payloads, cotangents[form.keep_keys :], strict=False):
+    indices = bind_sort(keys, _with_indices(form, keys[0]))[-1]
+    results: list[Any] = [None] * len(keys)
+    for payload, cotangent in zip(payloads, cotangents[len(form.kept_keys) :], strict=False):
         wanted = ad.is_undefined_primal(payload) and type(cotangent) is not ad.Zero
-        undo = SortForm(form.axis, "ascending")
-        results.append(bind_sort(indices, [cotangent], undo)[0] if wanted else None)
+        results.append(bind_sort([indices, cotangent], SortForm(form.axis))[0] if wanted else None)
     return results
 
 
@@ -79,9 +79,14 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(equation.invars), None
     form = equation.params["form"]
-    read = [True, *used[form.keep_keys :][: len(equation.invars) - 1]]
-    indices = form.index_dtype if used[-1] else None
-    form = dataclasses.replace(form, index_dtype=indices, keep_keys=form.keep_keys and used[0])
+    moved = form.moved(range(len(equation.invars)))
+    wanted = [i for i, keep in zip(moved, used, strict=False) if keep]
+    read = [i < form.key_count or i in wanted for i in range(len(equation.invars))]
+    form = dataclasses.replace(
+        form,
+        index_dtype=form.index_dtype if used[-1] else None,
+        kept_keys=tuple(i for i in wanted if i < form.key_count),
+    )
     return read, equation.replace(
         invars=[var for var, keep in zip(equation.invars, read, strict=True) if keep],
         outvars=[var for var, keep in zip(equation.outvars, used, strict=True) if keep],

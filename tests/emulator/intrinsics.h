@@ -19,6 +19,7 @@ using emulator::arrive_in_cluster;
 using emulator::block_index;
 using emulator::shared_memory;
 using emulator::sync_block;
+using emulator::sync_block_any;
 using emulator::thread_index;
 using emulator::wait_for_cluster;
 using emulator::wait_for_copies;
@@ -34,23 +35,50 @@ inline unsigned ballot(bool vote) {
   return mask;
 }
 
+inline unsigned lanes_that_agree(unsigned nonzero) {
+  return nonzero ? ballot(true) : ~ballot(false);
+}
+
+// Turns go in the order of the lanes, as on a GPU. In every third block they go backwards, which
+// CUDA allows.
+inline unsigned take_turn(unsigned* counter) {
+  const unsigned own = reinterpret_cast<size_t>(counter), old = *counter;
+  const unsigned* all = emulator::exchange(3, own);
+  unsigned turn = 0;
+  for (int lane = 0, self = thread_index() % 32; lane < 32; ++lane) {
+    turn += all[lane] == own && (block_index() % 3 == 2 ? lane > self : lane < self);
+  }
+  ++*counter;
+  sync_warp();
+  return old + turn;
+}
+
 inline void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 template <class T>
 T* in_block(unsigned rank, T* shared) {
   return static_cast<T*>(emulator::in_block(rank, shared));
 }
 
+inline unsigned byte_of(unsigned word, int byte) { return word >> 8 * byte & 255; }
 inline int count_ones(unsigned word) { return __builtin_popcount(word); }
 inline int bit_width(unsigned word) { return word ? 32 - __builtin_clz(word) : 0; }
 inline int lowest_one(unsigned word) { return __builtin_ffs(word) - 1; }
 
 // Yielding lets a reader see a value that is only partly published.
-inline unsigned long long load_relaxed(const unsigned long long* address) { return *address; }
-inline void store_relaxed(unsigned long long* address, unsigned long long word) {
+template <class Word>
+Word load_relaxed(const Word* address) {
+  return *address;
+}
+template <class Word>
+void store_relaxed(Word* address, Word word) {
   emulator::yield(false);
   *address = word;
 }
-inline unsigned fetch_increment(unsigned* address) { return (*address)++; }
+template <class Word>
+Word atomic_add(Word* address, Word addend) {
+  return (*address += addend) - addend;
+}
+inline void atomic_or(unsigned* address, unsigned bits) { *address |= bits; }
 inline void back_off() { emulator::yield(true); }
 
 template <class T>

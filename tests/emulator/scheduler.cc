@@ -15,6 +15,7 @@
 #include <cstring>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace emulator {
@@ -61,6 +62,7 @@ struct Block {
   std::shared_ptr<Cluster> cluster;
   unsigned index;
   size_t running;
+  bool vote = false, outcome = false;
   std::vector<Fiber*> ready, at_barrier;
   std::vector<Warp> warps;
   std::vector<unsigned char> memory;  // shared memory between two guards
@@ -162,6 +164,16 @@ int thread_index() { return self->index; }
 unsigned block_index() { return self->block->index; }
 void* shared_memory() { return self->block->memory.data() + kGuardBytes; }
 void sync_block() { meet(self->block->at_barrier, self->block->warps.size() * kWarp); }
+
+bool sync_block_any(bool vote) {
+  Block& block = *self->block;
+  block.vote |= vote;
+  if (block.at_barrier.size() + 1 == block.warps.size() * kWarp) {
+    block.outcome = std::exchange(block.vote, false);
+  }
+  sync_block();
+  return block.outcome;
+}
 
 void arrive_in_cluster() {
   Cluster& cluster = *self->block->cluster;

@@ -16,6 +16,7 @@ int thread_index();
 unsigned block_index();
 void* shared_memory();
 void sync_block();
+bool sync_block_any(bool vote);
 
 void arrive_in_cluster();
 void wait_for_cluster();

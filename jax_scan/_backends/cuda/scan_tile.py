@@ -6,11 +6,9 @@ import math
 from typing import Any, NamedTuple
 
 from jax_scan._backends.cuda.devices import Target
-from jax_scan._backends.cuda.sizes import ceil_div, round_up
+from jax_scan._backends.cuda.sizes import KIB, LINE_BYTES, WARP, ceil_div, round_up
 
-KIB = 1024
-WARP = 32
-WORD_BYTES, VECTOR_BYTES, LINE_BYTES = 4, 16, 128
+WORD_BYTES, VECTOR_BYTES = 4, 16
 
 
 class Stage(NamedTuple):

@@ -5,10 +5,7 @@ import math
 
 from jax_scan._backends.cuda.devices import Target
 from jax_scan._backends.cuda.scan_tile import (
-    KIB,
-    LINE_BYTES,
     VECTOR_BYTES,
-    WARP,
     Footprint,
     ScanTuning,
     bank_conflicts,
@@ -19,6 +16,9 @@ from jax_scan._backends.cuda.scan_tile import (
     stretch,
 )
 from jax_scan._backends.cuda.sizes import (
+    KIB,
+    LINE_BYTES,
+    WARP,
     Expected,
     ceil_div,
     ceil_power_of_two,
@@ -43,8 +43,7 @@ class ScanBudget:
     chained_threads: int = 128
     chained_width_bytes: int = 256
     ragged_chained_width_bytes: int = 384
-    ragged_scale: int = 3  # ragged tiles may be this many times as large, to be that wide
-    tall: int = 1
+    ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
     group: int = 64
     window: int = 4
     in_flight: int = 128  # the tiles that all chains together must be able to pass at once
@@ -96,7 +95,8 @@ class _Tuner:
     def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
         spans = self.sizes.exact_inner and columns >= self.sizes.inner
         width = columns * self.footprint.size
-        ragged = self.is_ragged and not spans and 96 <= width <= BUDGET.ragged_width_bytes
+        fills_a_warp = 3 * _SECTOR_BYTES <= width <= BUDGET.ragged_width_bytes
+        ragged = self.is_ragged and fills_a_warp and not spans
         return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
 
     def step_bytes(self, columns: int) -> int:
@@ -132,17 +132,10 @@ class _Tuner:
         tile_bytes, threads = min(self.share, BUDGET.whole_bytes), BUDGET.whole_threads
         element = self.step_bytes(columns) / columns
         most_items = max(int(BUDGET.whole_bytes / (threads * element)), 3)
-        if n > most_items:  # threads must cooperate anyway, so let a small input have more
-            room = max(
-                tile_bytes,
-                self.strip_bytes(columns) if BUDGET.tall and self.share > 2 * tile_bytes else 0,
-            )
-            most_items = max(
-                math.ceil(room / (threads * element))
-                if room > tile_bytes
-                else int(room / (threads * element)),
-                3,
-            )
+        if self.share > 2 * tile_bytes and n * element * columns > tile_bytes:
+            most_items = ceil_div(n, floor_power_of_two(threads // columns))  # the tile must grow
+        elif n > most_items:  # threads must cooperate anyway, so let a small input have more
+            most_items = max(int(tile_bytes / (threads * element)), 3)
         parts = ceil_power_of_two(ceil_div(n, most_items))
         if n >= 16:  # rows start on vectors, so it takes four parts to reach every bank
             parts = max(parts, 4 // math.gcd(columns, WARP))
@@ -222,13 +215,13 @@ class _Tuner:
         """The widest tile that looks back with a scratch of under 1% of a large input."""
         (_, n, inner, *_), footprint = self.sizes, self.footprint
         is_large = self.share >= self.largest_link(2)
-        stretches = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
-        widest = BUDGET.ragged_chained_width_bytes if stretches else BUDGET.chained_width_bytes
-        widest = min(widest, (512 if stretches else 256) // footprint.state * footprint.size)
+        widens = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
+        widest = BUDGET.ragged_chained_width_bytes if widens else BUDGET.chained_width_bytes
+        widest = min(widest, (512 if widens else 256) // footprint.state * footprint.size)
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
             least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
-            for scale in range(least, (BUDGET.ragged_scale if stretches else least) + 1):
+            for scale in range(least, (BUDGET.ragged_scale if widens else least) + 1):
                 tile = self.looking_back(columns, scale)
                 scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
                 if not is_large or 100 * scratch < n * footprint.step_bytes(inner):

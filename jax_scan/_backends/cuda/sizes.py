@@ -8,6 +8,8 @@ import jax
 
 from jax_scan._backends.cuda.program import Value, constant, dimension
 
+KIB, WARP, LINE_BYTES = 1024, 32, 128
+
 # A symbolic size is tuned for as if it were this.
 _GUESSED_LENGTH, _GUESSED_BATCH = 1 << 24, 64
 

@@ -1,56 +1,255 @@
-"""Chooses the tiles of a sort. cuda/kernels/device_sort.cuh explains its terms."""
+"""Chooses a sort's method and tiles: it tunes each method, and takes the one it expects to win.
+
+The estimates are in microseconds on an H100, and matter only relative to each other.
+"""
 
 import dataclasses
+import math
+from typing import NamedTuple
 
 from jax_scan._backends.cuda.devices import Target
-from jax_scan._backends.cuda.sizes import Expected, ceil_div, ceil_power_of_two, floor_power_of_two
+from jax_scan._backends.cuda.sizes import (
+    KIB,
+    LINE_BYTES,
+    WARP,
+    Expected,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+    round_up,
+)
+from jax_scan._backends.cuda.sort_job import Job
+
+RADIX = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class SortBudget:
-    """Measured choices, for 8-byte records. `benchmarks/tune.py` varies them."""
+    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
 
-    items: int  # the most records per thread
-    team: int  # the most threads that sort one run
-    merge_threads: int
-    threads: int = 128  # the fewest in a block that sorts several short rows
+    methods: str = "merge block_radix radix"
+    transposes: int = -1  # 1 or 0 overrides the estimate
+    # Mergesort, of 8-byte records. A small sort is bound by latency, so its threads hold few.
+    merge_items: int = 17
+    small_merge_items: int = 5
+    tiny_merge_items: int = 3
+    team: int = 512  # the most threads that sort one run
+    short_row_threads: int = 128
+    strided_threads: int = 512
+    # Radix sort within a block.
+    fewest_block_threads: int = 32
+    block_items: int = 17
+    lone_block_items: int = 9  # if a multiprocessor has at most one row
+    # Radix sort across blocks.
+    radix_threads: int = 384
+    radix_blocks: int = 2  # per multiprocessor
+    most_radix_items: int = 23
+    fewest_radix_items: int = 6
+    small_radix_blocks: int = 1
+    pairs: bool = True
+    window: int = 4
+    radix_prefetch_bytes: int = 6144 * KIB
+    count_threads: int = 512
+    count_items: int = 8
 
 
-# The first entry that covers the input's records per multiprocessor applies. A small sort is bound
-# by latency, so its threads hold few records.
-BUDGETS = (
-    (512, SortBudget(items=3, team=512, merge_threads=64)),
-    (4096, SortBudget(items=5, team=512, merge_threads=128)),
-    (float("inf"), SortBudget(items=15, team=512, merge_threads=256)),
-)
+BUDGET = SortBudget()
 
 
+# Each field of a tuning is a constant of its kernels. Items are per thread.
 @dataclasses.dataclass(frozen=True)
-class SortTuning:
-    """The tiles' geometry; each field is a constant of the kernels."""
-
+class MergeTuning:
     threads: int
     team: int  # threads per run
-    items: int  # records per thread; odd, to spread them over the memory banks
-    merge_threads: int
+    items: int  # odd in a team of several, to spread them over the memory banks
+    merge_threads: int  # 0 if a row is one run
+    record_words: int
+    length: int = 0  # of a row, if a block holds several
 
     @property
     def run(self) -> int:
         return self.team * self.items
 
 
-def tune(sizes: Expected, record_bytes: int, target: Target) -> SortTuning:
-    """The tiles for a sort of `sizes`. Only their speed depends on the sizes."""
-    load = sizes.outer * sizes.n * sizes.inner / target.multiprocessors
-    budget = next(budget for limit, budget in BUDGETS if load <= limit)
-    items = max(budget.items * 8 // record_bytes, 3) | 1
-    widest = min(
-        budget.team, floor_power_of_two((target.shared_bytes - 64) // (items * record_bytes))
-    )
-    team = min(ceil_power_of_two(ceil_div(sizes.n, items)), widest)
-    # The fewest items that need no more merges.
-    runs = ceil_power_of_two(ceil_div(sizes.n, team * items))
-    items = ceil_div(sizes.n, team * runs) | 1
-    return SortTuning(
-        max(team, min(budget.threads, widest)), team, items, min(budget.merge_threads, team)
-    )
+@dataclasses.dataclass(frozen=True)
+class BlockRadixTuning:
+    threads: int
+    items: int  # odd
+    shared_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RadixTuning:
+    threads: int
+    items: int
+    shared_bytes: int
+    paired: bool  # two columns of 4 bytes travel as one of 8
+    window: int  # the tiles that a look-back reads at once
+    prefetch: int  # how many tiles ahead a block fetches into L2
+    count_threads: int
+    count_items: int
+
+
+class Choice(NamedTuple):
+    microseconds: float
+    tuning: MergeTuning | BlockRadixTuning | RadixTuning
+    transposes: bool = False  # XLA makes the rows contiguous first
+
+
+def position_bytes(n: int) -> int:
+    return 4 if n <= 2**32 else 8
+
+
+def count_bytes(n: int) -> int:
+    """A radix sort's counts leave two bits for flags."""
+    return 4 if n < 2**30 else 8
+
+
+def radix_columns(job: Job, n: int) -> list[int]:
+    """The element sizes of what a radix sort moves."""
+    sizes = [dtype.itemsize for dtype in job.keys + job.payloads]
+    return sizes + [position_bytes(n)] * job.has_indices
+
+
+def resident_blocks(threads: int, shared_bytes: int, target: Target) -> int:
+    """How many blocks a multiprocessor should hold, while leaving a thread 64 registers."""
+    return max(1, min((target.shared_bytes + KIB) // (shared_bytes + KIB), 1024 // threads))
+
+
+def _counter_bytes(threads: int) -> int:
+    """A bound on DigitSort's storage."""
+    return threads // WARP * (4 * (RADIX + WARP) + 8) + 16
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tuner:
+    sizes: Expected
+    job: Job
+    target: Target
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.outer * self.sizes.inner
+
+    @property
+    def load(self) -> float:
+        """Items per multiprocessor."""
+        return self.rows * self.sizes.n / self.target.multiprocessors
+
+    def waves(self, blocks: int) -> int:
+        return ceil_div(blocks, self.target.multiprocessors)
+
+    def moving(self, item_bytes: float) -> float:
+        """The time to read or write so many bytes of each item."""
+        return self.load * item_bytes / 21e3
+
+    def striding(self, adjacent_rows: int) -> float:
+        """The extra time of strided rows, which take a request to L2 for each step of a tile."""
+        arrays = len(self.job.keys) + len(self.job.moved) + len(self.job.results)
+        lines = 1 / min(adjacent_rows, WARP) * min(self.sizes.inner / 8, 1)
+        return (self.sizes.inner > 1) * self.load * arrays * lines / 600
+
+    def merge(self) -> Choice:
+        n, exact = self.sizes.n, self.sizes.exact_n
+        positions = ceil_div(max(n - 1, 1).bit_length(), 8) if exact else 8
+        words = ceil_div(self.job.digits + positions, 4)
+        element = max(4 * words, *self.job.moved_sizes, 0)
+        items = BUDGET.tiny_merge_items if self.load <= 512 else BUDGET.small_merge_items
+        if self.load > 4096:
+            items = BUDGET.merge_items
+        items = max(items * 8 // max(element, 8), 3) | 1
+        most = floor_power_of_two((self.target.shared_bytes - 64) // ((items + 1) * element))
+        team = min(ceil_power_of_two(ceil_div(n, items)), BUDGET.team, most)
+        runs = ceil_power_of_two(ceil_div(n, team * items))
+        items = ceil_div(n, team * runs) | 1  # the fewest that need no more merges
+
+        threads, merge_threads = team, min(team, 64 if items <= 3 else 128 if items <= 7 else 256)
+        if runs == 1:
+            threads, merge_threads = BUDGET.short_row_threads, 0
+            if self.sizes.inner > 1 and self.load > 4096:
+                threads = min(max(8 * team, threads), BUDGET.strided_threads)
+            threads = max(team, min(threads, most))
+        if team == 1:
+            items = n
+        teams = threads // team
+        blocks = ceil_div(self.rows, teams) * ceil_div(n, team * items)
+        per_block = threads * items * (math.log2(team) + 2) * (words + 0.5) / 9000
+        sorting = 3 + self.waves(blocks) * per_block
+        merging = math.log2(runs) * (2.7 + self.moving(8 * words))
+        gathering = (runs > 1) * self.load * len(self.job.moved) / 600
+        time = sorting + merging + gathering + self.striding(teams)
+        length = n if teams > 1 else 0
+        return Choice(time, MergeTuning(threads, team, items, merge_threads, words, length))
+
+    def block_radix(self) -> Choice | None:
+        n, digits = self.sizes.n, self.job.digits
+        is_lone = self.rows <= self.target.multiprocessors
+        items = BUDGET.lone_block_items if is_lone else BUDGET.block_items
+        threads = min(round_up(ceil_div(n, items), WARP), 1024)
+        if threads < RADIX:
+            threads = max(ceil_power_of_two(threads), BUDGET.fewest_block_threads)
+        items = ceil_div(n, threads) | 1
+        tile = threads * items
+        shared_bytes = tile * (digits + 4) + _counter_bytes(threads)
+        shared_bytes = max(shared_bytes, tile * max(self.job.moved_sizes, default=0))
+        if shared_bytes > self.target.shared_bytes or items > 23:
+            return None
+        per_row = (digits + 0.7) * (tile + threads + 100) / 3700
+        time = 2.4 + self.waves(self.rows) * per_row + self.striding(1)
+        return Choice(time, BlockRadixTuning(threads, items, shared_bytes))
+
+    def radix(self) -> Choice | None:
+        if self.sizes.inner > 1:
+            return None
+        n, target, threads = self.sizes.n, self.target, BUDGET.radix_threads
+        columns = radix_columns(self.job, n)
+        slot_bytes = sum(columns) + 4
+        fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + threads // 2 + 16
+        fixed += LINE_BYTES * (len(columns) + 1)
+        blocks = BUDGET.radix_blocks if target.shared_bytes > 128 * KIB else 1
+        room = (target.shared_bytes + KIB) // blocks - KIB - fixed
+        items = min(room // (threads * slot_bytes), BUDGET.most_radix_items)
+        items = min(
+            items,
+            max(
+                math.ceil(self.load / threads / BUDGET.small_radix_blocks),
+                BUDGET.fewest_radix_items,
+            ),
+        )
+        if items < 1:
+            return None
+        tiles = ceil_div(n, threads * items)
+        items = ceil_div(n, threads * tiles)
+        tile = threads * items
+        in_waves = self.rows * tiles > blocks * target.multiprocessors
+        tuning = RadixTuning(
+            threads,
+            items,
+            tile * slot_bytes + fixed,
+            BUDGET.pairs and columns == [4, 4],
+            BUDGET.window,
+            BUDGET.radix_prefetch_bytes // (tile * sum(columns)) * in_waves,
+            BUDGET.count_threads,
+            BUDGET.count_items,
+        )
+        one_pass = 4.3 + self.moving(2 * sum(columns) + (2 if tuning.paired else 4)) * (
+            1 + 500 / tile
+        )
+        return Choice(4 + self.job.digits * (one_pass + self.moving(1.3)), tuning)
+
+    def choices(self) -> list[Choice]:
+        """Only a mergesort is planned for any length. It is also what always fits."""
+        methods = BUDGET.methods.split() if self.sizes.exact_n else []
+        return [choice for method in methods if (choice := getattr(self, method)())]
+
+
+def tune(sizes: Expected, job: Job, target: Target) -> Choice:
+    """How to sort an array of `sizes`, or of any smaller ones."""
+    as_it_lies = _Tuner(sizes, job, target)
+    choices = as_it_lies.choices() if BUDGET.transposes < 1 or sizes.inner == 1 else []
+    if sizes.inner > 1 and BUDGET.transposes:
+        contiguous = _Tuner(sizes._replace(outer=as_it_lies.rows, inner=1), job, target)
+        arrays = (*job.keys, *job.payloads, *job.results)
+        cost = sum(1.5 + contiguous.moving(2 * dtype.itemsize) for dtype in arrays)
+        choices += [Choice(time + cost, tuning, True) for time, tuning, _ in contiguous.choices()]
+    return min(choices or [as_it_lies.merge()], key=lambda choice: choice.microseconds)

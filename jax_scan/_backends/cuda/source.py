@@ -1,5 +1,6 @@
 """Generates a kernel's source: an include, a struct of named constants, and entry points."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -40,8 +41,9 @@ def _constant_name(name: str) -> str:
 def generate(
     family: str, types: Mapping[str, str], constants: Mapping[str, int | str], entries: list[Entry]
 ) -> str:
-    """Source for the "Scan" or "Sort" family. A name, like `no_cuts`, becomes kNoCuts."""
-    lines = [f'#include "device_{family.lower()}.cuh"', "using namespace jax_scan;"]
+    """Source for a family, like "MergeSort". A name, like `no_cuts`, becomes kNoCuts."""
+    header = "device" + re.sub("([A-Z])", r"_\1", family).lower()
+    lines = [f'#include "{header}.cuh"', "using namespace jax_scan;"]
     lines.append("struct Config {")
     lines += [f"  using {name} = {spelling};" for name, spelling in types.items()]
     for name, value in constants.items():
