@@ -44,6 +44,7 @@ SMALL_SORT = sort_tuning.SortBudget(
     team=64,
     short_row_threads=64,
     radix_threads=256,
+    wide_radix_threads=256,
     most_radix_items=2,
     window=2,
     count_threads=64,

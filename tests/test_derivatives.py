@@ -192,6 +192,23 @@ def test_sort(backend, x64, rng):
     check_grads(jax.jit(function), primals, order=2)
 
 
+def test_sort_by_several_keys(backend, rng):
+    major, minor, values, cotangent = rng.integers(0, 3, (4, 2, 50)).astype(np.float32)
+    order = reference.argsort((major, minor), -1, (True, False))
+
+    def moved(*arrays):
+        keys, payload = jax_scan.mergesort(arrays[:2], arrays[2], descending=(True, False))
+        return *keys, payload
+
+    tangents = jax.jvp(moved, (major, minor, values), (cotangent,) * 3)[1]
+    cotangents = jax.vjp(moved, major, minor, values)[1]((cotangent,) * 3)
+    transposed = jax.linear_transpose(lambda x: moved(major, minor, x)[2], values)(cotangent)
+    for tangent in tangents:
+        assert_equal(tangent, np.take_along_axis(cotangent, order, -1))
+    for got in *cotangents, *transposed:
+        assert_equal(got, np.take_along_axis(cotangent, np.argsort(order), -1))
+
+
 def test_sort_ties_follow_jax(backend):
     ones, tangent = np.ones(3, np.float32), np.float32([0, 1, 2])
     flipped = jax.jvp(lambda x: jax_scan.sort(x, descending=True), (ones,), (tangent,))[1]

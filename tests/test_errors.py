@@ -11,11 +11,13 @@ from jax_scan import (
     cumsum,
     cumulative_sum,
     lax,
+    lexsort,
     linear_recurrence,
     mergesort,
     scan,
     scan_by_key,
     sort,
+    sort_key_val,
 )
 
 X = np.ones((2, 3), np.float32)
@@ -76,6 +78,18 @@ BYTES = np.ones(200, np.int8)
         (lambda: argsort(X, dtype=bool), TypeError, "dtype=bool"),
         (lambda: mergesort(X, {"v": X.T}), ValueError, r"values\['v'\] has shape \(3, 2\)"),
         (lambda: mergesort(X, "text"), TypeError, "values must be an array"),
+        (lambda: mergesort(()), TypeError, "no keys"),
+        (lambda: mergesort((X, X.T)), ValueError, r"keys have shapes \[\(2, 3\), \(3, 2\)\]"),
+        (lambda: mergesort((X, X), descending=[True]), ValueError, "for 1 keys, but there are 2"),
+        (lambda: lexsort([]), TypeError, "no keys"),
+        (lambda: lexsort(3), TypeError, "keys=3 is not a sequence"),
+        (lambda: lexsort([[1, 2]]), TypeError, "keys must be an array"),
+        (lambda: lexsort([X, X.T]), ValueError, "arrays of one shape"),
+        (lambda: lax.sort(()), TypeError, "no keys"),
+        (lambda: lax.sort(X, num_keys=2), ValueError, "num_keys=2"),
+        (lambda: lax.sort((X, X), num_keys=0), ValueError, "num_keys=0"),
+        (lambda: sort_key_val(X, X.T), TypeError, "arrays of one shape"),
+        (lambda: sort_key_val(X, X, 2), ValueError, "axis=2"),
     ],
 )
 def test_bad_argument(call, error, message):

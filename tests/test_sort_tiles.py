@@ -1,8 +1,10 @@
 """Sorts at the borders of tiles, by every method."""
 
 import dataclasses
+import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -11,7 +13,7 @@ from reference import assert_equal
 from test_sort import check_mergesort
 
 import jax_scan
-from jax_scan._backends.cuda import sort_tuning
+from jax_scan._backends.cuda import custom_call, devices, sort_tuning
 from jax_scan._backends.cuda.devices import PORTABLE
 from jax_scan._backends.cuda.sizes import Expected
 from jax_scan._backends.cuda.sort_job import Job
@@ -148,3 +150,20 @@ def test_a_plan_suits_fewer_rows(each_sort, rng):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "rows")
     keys = rng.integers(0, 2**32, (4, 701), np.uint32)
     check_argsort(jax.device_put(keys, jax.NamedSharding(mesh, jax.P("rows"))))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
+@pytest.mark.parametrize("function", [jax_scan.sort, jax_scan.argsort])
+def test_scratch_is_about_twice_the_keys_and_payload(monkeypatch, function, dtype):
+    plans, call = [], custom_call.call
+    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
+    monkeypatch.setattr(devices, "target", lambda: H100)
+    monkeypatch.setattr(custom_call, "compile_images", lambda source: [b"never run"])
+    monkeypatch.setattr(custom_call, "call", lambda *given: plans.append(given[0]) or call(*given))
+    with jax.enable_x64(dtype == "int64"):
+        for shape in itertools.product((1, 20, 1000), (100, 12000, 32000, 2**16, 2**20, 2**26)):
+            traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
+            traced.lower(lowering_platforms=("cuda",))
+            item_bytes = jnp.dtype(dtype).itemsize + 4 * (function is jax_scan.argsort)
+            assert plans.pop().scratch_per_row <= 2.2 * shape[1] * item_bytes, shape
+    jax.clear_caches()

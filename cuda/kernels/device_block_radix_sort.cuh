@@ -80,13 +80,8 @@ class DeviceBlockRadixSort {
 #pragma unroll
       for (int k = 0; k < kItems; ++k) slots[k] = byte_of(words[k], byte);
 
-      const auto tally = sorter.count(slots);
-      if (tally.is_skewed && sync_block_any(tally.count == n_)) continue;  // nothing would move
-      if (surely || tally.is_skewed) {
-        sorter.rank_surely(slots);
-      } else {
-        sorter.rank_quickly(slots);
-      }
+      if (sorter.count(slots).is_constant) continue;
+      sorter.rank(slots, surely);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
         if (sorter.holds(k)) storage_.words[slots[k]] = words[k];

@@ -154,11 +154,7 @@ class DeviceRadixSort {
       if (has_digit && !again)
         piece_ == 0 ? chain.close(start + tally.count) : chain.open(tally.count);
 
-      if (again || tally.is_skewed) {
-        sorter.rank_surely(slots);
-      } else {
-        sorter.rank_quickly(slots);
-      }
+      sorter.rank(slots, again);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
         if (sorter.holds(k)) storage.order[slots[k]] = digits[k] << 16 | Sort::item(k);

@@ -48,7 +48,7 @@ class DigitSort {
   // A thread gets the first slot of its digits, and the count of the most common of them.
   struct Tally {
     u32 count, start;
-    bool is_skewed;  // some digit is common enough for rank_quickly() to be slow
+    bool is_constant;  // all items have one digit
   };
 
   DigitSort(Storage& storage, int size) : storage_(storage), size_(size) {}
@@ -58,7 +58,7 @@ class DigitSort {
   }
   bool holds(int k) const { return k * kWarp < size_ - item(0); }
 
-  // Every thread calls it with its items' digits, and then has them replaced by their slots.
+  // Every thread calls it with its items' digits, and then has rank() replace them by their slots.
   Tally count(u32 (&digits)[kItems]) const {
     const int thread = thread_index();
 #pragma unroll
@@ -100,18 +100,27 @@ class DigitSort {
         add(next, counts);
       }
     }
-    return {most, start, sync_block_any(2 * most > size_)};
+    return {most, start, sync_block_any(most == size_)};
   }
 
-  // Lanes with equal digits take turns at their counter. GPUs give those turns in the order of the
-  // lanes, but do not promise to. So the caller checks its result, and may have to rank surely.
-  void rank_quickly(u32 (&digits)[kItems]) const {
+  // Unless `surely`, lanes with equal digits may get their slots in any order. GPUs keep the lanes'
+  // order, but do not promise to, so the caller checks its result and may have to rank again.
+  void rank(u32 (&digits)[kItems], bool surely) const {
+    const u32 sample = digits[kItems / 2];
+    const bool is_crowded =
+        count_ones(ballot(sample == shuffle_word(sample, kWarp / 2))) > kWarp / 2;
+    surely || is_crowded ? rank_by_votes(digits) : rank_by_turns(digits);
+  }
+
+ private:
+  // One instruction an item, which takes as long as the most lanes that share a digit.
+  void rank_by_turns(u32 (&digits)[kItems]) const {
 #pragma unroll
     for (u32& digit : digits) digit = take_turn(own_counters() + digit);
   }
 
   // Lanes vote on each bit to find those with their digit, and the last takes slots for all.
-  void rank_surely(u32 (&digits)[kItems]) const {
+  void rank_by_votes(u32 (&digits)[kItems]) const {
     const int lane = thread_index() % kWarp;
     sync_warp();
 #pragma unroll
@@ -126,7 +135,6 @@ class DigitSort {
     }
   }
 
- private:
   static void add(Counts& sums, const Counts counts) {
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) sums.of[i] += counts.of[i];

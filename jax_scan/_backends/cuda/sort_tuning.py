@@ -21,6 +21,7 @@ from jax_scan._backends.cuda.sizes import (
 from jax_scan._backends.cuda.sort_job import Job
 
 RADIX = 256
+_MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,21 +35,20 @@ class SortBudget:
     small_merge_items: int = 5
     tiny_merge_items: int = 3
     team: int = 512  # the most threads that sort one run
-    short_row_threads: int = 128
-    strided_threads: int = 512
+    short_row_threads: int = 64
+    strided_threads: int = 512  # the most, when more rows would fill more of each cache line
     # Radix sort within a block.
-    fewest_block_threads: int = 32
     block_items: int = 17
     lone_block_items: int = 9  # if a multiprocessor has at most one row
-    # Radix sort across blocks.
+    most_block_items: int = 23
+    # Radix sort across blocks. Small inputs, and items of over 8 bytes, have blocks of their own.
     radix_threads: int = 384
-    radix_blocks: int = 2  # per multiprocessor
-    most_radix_items: int = 23
+    small_radix_threads: int = 256
+    wide_radix_threads: int = 512
+    most_radix_items: int = 25
     fewest_radix_items: int = 6
-    small_radix_blocks: int = 1
-    pairs: bool = True
     window: int = 4
-    radix_prefetch_bytes: int = 6144 * KIB
+    radix_prefetch_bytes: int = 4096 * KIB
     count_threads: int = 512
     count_items: int = 8
 
@@ -167,17 +167,20 @@ class _Tuner:
         if runs == 1:
             threads, merge_threads = BUDGET.short_row_threads, 0
             if self.sizes.inner > 1 and self.load > 4096:
-                threads = min(max(8 * team, threads), BUDGET.strided_threads)
+                threads = min(max(8 * team, 2 * threads), BUDGET.strided_threads)
             threads = max(team, min(threads, most))
         if team == 1:
             items = n
         teams = threads // team
         blocks = ceil_div(self.rows, teams) * ceil_div(n, team * items)
-        per_block = threads * items * (math.log2(team) + 2) * (words + 0.5) / 9000
+        per_block = threads * items * (math.log2(team) + 2) * (words + 0.15) / 9000
         sorting = 3 + self.waves(blocks) * per_block
         merging = math.log2(runs) * (2.7 + self.moving(8 * words))
         gathering = (runs > 1) * self.load * len(self.job.moved) / 600
         time = sorting + merging + gathering + self.striding(teams)
+        needed = sum(dtype.itemsize for dtype in self.job.keys + self.job.payloads)
+        if min(runs - 1, 2) * 4 * words > _MOST_SCRATCH * (needed + 4 * self.job.has_indices):
+            time = math.inf
         length = n if teams > 1 else 0
         return Choice(time, MergeTuning(threads, team, items, merge_threads, words, length))
 
@@ -187,55 +190,52 @@ class _Tuner:
         items = BUDGET.lone_block_items if is_lone else BUDGET.block_items
         threads = min(round_up(ceil_div(n, items), WARP), 1024)
         if threads < RADIX:
-            threads = max(ceil_power_of_two(threads), BUDGET.fewest_block_threads)
+            threads = ceil_power_of_two(threads)
         items = ceil_div(n, threads) | 1
         tile = threads * items
         shared_bytes = tile * (digits + 4) + _counter_bytes(threads)
         shared_bytes = max(shared_bytes, tile * max(self.job.moved_sizes, default=0))
-        if shared_bytes > self.target.shared_bytes or items > 23:
+        if shared_bytes > self.target.shared_bytes or items > BUDGET.most_block_items:
             return None
-        per_row = (digits + 0.7) * (tile + threads + 100) / 3700
+        per_row = (digits + 0.7) * (tile + threads + 30) / 3900
         time = 2.4 + self.waves(self.rows) * per_row + self.striding(1)
         return Choice(time, BlockRadixTuning(threads, items, shared_bytes))
 
     def radix(self) -> Choice | None:
         if self.sizes.inner > 1:
             return None
-        n, target, threads = self.sizes.n, self.target, BUDGET.radix_threads
+        n, target = self.sizes.n, self.target
         columns = radix_columns(self.job, n)
+        # Larger tiles write longer runs, and a second block works while the first waits.
+        threads, blocks = BUDGET.radix_threads, 2
+        if self.load <= 8192:
+            threads = BUDGET.small_radix_threads
+        elif sum(columns) > 8:
+            threads, blocks = BUDGET.wide_radix_threads, 1
+        if target.shared_bytes <= 128 * KIB:
+            threads, blocks = BUDGET.small_radix_threads, 1
+
         slot_bytes = sum(columns) + 4
-        fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + threads // 2 + 16
-        fixed += LINE_BYTES * (len(columns) + 1)
-        blocks = BUDGET.radix_blocks if target.shared_bytes > 128 * KIB else 1
+        fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + LINE_BYTES * (len(columns) + 4)
         room = (target.shared_bytes + KIB) // blocks - KIB - fixed
-        items = min(room // (threads * slot_bytes), BUDGET.most_radix_items)
-        items = min(
-            items,
-            max(
-                math.ceil(self.load / threads / BUDGET.small_radix_blocks),
-                BUDGET.fewest_radix_items,
-            ),
-        )
-        if items < 1:
-            return None
+        items = max(math.ceil(self.load / (blocks * threads)), BUDGET.fewest_radix_items)
+        items = min(items, room // (threads * slot_bytes), BUDGET.most_radix_items)
         tiles = ceil_div(n, threads * items)
         items = ceil_div(n, threads * tiles)
-        tile = threads * items
-        in_waves = self.rows * tiles > blocks * target.multiprocessors
+        tile, paired = threads * items, columns == [4, 4]
+        ahead = BUDGET.radix_prefetch_bytes // (tile * sum(columns))
         tuning = RadixTuning(
             threads,
             items,
             tile * slot_bytes + fixed,
-            BUDGET.pairs and columns == [4, 4],
+            paired,
             BUDGET.window,
-            BUDGET.radix_prefetch_bytes // (tile * sum(columns)) * in_waves,
+            ahead if self.waves(self.rows * tiles) > blocks else 0,
             BUDGET.count_threads,
             BUDGET.count_items,
         )
-        one_pass = 4.3 + self.moving(2 * sum(columns) + (2 if tuning.paired else 4)) * (
-            1 + 500 / tile
-        )
-        return Choice(4 + self.job.digits * (one_pass + self.moving(1.3)), tuning)
+        one_pass = 3.8 + self.moving(2 * sum(columns) + (2 if paired else 5)) * (1 + 400 / tile)
+        return Choice(4 + self.job.digits * one_pass, tuning)
 
     def choices(self) -> list[Choice]:
         """Only a mergesort is planned for any length. It is also what always fits."""
