@@ -16,7 +16,8 @@ from jax_scan._api.cumulative import (
     cumulative_sum,
 )
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
-from jax_scan._api.sorts import argsort, lexsort, mergesort, sort, sort_key_val
+from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
+from jax_scan._api.sorts import mergesort
 
 __all__ = [
     "argsort",

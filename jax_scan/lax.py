@@ -3,7 +3,7 @@
 from jax_scan._api.cumulative import cumlogsumexp, cummax, cummin
 from jax_scan._api.cumulative import lax_cumprod as cumprod
 from jax_scan._api.cumulative import lax_cumsum as cumsum
-from jax_scan._api.sorts import lax_sort as sort
-from jax_scan._api.sorts import sort_key_val
+from jax_scan._api.sort_drop_ins import lax_sort as sort
+from jax_scan._api.sort_drop_ins import sort_key_val
 
 __all__ = ["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "sort_key_val"]

@@ -35,7 +35,7 @@ def with_program(plan, build):
 
 def test_too_little_scratch(kernels, monkeypatch):
     message = "scratch buffer is too small"
-    assert_fails(monkeypatch, message, lambda plan: dataclasses.replace(plan, scratch_per_row=4))
+    assert_fails(monkeypatch, message, lambda plan: dataclasses.replace(plan, scratch=(1,)))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,9 @@ def test_every_type(each_sort, x64, rng, dtype):
 
 
 @pytest.mark.parametrize("descending", [False, True])
-@pytest.mark.parametrize("dtype", ["int32", "float32", "complex64", "float8_e5m2", "int4"])
+@pytest.mark.parametrize(
+    "dtype", ["int32", "float32", "complex64", "float8_e5m2", "float8_e4m3fnuz", "int4", "int2"]
+)
 def test_argsort(backend, rng, dtype, descending):
     keys = reference.sort_input(rng, (3, 210, 2), dtype)
     want = reference.argsort(keys, 1, descending).astype(np.int32)
@@ -141,7 +143,7 @@ def test_unused_results_are_not_written(kernels):
     [
         ("sort", {"axis": None}),
         ("sort", {"axis": 0, "stable": False, "descending": True}),
-        ("argsort", {"axis": None}),
+        ("argsort", {"axis": None, "descending": None}),
         ("argsort", {"dtype": np.uint8}),
         ("argsort", {"dtype": np.float32}),
     ],

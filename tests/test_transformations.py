@@ -187,3 +187,30 @@ def test_symbolic_sizes_with_broadcast_operands(kernels, rng):
         da, db = reference.recurrence_vjp(np.broadcast_to(a, shape), b, b, init=2)
         for got, want in zip(exported.call(a, b), (da.sum((0, 1)), db), strict=True):
             assert_equal(got, want)
+
+
+def test_a_symbolic_length_may_be_very_long(kernels):
+    """Its scratch then has over 2^31 words."""
+    checks = [jax.export.DisabledSafetyCheck.custom_call(custom_call.SORT)]
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    exported = jax.export.export(jax.jit(jax_scan.sort), disabled_checks=checks)(spec)
+    compiled = jax.jit(exported.call).lower(jax.ShapeDtypeStruct((10**9,), np.float32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes >= 16 * 10**9
+    assert exported.call(np.float32([2, 1])).tolist() == [1, 2]
+
+
+@pytest.mark.emulated
+def test_a_replicated_operand_beside_a_split_one(backend, rng):
+    keys, values = rng.integers(0, 4, (2, 4, 6)).astype(np.float32)
+    mesh = Mesh(jax.devices("cpu"), "rows", axis_types=(AxisType.Explicit,))
+
+    def loss(values, keys):
+        moved = jax_scan.mergesort(keys, values)[1]
+        decayed = jax_scan.linear_recurrence(keys[:, :1], values, reset=keys == 0)
+        return (moved * keys + decayed + jax_scan.scan_by_key(keys, values, "mul")).sum()
+
+    run = jax.jit(jax.value_and_grad(loss))
+    want = jax.tree.map(np.asarray, run(values, keys))
+    with jax.set_mesh(mesh):
+        got = run(jax.device_put(values, P()), jax.device_put(keys, P("rows")))
+    jax.tree.map(assert_equal, got, want)

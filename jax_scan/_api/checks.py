@@ -32,16 +32,19 @@ def _is_numeric(dtype: Any) -> bool:
     return dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)
 
 
-def check_axis(function: str, axis: Any, shape: tuple[Any, ...]) -> int:
-    """Returns `axis` counted from the front."""
+def check_integer(function: str, name: str, value: Any) -> int:
     try:
-        axis = operator.index(axis)
+        return operator.index(value)
     except TypeError:
         raise TypeError(
-            f"{function}: axis={axis!r} is not an integer; pass a Python int, which under jit "
+            f"{function}: {name}={value!r} is not an integer; pass a Python int, which under jit "
             "means a static argument"
         ) from None
-    rank = len(shape)
+
+
+def check_axis(function: str, axis: Any, shape: tuple[Any, ...]) -> int:
+    """Returns `axis` counted from the front."""
+    axis, rank = check_integer(function, "axis", axis), len(shape)
     if not -rank <= axis < rank:
         remedy = f"pass an axis from {-rank} to {rank - 1}" if rank else "give the array an axis"
         raise ValueError(f"{function}: axis={axis} is out of range for shape {shape}; {remedy}")
@@ -49,7 +52,7 @@ def check_axis(function: str, axis: Any, shape: tuple[Any, ...]) -> int:
 
 
 def check_flag(function: str, name: str, value: Any) -> bool:
-    if not isinstance(value, (int, np.bool_, np.integer)):
+    if value is not None and not isinstance(value, (int, np.bool_, np.integer)):
         raise TypeError(
             f"{function}: {name}={reprlib.repr(value)} is not a bool; pass True or False, which "
             "under jit means a static argument"

@@ -60,6 +60,12 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     return y.astype(form.dtype)
 
 
+def _sortable(x: jax.Array) -> jax.Array:
+    """XLA garbles 2-bit integers, and puts the NaN of a float without -0 first."""
+    name = x.dtype.name
+    return x.astype(accumulator(x.dtype)) if name.endswith(("int2", "fnuz")) else x
+
+
 def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
     """Keys that ascend as `key` ascends or descends."""
     if not descending:
@@ -73,14 +79,17 @@ def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
 
 def sort(*operands: jax.Array, form: SortForm) -> list[jax.Array]:
     """Implements the sort primitive."""
+    dtypes = [x.dtype for x in form.moved(operands)]
+    operands = tuple(map(_sortable, operands))
     first, axis, results = operands[0], form.axis, form.moved(operands)
     if form.index_dtype is not None:
         positions = lax.broadcasted_iota(index_dtype(first.shape[axis]), first.shape, axis)
-        results.append(broadcast_like(positions.astype(form.index_dtype), first))
+        results.append(broadcast_like(positions, first))
+        dtypes.append(form.index_dtype)
     pairs = zip(operands, form.descending, strict=False)
     keys = [part for key, descending in pairs for part in _ascending(key, descending)]
     arrays = keys + [x for x in results if not any(x is key for key in keys)]
     outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
-    results = [by_identity[id(x)] for x in results]
+    results = [by_identity[id(x)].astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
     return [lax.rev(y, [axis]) for y in results] if form.flipped else results

@@ -28,6 +28,25 @@ def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def shard_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """On an explicit mesh, splits each array along the axes that another is split along.
+
+    That moves no data. The arrays have one rank, and an axis of size 1 may be broadcast.
+    """
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    split = [sharding for sharding in shardings if any(sharding.spec)]
+    if not split:
+        return list(arrays)
+    common = [next(filter(None, axes), None) for axes in zip(*(s.spec for s in split), strict=True)]
+    results = []
+    for x, sharding in zip(arrays, shardings, strict=True):
+        wanted = zip(sharding.spec, common, x.shape, strict=True)
+        spec = jax.P(*(own or (None if size == 1 else shared) for own, shared, size in wanted))
+        same = tuple(spec) == tuple(sharding.spec)
+        results.append(x if same else jax.sharding.reshard(x, split[0].update(spec=spec)))
+    return results
+
+
 def batch_together(
     axis_data: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], position: int
 ) -> list[jax.Array]:

@@ -13,7 +13,13 @@ from jax.interpreters import batching
 
 from jax_scan._backends import cuda, register_lowering, xla
 from jax_scan._backends.forms import ScanForm, ScanOperands
-from jax_scan._primitives.common import batch_together, is_sharded, new_primitive, vary_together
+from jax_scan._primitives.common import (
+    batch_together,
+    is_sharded,
+    new_primitive,
+    shard_together,
+    vary_together,
+)
 
 
 def _batch(
@@ -51,7 +57,8 @@ def bind_operands(
 ) -> Any:
     """Binds `primitive` to the operands that are present, which it records in the form."""
     form = dataclasses.replace(form, operands=operands.names())
-    return primitive.bind(*vary_together([*operands.present(), *extra]), form=form, **params)
+    arrays = vary_together(shard_together([*operands.present(), *extra]))
+    return primitive.bind(*arrays, form=form, **params)
 
 
 scan_p = new_scan_primitive("jax_scan_scan")

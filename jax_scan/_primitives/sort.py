@@ -11,21 +11,28 @@ from jax.interpreters import ad, batching, partial_eval
 from jax_scan._backends import cuda, register_lowering, xla
 from jax_scan._backends.arrays import index_dtype, permute
 from jax_scan._backends.forms import SortForm
-from jax_scan._primitives.common import batch_together, is_sharded, new_primitive, vary_together
+from jax_scan._primitives.common import (
+    batch_together,
+    is_sharded,
+    new_primitive,
+    shard_together,
+    vary_together,
+)
 
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
 
 
 def bind_sort(operands: Sequence[jax.Array], form: SortForm) -> list[jax.Array]:
     """Sorts, for the results that `form` asks for."""
-    return sort_p.bind(*vary_together(operands), form=form)
+    return sort_p.bind(*vary_together(shard_together(operands)), form=form)
 
 
 def _abstract_eval(*operands: Any, form: SortForm) -> list[Any]:
-    for x in operands:
-        if is_sharded(x, form.axis):  # raises JAX's own error, whose type is not public
-            stand_in = jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding)
-            jax.eval_shape(lambda keys: lax.sort(keys, form.axis), stand_in)
+    split = {x.sharding for x in operands if any(x.sharding.spec)}
+    if len(split) > 1 or any(is_sharded(x, form.axis) for x in operands):
+        # Raises JAX's own error, whose type is not public.
+        stand_ins = [jax.ShapeDtypeStruct(operands[0].shape, "float32", sharding=s) for s in split]
+        jax.eval_shape(lambda *keys: lax.sort(keys, form.axis), *stand_ins)
     results = form.moved(operands)
     if form.index_dtype is not None:
         results.append(operands[0].update(dtype=form.index_dtype, weak_type=False))

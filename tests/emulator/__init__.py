@@ -70,7 +70,7 @@ def with_dirty_results(call):
     def dirty_call(plan, operands, dtypes, axis):
         program = Program()
         program.kernels, program.messages = plan.program.kernels, plan.program.messages
-        for result in range(len(dtypes) + (plan.scratch_per_row != 0)):
+        for result in range(len(dtypes) + bool(plan.scratch)):
             buffer = len(operands) + result
             program.fill(buffer, size_in_bytes(buffer), byte=0x5A)  # reads as a published carry
         program.words += plan.program.words

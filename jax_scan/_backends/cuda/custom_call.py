@@ -1,6 +1,7 @@
 """Turns a plan into an XLA custom call."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,14 @@ class Plan:
     target: str
     source: str
     program: Program
-    scratch_per_row: Any = 0  # bytes, a multiple of 4; may be symbolic
+    # The shape of each row's scratch, in 4-byte words. A symbolic size is computed in 32 bits, so
+    # a multiple of one needs an axis for its factor.
+    scratch: tuple[Any, ...] = ()
+
+    @property
+    def scratch_per_row(self) -> Any:
+        """In bytes."""
+        return 4 * math.prod(self.scratch) if self.scratch else 0
 
 
 def require_aligned(program: Program, buffers: Sequence[int]) -> None:
@@ -76,9 +84,9 @@ def call(
     layout = (*range(axis), last, *range(axis, last))  # major to minor
     results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
     result_layouts = [layout] * len(results)
-    if plan.scratch_per_row != 0:
-        results.append(jax.ShapeDtypeStruct((*shape[:-1], plan.scratch_per_row // 4), np.uint32))
-        result_layouts.append(tuple(range(len(shape))))
+    if plan.scratch:
+        results.append(jax.ShapeDtypeStruct((*shape[:-1], *plan.scratch), np.uint32))
+        result_layouts.append(tuple(range(results[-1].ndim)))
     outputs = jax.ffi.ffi_call(
         plan.target,
         results,

@@ -127,11 +127,11 @@ def _program(
     return program
 
 
-def _scratch_per_row(tuning: ScanTuning, footprint: Footprint, n: Any) -> Any:
+def _scratch(tuning: ScanTuning, footprint: Footprint, n: Any) -> tuple[Any, ...]:
     if not tuning.group:
-        return 0
+        return ()
     senders = jax.core.max_dim(n - 1, 0) // tuning.steps
-    return jax.core.max_dim(sum(scan_tile.scratch_bytes(tuning, footprint, senders)), 4)
+    return (jax.core.max_dim(sum(scan_tile.scratch_bytes(tuning, footprint, senders)) // 4, 1),)
 
 
 def plan(operands: ScanOperands, job: Job) -> Plan:
@@ -157,5 +157,5 @@ def plan(operands: ScanOperands, job: Job) -> Plan:
         custom_call.SCAN_BY_KEY if form.cuts else custom_call.SCAN,
         _source(accesses, job, tuning, scan_tile.shared_bytes(tuning, footprint), entry),
         _program(accesses, job, tuning, footprint, entry),
-        _scratch_per_row(tuning, footprint, shape[form.axis]),
+        _scratch(tuning, footprint, shape[form.axis]),
     )

@@ -98,4 +98,4 @@ def radix(shape: Sequence[Any], job: Job, tuning: RadixTuning) -> Plan:
         "Count": f"u{8 * count_bytes}",
     }
     source = generate("RadixSort", types, job.constants(tuning), [counting, moving])
-    return Plan(custom_call.SORT, source, program, scratch.per_row)
+    return Plan(custom_call.SORT, source, program, (scratch.per_row // 4,))

@@ -8,7 +8,12 @@ from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, constant
 from jax_scan._backends.cuda.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.sort_job import Job, size_list
-from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning, resident_blocks
+from jax_scan._backends.cuda.sort_tuning import (
+    LONGEST_SYMBOLIC,
+    BlockRadixTuning,
+    MergeTuning,
+    resident_blocks,
+)
 from jax_scan._backends.cuda.source import Entry, generate
 
 
@@ -29,8 +34,8 @@ def _source(family: str, job: Job, sizes: Expected, tuning: Any, entries: list[E
 
 def _program(sizes: Expected, actual: Actual) -> Program:
     program = Program()
-    if sizes.exact_n:
-        program.require(actual.n <= sizes.n, "the sorted axis is longer than its plan allows")
+    longest = sizes.n if sizes.exact_n else LONGEST_SYMBOLIC
+    program.require(actual.n <= longest, "the sorted axis is longer than its plan allows")
     return program
 
 
@@ -85,4 +90,5 @@ def merge(shape: Sequence[Any], job: Job, tuning: MergeTuning) -> Plan:
                 arguments,
             )
     source = _source("MergeSort", job, sizes, tuning, entries)
-    return Plan(custom_call.SORT, source, program, shape[job.form.axis] * (arrays * record_bytes))
+    words = (shape[job.form.axis], arrays * tuning.record_words) if arrays else ()
+    return Plan(custom_call.SORT, source, program, words)

@@ -21,6 +21,7 @@ from jax_scan._backends.cuda.sizes import (
 from jax_scan._backends.cuda.sort_job import Job
 
 RADIX = 256
+LONGEST_SYMBOLIC = 2**32  # JAX resolves symbolic sizes in 32 bits
 _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
 
@@ -150,8 +151,9 @@ class _Tuner:
         return (self.sizes.inner > 1) * self.load * arrays * lines / 600
 
     def merge(self) -> Choice:
-        n, exact = self.sizes.n, self.sizes.exact_n
-        positions = ceil_div(max(n - 1, 1).bit_length(), 8) if exact else 8
+        n = self.sizes.n
+        last = n - 1 if self.sizes.exact_n else LONGEST_SYMBOLIC - 1
+        positions = ceil_div(max(last, 1).bit_length(), 8)
         words = ceil_div(self.job.digits + positions, 4)
         element = max(4 * words, *self.job.moved_sizes, 0)
         items = BUDGET.tiny_merge_items if self.load <= 512 else BUDGET.small_merge_items
