@@ -29,9 +29,11 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
     """
     if x.shape[form.axis] == 1:
         return x
-    edges = [(0, 0, 0)] * x.ndim
-    edges[form.axis] = (-1, 1, 0) if form.reverse else (1, -1, 0)
-    return lax.pad(x, np.array(fill).astype(x.dtype), edges)
+    # Not lax.pad with a negative edge, some fusions of which fault on the GPU in JAX 0.11.2.
+    n, axis = x.shape[form.axis], form.axis
+    rest = lax.slice_in_dim(x, int(form.reverse), n - 1 + form.reverse, axis=axis)
+    edge = jnp.full_like(lax.slice_in_dim(x, 0, 1, axis=axis), fill)
+    return lax.concatenate([rest, edge] if form.reverse else [edge, rest], axis)
 
 
 def heads(x: jax.Array, marks: jax.Array | None, form: ScanForm) -> jax.Array:
