@@ -156,5 +156,6 @@ def test_empty(backend, shape):
     x = np.zeros(shape, np.int8)
     assert_equal(jax_scan.cumsum(x, 0, dtype=np.int32), x.astype(np.int32))
     assert_equal(jax_scan.scan_by_key(x, x, "max", exclusive=True), x)
+    assert_equal(jax_scan.scan_by_key((x, x), x), x)
     gradient = jax.grad(lambda x: jax_scan.scan(x, "mul").sum())(x.astype(np.float32))
     assert gradient.shape == shape

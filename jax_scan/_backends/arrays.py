@@ -27,7 +27,7 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
 
     An operand that is broadcast along the axis comes back as it is: right for all but the first.
     """
-    if x.shape[form.axis] == 1:
+    if x.shape[form.axis] in (0, 1):
         return x
     # Not lax.pad with a negative edge, some fusions of which fault on the GPU in JAX 0.11.2.
     n, axis = x.shape[form.axis], form.axis
