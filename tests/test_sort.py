@@ -29,10 +29,10 @@ def check_tuple_keys(rng, shape, dtypes, descending):
     jax.tree.map(assert_equal, got, want)
 
 
+@pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("dtype", reference.DTYPES)
-def test_every_type(each_sort, x64, rng, dtype):
-    keys = reference.sort_input(rng, (3, 600), dtype)
-    check_mergesort(keys, descending=reference.DTYPES.index(dtype) % 2 == 1)
+def test_every_type(each_sort, x64, rng, dtype, descending):
+    check_mergesort(reference.sort_input(rng, (3, 600), dtype), descending=descending)
 
 
 @pytest.mark.parametrize("descending", [False, True])
