@@ -25,9 +25,15 @@ from jax_scan._backends.cuda import scan_tuning, sort_tuning
 
 @contextlib.contextmanager
 def budget_with(changes: dict[str, Any]) -> Iterator[None]:
-    module = scan_tuning if changes.keys() <= vars(scan_tuning.BUDGET).keys() else sort_tuning
+    """Changes each budget that has all these fields; both have a `window`."""
+    modules = [m for m in (scan_tuning, sort_tuning) if changes.keys() <= vars(m.BUDGET).keys()]
+    if not modules:
+        raise ValueError(f"no budget has all the fields {list(changes)}")
     jax.clear_caches()
-    with mock.patch.object(module, "BUDGET", dataclasses.replace(module.BUDGET, **changes)):
+    with contextlib.ExitStack() as patches:
+        for module in modules:
+            budget = dataclasses.replace(module.BUDGET, **changes)
+            patches.enter_context(mock.patch.object(module, "BUDGET", budget))
         yield
 
 
