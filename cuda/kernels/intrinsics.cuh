@@ -59,7 +59,6 @@ T* in_block(unsigned rank, T* shared) {
 inline unsigned byte_of(unsigned word, int byte) { return __byte_perm(word, 0, 0x4440 + byte); }
 inline int count_ones(unsigned word) { return __popc(word); }
 inline int bit_width(unsigned word) { return 32 - __clz(word); }
-inline int lowest_one(unsigned word) { return __ffs(word) - 1; }
 
 // Whole-word accesses that other blocks see, in no order relative to other addresses.
 inline unsigned long long load_relaxed(const unsigned long long* address) {

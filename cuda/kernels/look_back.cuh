@@ -26,7 +26,7 @@ class Slot {
   using Words = WordsOf<Value>;
 
  public:
-  // One thread makes all of a slot's publications, so they land in order.
+  // Publications that differ come from one thread, so they land in order.
   void publish(bool closed, const Value& value) {
     const auto pieces = bit_cast<Words>(value);
 #pragma unroll

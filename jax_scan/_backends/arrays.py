@@ -36,6 +36,11 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
     return lax.concatenate([rest, edge] if form.reverse else [edge, rest], axis)
 
 
+def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: ScanForm) -> jax.Array:
+    """What each step of the scan `y` started from: at the start of a run, `init` or else zero."""
+    return jnp.where(starts, 0 if init is None else init, delay(y, form))
+
+
 def heads(x: jax.Array, marks: jax.Array | None, form: ScanForm) -> jax.Array:
     """Where a scan of `x` starts afresh. The result broadcasts against `x`."""
     line = tuple(size if i == form.axis else 1 for i, size in enumerate(x.shape))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.arrays import broadcast_like, delay, heads, index_dtype
+from jax_scan._backends.arrays import broadcast_like, heads, index_dtype, previous
 from jax_scan._backends.forms import AFFINE, ScanForm, SortForm
 from jax_scan._operators import NAMED, accumulator
 
@@ -56,7 +56,7 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
         x = jnp.where(starts, _combine(form.op, (init, *gates), (x, *gates))[0], x)
     y = _inclusive((x, *gates), None if marks is None else starts, form)
     if form.exclusive:
-        y = jnp.where(starts, init, delay(y, form))
+        y = previous(y, init, starts, form)
     return y.astype(form.dtype)
 
 

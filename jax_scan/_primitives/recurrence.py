@@ -15,7 +15,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_scan._backends import cuda, register_lowering
-from jax_scan._backends.arrays import broadcast_like, delay, heads
+from jax_scan._backends.arrays import broadcast_like, delay, heads, previous
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._primitives.common import sum_like
 from jax_scan._primitives.scan import bind_operands, bind_scan, new_scan_primitive
@@ -33,7 +33,7 @@ def _times_previous(factor: jax.Array, primals: ScanOperands, form: ScanForm) ->
     """factor[i] * h[i - 1]. Where a run starts without an init, the gate plays no part."""
     h, _, marks, init, _ = primals
     starts = heads(h, marks, form)
-    product = factor * jnp.where(starts, 0 if init is None else init, delay(h, form))
+    product = factor * previous(h, init, starts, form)
     return jnp.where(starts, 0, product) if init is None else product
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_scan._backends.arrays import broadcast_like, delay, filled, heads
+from jax_scan._backends.arrays import broadcast_like, filled, heads, previous
 from jax_scan._backends.forms import AFFINE, ScanForm, ScanOperands, fuses_cast
 from jax_scan._operators import accumulator
 from jax_scan._primitives.common import sum_like
@@ -44,11 +44,6 @@ def _product_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
     init = filled(1, form.dtype, x.ndim) if init is None else init
     moved = ScanOperands(None, gate=tangents.x, init=tangents.init)
     return y, bind_tangent(ScanOperands(y, x, marks, init), moved, recurrence)
-
-
-def _previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: ScanForm) -> jax.Array:
-    """What each step of the scan `y` started from."""
-    return jnp.where(starts, 0 if init is None else init, delay(y, form))
 
 
 def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
@@ -86,7 +81,7 @@ def _logaddexp_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm
     )
     x = x if fuses_cast(x.dtype, wide.dtype) else x.astype(wide.dtype)
     y, starts = bind_scan(ScanOperands(x, None, marks, init), wide), heads(x, marks, form)
-    by_before, by_x = _logaddexp_shares(_previous(y, init, starts, form), x.astype(wide.dtype))
+    by_before, by_x = _logaddexp_shares(previous(y, init, starts, form), x.astype(wide.dtype))
     if init is None:
         by_x = jnp.where(starts, 1, by_x)
     source = jnp.zeros_like(y) if dx is None else by_x * dx
@@ -120,7 +115,7 @@ def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanF
         return _RULES[form.op](primals, tangents, form)
     y, dy = _RULES[form.op](primals, tangents, dataclasses.replace(form, exclusive=False))
     starts = heads(y, primals.marks, form)
-    return _previous(y, primals.init, starts, form), _previous(dy, tangents.init, starts, form)
+    return previous(y, primals.init, starts, form), previous(dy, tangents.init, starts, form)
 
 
 def _sum_transpose(

@@ -62,7 +62,6 @@ T* in_block(unsigned rank, T* shared) {
 inline unsigned byte_of(unsigned word, int byte) { return word >> 8 * byte & 255; }
 inline int count_ones(unsigned word) { return __builtin_popcount(word); }
 inline int bit_width(unsigned word) { return word ? 32 - __builtin_clz(word) : 0; }
-inline int lowest_one(unsigned word) { return __builtin_ffs(word) - 1; }
 
 // Yielding lets a reader see a value that is only partly published.
 template <class Word>

@@ -6,6 +6,7 @@ import functools
 from jax_scan import _launcher
 
 OLDEST_ARCHITECTURE = 75
+_RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it asks for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,11 +15,23 @@ class Target:
 
     architectures: tuple[int, ...]  # none means any: the driver will compile PTX
     multiprocessors: int
-    shared_bytes: int  # per block; a multiprocessor has about as much
+    shared_bytes: int  # the most for one block
 
     @property
     def has_clusters(self) -> bool:
         return min(self.architectures, default=0) >= 90
+
+    @property
+    def multiprocessor_bytes(self) -> int:
+        return self.shared_bytes + _RESERVED_BYTES
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks with that much shared memory a multiprocessor holds."""
+        return self.multiprocessor_bytes // (shared_bytes + _RESERVED_BYTES)
+
+    def room(self, blocks: int) -> int:
+        """The most shared memory for each of so many blocks on a multiprocessor."""
+        return self.multiprocessor_bytes // blocks - _RESERVED_BYTES
 
 
 PORTABLE = Target(architectures=(), multiprocessors=40, shared_bytes=64 * 1024)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_scan._backends.cuda import custom_call, devices, scan_tile, scan_tuning
 from jax_scan._backends.cuda.custom_call import Plan
@@ -14,9 +13,9 @@ from jax_scan._backends.cuda.program import Program, Value, address
 from jax_scan._backends.cuda.scan_access import Access
 from jax_scan._backends.cuda.scan_tile import Footprint, ScanTuning, Stage
 from jax_scan._backends.cuda.sizes import Actual, Expected, ceil_div
-from jax_scan._backends.cuda.source import C_TYPES, Entry, generate, is_native
+from jax_scan._backends.cuda.source import C_TYPES, Entry, generate, native
 from jax_scan._backends.forms import AFFINE, ScanForm, ScanOperands
-from jax_scan._operators import NAMED, accumulator
+from jax_scan._operators import NAMED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +46,11 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
     if x.size == 0:
         return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
-    operands, dtype = [array.astype(_native(array.dtype)) for array in flat], _native(form.dtype)
+    operands, dtype = [array.astype(native(array.dtype)) for array in flat], native(form.dtype)
     job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))
     chosen = plan(form.unpack(operands), job)
     outputs = custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)
     return [y.astype(form.dtype) for y in outputs]
-
-
-def _native(dtype: np.dtype) -> np.dtype:
-    return dtype if is_native(dtype) else accumulator(dtype)
 
 
 def _footprint(accesses: ScanOperands, job: Job) -> Footprint:

@@ -116,7 +116,7 @@ def most_threads(footprint: Footprint) -> int:
 
 def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) -> int:
     """How many blocks a multiprocessor should hold, while leaving a thread enough registers."""
-    by_memory = (target.shared_bytes + KIB) // (shared_bytes(tuning, footprint) + KIB)
+    by_memory = target.blocks_that_fit(shared_bytes(tuning, footprint))
     light = footprint.carry <= 8 and len(footprint.stages) <= 2
     threads = 1536 if light and not tuning.group and target.shared_bytes > 64 * KIB else 1024
     threads //= 2 if footprint.carry > 16 else 1

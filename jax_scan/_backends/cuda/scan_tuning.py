@@ -88,9 +88,8 @@ class _Tuner:
         return min(max(self.input_bytes // tiles, BUDGET.smallest_bytes), self.ceiling)
 
     def largest_link(self, scale: int) -> int:
-        memory = self.target.shared_bytes + KIB  # a block costs 1 KiB more than it asks for
-        blocks = max(round(memory / (scale * BUDGET.chained_bytes)), 2)
-        return min(memory // blocks - KIB, self.ceiling)
+        blocks = round(self.target.multiprocessor_bytes / (scale * BUDGET.chained_bytes))
+        return min(self.target.room(max(blocks, 2)), self.ceiling)
 
     def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
         spans = self.sizes.exact_inner and columns >= self.sizes.inner

@@ -21,9 +21,8 @@ from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.sizes import Expected
 from jax_scan._backends.cuda.sort_job import Job
 from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning
-from jax_scan._backends.cuda.source import is_native
+from jax_scan._backends.cuda.source import is_native, native
 from jax_scan._backends.forms import SortForm
-from jax_scan._operators import accumulator
 
 # Of the keys, and of the payloads, in one call. Wider ones would make its tiles too small.
 _MOST_BYTES, _MOST_ARRAYS = 16, 8
@@ -35,7 +34,7 @@ def sort(*operands: jax.Array, form: SortForm) -> list[jax.Array]:
     wanted = [] if form.index_dtype is None else [form.index_dtype]
     if first.size == 0:
         return [*form.moved(operands), *(first.astype(bool).astype(dtype) for dtype in wanted)]
-    keys = [x if is_native(x.dtype) else x.astype(accumulator(x.dtype)) for x in operands[:count]]
+    keys = [x.astype(native(x.dtype)) for x in operands[:count]]
     if (taken := _fitting(keys[::-1])) < count:
         return _sort_in_two(operands, count - taken, form)
 

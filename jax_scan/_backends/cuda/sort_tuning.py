@@ -114,7 +114,7 @@ def radix_columns(job: Job, n: int) -> list[int]:
 
 def resident_blocks(threads: int, shared_bytes: int, target: Target) -> int:
     """How many blocks a multiprocessor should hold, while leaving a thread 64 registers."""
-    return max(1, min((target.shared_bytes + KIB) // (shared_bytes + KIB), 1024 // threads))
+    return max(1, min(target.blocks_that_fit(shared_bytes), 1024 // threads))
 
 
 def _counter_bytes(threads: int) -> int:
@@ -219,7 +219,7 @@ class _Tuner:
 
         slot_bytes = sum(columns) + 4
         fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + LINE_BYTES * (len(columns) + 4)
-        room = (target.shared_bytes + KIB) // blocks - KIB - fixed
+        room = target.room(blocks) - fixed
         items = max(math.ceil(self.load / (blocks * threads)), BUDGET.fewest_radix_items)
         items = min(items, room // (threads * slot_bytes), BUDGET.most_radix_items)
         tiles = ceil_div(n, threads * items)

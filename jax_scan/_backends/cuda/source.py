@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_scan._operators import accumulator
+
 C_TYPES = {
     "bool": "bool",
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
@@ -22,6 +24,11 @@ C_TYPES = {
 def is_native(dtype: np.dtype) -> bool:
     """Whether the kernels can read and write `dtype`."""
     return dtype.name in C_TYPES
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """`dtype`, or if the kernels lack it, a type of theirs that holds each of its values."""
+    return dtype if is_native(dtype) else accumulator(dtype)
 
 
 class Entry(NamedTuple):
