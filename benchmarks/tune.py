@@ -2,7 +2,7 @@
 
     python -m benchmarks.tune 'cumsum .268435456' window=2,4 chained_bytes=37888,76800
 
-Fields are those of ScanBudget, SortBudget or TreeBudget. Each combination gets its time in
+Fields are those of a budget, such as ScanBudget. Each combination gets its time in
 microseconds, and that of its first call in seconds.
 """
 
@@ -21,9 +21,16 @@ import jax_scan
 from benchmarks.__main__ import time_library
 from benchmarks.cases import CASES, name_of
 from benchmarks.clock import copy_microseconds
-from jax_scan._backends.cuda import scan_tuning, sort_tuning, tree_tuning
+from jax_scan._backends.cuda import (
+    compact_plan,
+    scan_tuning,
+    search_tuning,
+    sort_tuning,
+    top_k_tuning,
+    tree_tuning,
+)
 
-_TUNED = scan_tuning, sort_tuning, tree_tuning
+_TUNED = scan_tuning, sort_tuning, tree_tuning, top_k_tuning, compact_plan, search_tuning
 
 
 @contextlib.contextmanager

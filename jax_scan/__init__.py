@@ -18,11 +18,13 @@ from jax_scan._api.cumulative import (
 )
 from jax_scan._api.explain import explain
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
+from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted, top_k
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
 from jax_scan._api.sorts import mergesort
 
 __all__ = [
     "argsort",
+    "argwhere",
     "associative_scan",
     "cumlogsumexp",
     "cummax",
@@ -32,13 +34,17 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "explain",
+    "flatnonzero",
     "heavy",
     "lax",
     "lexsort",
     "linear_recurrence",
     "mergesort",
+    "nonzero",
     "scan",
     "scan_by_key",
+    "searchsorted",
     "sort",
     "sort_key_val",
+    "top_k",
 ]

@@ -16,7 +16,15 @@ import jax
 import numpy as np
 import pytest
 
-from jax_scan._backends.cuda import custom_call, scan_tuning, sort_tuning, tree_tuning
+from jax_scan._backends.cuda import (
+    compact_plan,
+    custom_call,
+    scan_tuning,
+    search_tuning,
+    sort_tuning,
+    top_k_tuning,
+    tree_tuning,
+)
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -55,6 +63,26 @@ SMALL_SORT = sort_tuning.SortBudget(
 
 
 SMALL_TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, run_bytes=16)
+SMALL_TOP_K = top_k_tuning.TopKBudget(
+    network_threads=64,
+    most_select_items=6,
+    most_select_threads=64,
+    reduce_threads=32,
+    reduce_bytes=32,
+)
+SMALL_COMPACT = compact_plan.CompactBudget(
+    compact_threads=64, compact_rounds=2, compact_tiles=0.01, compact_group=8, compact_window=2
+)
+SMALL_SEARCH = search_tuning.SearchBudget(
+    search_threads=64,
+    search_items=3,
+    search_resident_threads=2,
+    tree_bytes=4096,
+    tree_keys_per_query=512,
+    least_indexed_queries=512,
+    probes_in_flight=4,
+    index_threads=32,
+)
 
 
 def on_gpu():
@@ -98,6 +126,9 @@ def _run_on(path, request, patch):
         patch.setattr(scan_tuning, "BUDGET", SMALL_SCAN)
         patch.setattr(sort_tuning, "BUDGET", SMALL_SORT)
         patch.setattr(tree_tuning, "BUDGET", SMALL_TREE)
+        patch.setattr(top_k_tuning, "BUDGET", SMALL_TOP_K)
+        patch.setattr(compact_plan, "BUDGET", SMALL_COMPACT)
+        patch.setattr(search_tuning, "BUDGET", SMALL_SEARCH)
     emulated = not on_gpu() or request.node.get_closest_marker("emulated")
     if emulated:
         emulator.install(patch)

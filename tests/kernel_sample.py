@@ -112,6 +112,28 @@ def _misordered(rng, n):
     return Call(function, np.sort, (rng.integers(0, 999, n, np.int32),))
 
 
+def _top_k(rng, shape, dtype, k, *, tied=False):
+    x = reference.sort_input(rng, shape, dtype) if tied else rng.normal(size=shape).astype(dtype)
+    return Call(
+        lambda x: jax_scan.top_k(x, k, axis=1)[1], lambda x: reference.top_k(x, k, 1)[1], (x,)
+    )
+
+
+def _argwhere(rng, shape, dtype, size):
+    function = jax.vmap(functools.partial(jax_scan.argwhere, size=size))
+    x = (rng.random(shape) < 0.3).astype(dtype)
+    return Call(function, lambda x: np.stack([reference.argwhere(row, size) for row in x]), (x,))
+
+
+def _search(rng, rows, n, count, dtype):
+    tables, queries = (rng.integers(0, 9999, (rows, size)).astype(dtype) for size in (n, count))
+
+    def plain(tables, queries):
+        return np.stack(list(map(reference.searchsorted, tables, queries)))
+
+    return Call(jax.vmap(jax_scan.searchsorted), plain, (np.sort(tables), queries))
+
+
 SAMPLE = {
     "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),
     "clustered rows": lambda rng: _scan(rng, (2, 30011), "float32"),
@@ -155,6 +177,16 @@ SAMPLE = {
     "skewed block radix": lambda rng: _sort(rng, (2, 2999, 2), "bfloat16"),
     "radix": lambda rng: _even_sort(rng, (2, 300001)),
     "skewed radix": lambda rng: _argsort(rng, (1, 99001), "float16"),
+    "top-k network": lambda rng: _top_k(rng, (999, 100), "float32", 6),
+    "top-k network of columns": lambda rng: _top_k(rng, (2, 301, 999), "bfloat16", 3),
+    "top-k of whole rows": lambda rng: _top_k(rng, (9, 3001), "float64", 40, tied=True),
+    "top-k tree": lambda rng: _top_k(rng, (2, 900001), "float32", 1000),
+    "top-k tree of columns": lambda rng: _top_k(rng, (1, 300001, 3), "int16", 40, tied=True),
+    "nonzero bytes": lambda rng: _argwhere(rng, (2, 700001), "bool", 300001),
+    "nonzero matrices": lambda rng: _argwhere(rng, (9, 7, 33), "float64", 300),
+    "search of small tables": lambda rng: _search(rng, 999, 65, 100, "float32"),
+    "indexed search": lambda rng: _search(rng, 2, 300001, 200001, "float32"),
+    "few searches": lambda rng: _search(rng, 1, 99999, 9, "complex64"),
 }
 
 

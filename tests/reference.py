@@ -98,6 +98,32 @@ def argsort(keys, axis=-1, descending=False):
     return np.lexsort(ranks[::-1], axis)
 
 
+def top_k(x, k, axis=-1):
+    """The values and their indices. NaNs of one sign tie, so they must share a payload."""
+    wide, sign = widened(x), np.zeros(x.shape)
+    if wide.dtype.kind == "f":
+        sign = np.where(np.signbit(wide), -1, 1)
+    beyond = sign * (wide != wide)
+    order = argsort((beyond, np.where(beyond, 0, wide).astype(wide.dtype), sign), axis, True)
+    indices = np.take(order, range(k), axis).astype(np.int32)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def argwhere(x, size, fill=0):
+    found = np.argwhere(widened(x) != 0)[:size]
+    return np.concatenate([found, np.full((size - len(found), x.ndim), fill)])
+
+
+def searchsorted(table, queries, side="left"):
+    """By each query's place in a stable sort of both, so in `argsort`'s order."""
+    both = np.concatenate([table, np.ravel(queries)])
+    is_key = np.arange(len(both)) < len(table)
+    order = argsort((both, is_key == (side == "left")))
+    counts = np.empty(len(both), np.int32)
+    counts[order] = np.cumsum(is_key[order])
+    return counts[len(table) :].reshape(np.shape(queries))
+
+
 def runs(rng, shape, axis=-1, length=20):
     """Keys in runs of about `length`. Equal keys also recur in separate runs."""
     return (np.cumsum(rng.random(shape) < 1 / length, axis) % 3).astype(np.int32)

@@ -14,7 +14,8 @@ import jax_scan
 
 FOLLOWED = [
     *((jax_scan, jnp, name) for name in ("cumsum", "cumprod", "cumulative_sum", "cumulative_prod")),
-    *((jax_scan, lax, name) for name in ("cummax", "cummin", "cumlogsumexp")),
+    *((jax_scan, jnp, name) for name in ("nonzero", "flatnonzero", "argwhere", "searchsorted")),
+    *((jax_scan, lax, name) for name in ("cummax", "cummin", "cumlogsumexp", "top_k")),
     *((jax_scan.lax, lax, name) for name in jax_scan.lax.__all__),
 ]
 
@@ -30,7 +31,8 @@ def test_signatures(ours, theirs, name):
         found = inspect.signature(getattr(module, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in found]
 
-    assert parameters(ours) == parameters(theirs)
+    known = parameters(theirs)  # older JAX lacks the last of top_k's
+    assert parameters(ours)[: len(known) if name == "top_k" else None] == known
 
 
 @pytest.mark.parametrize("name", ["cumsum", "cumprod"])

@@ -39,7 +39,7 @@ def test_it_names_the_kernels_that_then_run(kernels):
 @pytest.mark.launches_nothing
 def test_why_nothing_runs(kernels, monkeypatch):
     assert "empty" in jax_scan.explain(jax_scan.cumsum, X[:0], axis=1)
-    assert "No scan or sort" in jax_scan.explain(lambda x: (jnp.cumsum(x), "a label"), X)
+    assert "No scan, sort or selection" in jax_scan.explain(lambda x: (jnp.cumsum(x), "a label"), X)
     monkeypatch.setenv("JAX_SCAN_BACKEND", "xla")
     assert "because JAX_SCAN_BACKEND=xla" in jax_scan.explain(jax_scan.scan, X, "max")
 

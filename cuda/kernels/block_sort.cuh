@@ -5,6 +5,13 @@
 
 namespace jax_scan {
 
+template <class T>
+void put_in_order(T& low, T& high) {
+  const T a = low, b = high;
+  low = b < a ? b : a;
+  high = b < a ? a : b;
+}
+
 // Batcher's odd-even merge network, cut off at kItems. It is not stable, and need not be: records
 // are distinct.
 template <class T, int kItems>
@@ -20,9 +27,7 @@ void thread_sort(T (&items)[kItems]) {
         // The first stage compares the halves; later ones, each odd block with the next.
         const bool leads = ((low & gap) == 0) == (stage == 0);
         if (gap > 0 && leads && high < kItems && low / (2 * run) == high / (2 * run)) {
-          const T a = items[low], b = items[high];
-          items[low] = b < a ? b : a;
-          items[high] = b < a ? a : b;
+          put_in_order(items[low], items[high]);
         }
       }
     }
@@ -31,10 +36,11 @@ void thread_sort(T (&items)[kItems]) {
 
 // A team of kTeam adjacent threads (a power of two) sorts its items, given in any order, into
 // `run`. A member's items lie side by side there, so an odd kItems avoids bank conflicts.
+// Warps in no team only keep the block's barriers.
 template <int kTeam, class T, int kItems>
-void team_sort(T (&items)[kItems], T* run, int member) {
+void team_sort(T (&items)[kItems], T* run, int member, bool in_team = true) {
   const auto sync_groups_of = [](int threads) { threads <= kWarp ? sync_warp() : sync_block(); };
-  thread_sort(items);
+  if (in_team) thread_sort(items);
   // Each round, groups of threads write the runs that they hold, every other one backwards, and
   // then pairs of groups merge those peaks. A pair's r-th thread takes results r * kItems onwards.
 #pragma unroll 1
@@ -42,13 +48,16 @@ void team_sort(T (&items)[kItems], T* run, int member) {
     const bool backwards = member & group;
     T* first = run + (backwards ? (member ^ (group - 1)) * kItems + kItems - 1 : member * kItems);
     const int direction = backwards ? -1 : 1;
+    if (in_team) {
 #pragma unroll
-    for (int k = 0; k < kItems; ++k) first[k * direction] = items[k];
+      for (int k = 0; k < kItems; ++k) first[k * direction] = items[k];
+    }
     if (group == kTeam) return;
 
     const int rank = member & (2 * group - 1), length = group * kItems;
     sync_groups_of(2 * group);
-    merge_peak(run + (member - rank) * kItems, length, 2 * length, rank * kItems, items);
+    if (in_team)
+      merge_peak(run + (member - rank) * kItems, length, 2 * length, rank * kItems, items);
     sync_groups_of(2 * group);
   }
 }

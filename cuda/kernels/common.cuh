@@ -84,6 +84,22 @@ T shuffle(const T& value, int lane) {
   return bit_cast<T>(pieces);
 }
 
+inline u64 least_in_warp(u64 value) {
+  const u32 high = least_in_warp(u32(value >> 32));
+  return u64(high) << 32 | least_in_warp(value >> 32 == high ? u32(value) : ~0u);
+}
+
+// The sum over this lane and the lower ones.
+inline u32 sum_through_lane(u32 count) {
+  const int lane = thread_index() % kWarp;
+#pragma unroll
+  for (int gap = 1; gap < kWarp; gap *= 2) {
+    const u32 lower = shuffle_word(count, lane - gap);
+    if (lane >= gap) count += lower;
+  }
+  return count;
+}
+
 // The shuffle shows the compiler that a warp takes branches on this value together.
 inline int warp_index() { return shuffle_word(thread_index() / kWarp, 0); }
 

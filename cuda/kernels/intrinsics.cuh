@@ -41,6 +41,14 @@ inline unsigned lanes_that_agree(unsigned nonzero) {
       : "r"(nonzero));
   return lanes;
 }
+inline unsigned least_in_warp(unsigned word) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(~0u, word);
+#else
+  for (int gap = 1; gap < 32; gap *= 2) word = min(word, __shfl_xor_sync(~0u, word, gap));
+  return word;
+#endif
+}
 // Each lane increments a counter in shared memory, and gets its old value.
 inline unsigned take_turn(unsigned* counter) { return atomicAdd(counter, 1u); }
 

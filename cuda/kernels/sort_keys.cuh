@@ -6,6 +6,9 @@
 
 namespace jax_scan {
 
+template <class T>
+constexpr Unsigned<sizeof(T)> kInfinityBits = sizeof(T) == 8 ? 0x7ffull << 52 : 0xffull << 23;
+
 // Zeros tie. NaNs tie, above everything else.
 template <class Bits>
 Bits float_order(Bits bits, Bits infinity) {
@@ -23,12 +26,35 @@ Bits key_order(T key) {
   } else if constexpr (kSame<T, BFloat16>) {
     return float_order<u16>(key.bits, 0x7f80);
   } else if constexpr (kIsFloat<T>) {
-    return float_order(bit_cast<Bits>(key), Bits(sizeof(T) == 8 ? 0x7ffull << 52 : 0xffull << 23));
+    return float_order(bit_cast<Bits>(key), kInfinityBits<T>);
   } else if constexpr (T(-1) < T(0)) {
     return Bits(key) ^ Bits(1) << (8 * sizeof(Bits) - 1);
   } else {
     return key;
   }
+}
+
+// Turns the bits of a T into a rank, which is least for the greatest value, and a rank back into
+// bits. The order is IEEE's total one: zeros differ, and NaNs lie beyond the infinity of their
+// sign.
+template <class T, class Bits = Unsigned<sizeof(T)>>
+Bits swap_rank(Bits bits) {
+  constexpr Bits kMagnitude = Bits(~Bits(0)) >> 1;
+  if constexpr (kIsFloat<Wide<T>>) {
+    return bits > kMagnitude ? bits : bits ^ kMagnitude;
+  } else {
+    return T(-1) < T(0) ? bits ^ kMagnitude : ~bits;
+  }
+}
+
+// A key in that order.
+template <class T>
+struct TotallyOrdered {
+  Unsigned<sizeof(T)> bits;
+};
+template <class T>
+Unsigned<sizeof(T)> key_order(TotallyOrdered<T> key) {
+  return ~swap_rank<T>(key.bits);
 }
 
 template <class T, bool kDescending>

@@ -52,6 +52,16 @@ class Record {
     }
   }
 
+  // The digits of a lone real key.
+  auto order() const {
+    using Order = Unsigned<Keys::kDigits>;
+    if constexpr (sizeof(Order) == 8) {
+      return pair(kWords - 2);
+    } else {
+      return Order(words_[kWords - 1] >> (32 - 8 * sizeof(Order)));
+    }
+  }
+
   bool operator<(const Record& other) const {
     bool less = kWords % 2 == 1 && words_[0] < other.words_[0];
 #pragma unroll

@@ -1,4 +1,4 @@
-"""Reports how each scan and sort in a function will run."""
+"""Reports how each scan, sort and selection in a function will run."""
 
 import dataclasses
 import functools
@@ -12,13 +12,23 @@ from jax.interpreters import partial_eval
 
 from jax_scan._backends import KERNELS, default_platform, kernels_enabled
 from jax_scan._backends.cuda import custom_call
-from jax_scan._primitives import adjoint_p, combine_p, plain_p, scan_p, sort_p, tangent_p
+from jax_scan._primitives import (
+    adjoint_p,
+    combine_p,
+    compact_p,
+    plain_p,
+    scan_p,
+    search_p,
+    sort_p,
+    tangent_p,
+    top_k_p,
+)
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Says, for each scan or sort in `fun`, which kernels will run, or why plain XLA will.
+    """Says, for each scan, sort or selection in `fun`, which kernels run, or why plain XLA does.
 
     It traces `fun(*args, **kwargs)`, and neither compiles nor runs it. Arguments that are arrays or
     `jax.ShapeDtypeStruct`s are traced, and all others are passed as they are. The text is for
@@ -43,12 +53,12 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     calls = [
         "\n  ".join([_title(equation), *_paths(equation)]) for equation in _our_equations(jaxpr)
     ]
-    return "\n".join(calls) or "No scan or sort of jax_scan's will run."
+    return "\n".join(calls) or "No scan, sort or selection of jax_scan's will run."
 
 
 def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive in (scan_p, tangent_p, adjoint_p, combine_p, sort_p, plain_p):
+        if equation.primitive is plain_p or (equation.primitive, None) in KERNELS:
             yield equation
         elif equation.primitive.name == "custom_linear_solve":  # its other functions do not run
             yield from _our_equations(equation.params["jaxprs"].solve.jaxpr)
@@ -67,6 +77,10 @@ def _title(equation: Any) -> str:
     if primitive is sort_p:
         by = ", by a comparator" if equation.params["less"] else ""
         return f"sort of {types} along axis {form.axis}{by}"
+    if primitive is top_k_p:
+        return f"top {equation.params['k']} of {types} along axis {equation.params['axis']}"
+    if primitive in (compact_p, search_p):
+        return f"{'search' if primitive is search_p else 'nonzero items'} of {types}"
     what = {scan_p: "scan", tangent_p: "tangent scan", adjoint_p: "backward scan"}[primitive]
     return f"{what} of {types} along axis {form.axis}, by {form.op}"
 
@@ -79,7 +93,7 @@ def _paths(equation: Any) -> Iterator[str]:
         yield "plain XLA, because JAX_SCAN_BACKEND=xla"
     elif not kernels:
         yield f"plain XLA, because platform {default_platform()} has no kernels"
-    elif 0 in equation.invars[0].aval.shape:
+    elif any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
     else:
         avals = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]

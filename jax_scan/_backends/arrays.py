@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import ScanForm, fuses_cast
+from jax_scan._operators.dtypes import C_TYPES, accumulator
 
 
 def cast(x: Any, dtype: np.dtype) -> jax.Array:
@@ -80,8 +81,33 @@ def index_dtype(n: Any) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def permute(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    """Reorders `x` along `axis` by a permutation per row. Axes past those of `indices` follow."""
+def _bits(x: jax.Array) -> jax.Array:
+    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def is_nonzero(x: jax.Array) -> jax.Array:
+    """As `x != 0`, which on some platforms takes a subnormal number for zero."""
+    if jnp.iscomplexobj(x):
+        return is_nonzero(x.real) | is_nonzero(x.imag)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+    return _bits(x) << 1 != 0 if is_float else x.astype(bool)
+
+
+def total_order(x: jax.Array) -> jax.Array:
+    """Unsigned integers that order as top-k orders `x`."""
+    name = x.dtype.name
+    if name not in C_TYPES and not name.startswith("float8"):  # under a byte, and without NaNs
+        x = x.astype(accumulator(x.dtype))
+    bits = _bits(x)
+    sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
+    if jnp.issubdtype(x.dtype, jnp.floating) and not name.endswith("fnu"):  # those have no sign
+        below = -bits & ~sign if name.endswith("fnuz") else ~bits  # their NaN is -0, and least
+        return jnp.where(bits >= sign, below, bits | sign)
+    return bits ^ sign if x.dtype.kind == "i" else bits
+
+
+def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:
+    """Takes items of each row of `x` along `axis`. Axes past those of `indices` follow."""
     batch = tuple(i for i in range(indices.ndim) if i != axis)
     numbers = lax.GatherDimensionNumbers(
         offset_dims=tuple(range(indices.ndim, x.ndim)),
@@ -91,8 +117,8 @@ def permute(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
         start_indices_batching_dims=batch,
     )
     if x.size == 0:
-        return x
+        return lax.slice_in_dim(x, 0, indices.shape[axis], axis=axis)
     sizes = (1,) * indices.ndim + x.shape[indices.ndim :]
     return lax.gather(
-        x, indices[..., None], numbers, sizes, unique_indices=True, mode="promise_in_bounds"
+        x, indices[..., None], numbers, sizes, unique_indices=unique, mode="promise_in_bounds"
     )

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._operators import Traced
@@ -113,6 +115,43 @@ class CombineForm:
     def whole(cls, axes: Sequence[int], reverse: bool) -> "CombineForm":
         """Of one run, with a result for every leaf."""
         return cls(tuple(axes), reverse, tuple(range(len(axes))), (None,) * len(axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactForm:
+    """Everything about listing the nonzero items of an array's last axes, but the array.
+
+    There is a result for each of those axes, or one whose last axis holds them all.
+    """
+
+    size: Any  # of each list
+    fills: tuple[int, ...]  # what pads the list, for each axis
+    dtype: np.dtype
+    stacked: bool = False
+
+    @property
+    def axes(self) -> int:
+        return len(self.fills)
+
+    def result_shapes(self, shape: Sequence[Any]) -> list[tuple[Any, ...]]:
+        listed = (*shape[: -self.axes], self.size)
+        return [(*listed, self.axes)] if self.stacked else [listed] * self.axes
+
+    def arranged(self, lists: list[jax.Array]) -> list[jax.Array]:
+        """The results, from a list for each axis."""
+        return [jnp.stack(lists, -1)] if self.stacked else lists
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchForm:
+    """Everything about a search but its arrays.
+
+    Those have one dtype. Tables are sorted along their last axis, and the queries start with the
+    tables' other axes.
+    """
+
+    right: bool  # keys that equal a query count as preceding it
+    dtype: np.dtype  # of the result
 
 
 def split_closed_over(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:

@@ -140,7 +140,7 @@ def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm
     return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
 
 
-def _sortable(x: jax.Array) -> jax.Array:
+def sortable(x: jax.Array) -> jax.Array:
     """XLA garbles 2-bit integers, and puts the NaN of a float without -0 first."""
     name = x.dtype.name
     return x.astype(accumulator(x.dtype)) if name.endswith(("int2", "fnuz")) else x
@@ -171,7 +171,7 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
     if less:
         return sort_by(lambda *keys: less(*keys, *closed_over)[0], operands, form)
     dtypes = [x.dtype for x in form.moved(operands)]
-    operands = list(map(_sortable, operands))
+    operands = list(map(sortable, operands))
     first, axis, results = operands[0], form.axis, form.moved(operands)
     if form.index_dtype is not None:
         positions = lax.broadcasted_iota(index_dtype(first.shape[axis]), first.shape, axis)

@@ -4,19 +4,28 @@
 from jax_scan._primitives import combine_derivatives as combine_derivatives
 from jax_scan._primitives import scan_derivatives as scan_derivatives
 from jax_scan._primitives.combine import combine_p
+from jax_scan._primitives.compact import bind_compact, compact_p
 from jax_scan._primitives.plain import plain_p
 from jax_scan._primitives.recurrence import adjoint_p, tangent_p
 from jax_scan._primitives.scan import bind_scan, scan_p
+from jax_scan._primitives.search import bind_search, search_p
 from jax_scan._primitives.sort import bind_sort, sort_by, sort_p
+from jax_scan._primitives.top_k import bind_top_k, top_k_p
 
 __all__ = [
     "adjoint_p",
+    "bind_compact",
     "bind_scan",
+    "bind_search",
     "bind_sort",
+    "bind_top_k",
     "combine_p",
+    "compact_p",
     "plain_p",
     "scan_p",
+    "search_p",
     "sort_by",
     "sort_p",
     "tangent_p",
+    "top_k_p",
 ]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, xla
+from jax.interpreters import ad, batching, xla
 
 from jax_scan._operators import Traced, trace
 
@@ -88,6 +88,29 @@ def batch_together(
 def is_sharded(aval: Any, axis: int) -> bool:
     """Whether an explicit mesh splits `axis`."""
     return aval.sharding.spec[axis] is not None
+
+
+def unshard(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """On an explicit mesh, gathers `x` along those axes."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[axis] for axis in axes):
+        return x
+    spec = jax.P(*(None if axis in axes else own for axis, own in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, sharding.update(spec=spec))
+
+
+def zero_tangent(y: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(y).to_tangent_aval())
+
+
+def no_derivative(primitive: Primitive) -> None:
+    """Gives the JVP rule of a primitive whose results are integers."""
+
+    def jvp(flat: Sequence[jax.Array], _: Any, **params: Any) -> Any:
+        results = primitive.bind(*flat, **params)
+        return results, jax.tree.map(zero_tangent, results)
+
+    ad.primitive_jvps[primitive] = jvp
 
 
 def jvp_of_moved(function: Callable[..., Any], flat: Sequence[Any], moved: dict[int, Any]) -> Any:

@@ -20,6 +20,7 @@ from jax_scan._primitives.common import (
     shard_together,
     trace_varying,
     vary_together,
+    zero_tangent,
 )
 from jax_scan._primitives.plain import mark_plain
 
@@ -114,7 +115,7 @@ def _jvp(
     results = outputs[: len(tangents)]
     if form.index_dtype is not None:
         results.append(outputs[-1].astype(form.index_dtype))
-    result_tangents: list[Any] = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    result_tangents: list[Any] = list(map(zero_tangent, results))
     for i in moving:
         result_tangents[i] = permute(tangents[i], outputs[-1], form.axis)
     return results, result_tangents

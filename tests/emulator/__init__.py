@@ -11,10 +11,20 @@ from pathlib import Path
 import jax
 
 from jax_scan import _launcher
-from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends import cuda, register_lowering, xla, xla_selection
 from jax_scan._backends.cuda import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.program import Program, size_in_bytes
-from jax_scan._primitives import adjoint_p, combine, combine_p, scan_p, sort_p, tangent_p
+from jax_scan._primitives import (
+    adjoint_p,
+    combine,
+    combine_p,
+    compact_p,
+    scan_p,
+    search_p,
+    sort_p,
+    tangent_p,
+    top_k_p,
+)
 from jax_scan._primitives.recurrence import adjoint_by_parts, tangent_by_parts
 
 HERE = Path(__file__).parent
@@ -27,6 +37,9 @@ _LOWERINGS = [
     (tangent_p, tangent_by_parts, tangent_by_parts),
     (combine_p, combine.in_xla, combine.on_kernels),
     (sort_p, xla.sort, cuda.sort),
+    (top_k_p, xla_selection.top_k, cuda.top_k),
+    (compact_p, xla_selection.compact, cuda.compact),
+    (search_p, xla_selection.search, cuda.search),
 ]
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing"]
 
@@ -69,14 +82,14 @@ def launch_count():
 def with_dirty_results(emit):
     """Wraps `custom_call.emit` to fill every result, and the scratch, with junk beforehand."""
 
-    def dirty_emit(plan, operands, results, rows):
+    def dirty_emit(plan, operands, results, *rest):
         program = Program()
         program.kernels, program.messages = plan.program.kernels, plan.program.messages
         for result in range(len(results) + bool(plan.scratch)):
             buffer = len(operands) + result
             program.fill(buffer, size_in_bytes(buffer), byte=0x5A)  # reads as a published carry
         program.words += plan.program.words
-        return emit(dataclasses.replace(plan, program=program), operands, results, rows)
+        return emit(dataclasses.replace(plan, program=program), operands, results, *rest)
 
     return dirty_emit
 

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <cfenv>
 #include <cstring>
 #include <mutex>
 #include <string>
@@ -64,6 +65,12 @@ int cuLaunchKernel(const emulator::Kernel* kernel, unsigned blocks, unsigned, un
     return outcome("invalid argument");
   const std::lock_guard lock(one_grid_at_a_time);
   ++launches;
-  return outcome(emulator::run_grid(*kernel, *parameters[0], blocks, threads, shared_bytes));
+  // XLA's threads take subnormal numbers for zero, which a GPU does not.
+  std::fenv_t environment;
+  std::fegetenv(&environment);
+  std::fesetenv(FE_DFL_ENV);
+  const char* failure = emulator::run_grid(*kernel, *parameters[0], blocks, threads, shared_bytes);
+  std::fesetenv(&environment);
+  return outcome(failure);
 }
 }

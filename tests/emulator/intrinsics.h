@@ -41,6 +41,12 @@ inline unsigned lanes_that_agree(unsigned nonzero) {
   return nonzero ? ballot(true) : ~ballot(false);
 }
 
+inline unsigned least_in_warp(unsigned word) {
+  const unsigned* all = emulator::exchange(4, word);
+  for (int lane = 0; lane < 32; ++lane) word = all[lane] < word ? all[lane] : word;
+  return word;
+}
+
 // Turns go in the order of the lanes, as on a GPU. In every third block they go backwards, which
 // CUDA allows.
 inline unsigned take_turn(unsigned* counter) {

@@ -4,7 +4,7 @@ import jax
 
 from jax_scan._backends.cuda import custom_call, tree_plan, tuple_plan
 from jax_scan._backends.cuda.combine_job import Job
-from jax_scan._backends.cuda.custom_call import Buffer
+from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.fields import FieldView
 from jax_scan._backends.forms import CombineForm, split_closed_over
 from jax_scan._operators import Traced

@@ -8,25 +8,28 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_scan import _launcher
-from jax_scan._backends.cuda import cache, compiler, devices
+from jax_scan._backends.cuda import cache, compiler, devices, ffi
+from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.cuda.program import Program, Value, address, size_in_bytes
 
 # One handler serves all; the names tell them apart in a profile. Stored programs refer to these
 # names, so each stays registered for good, with the same attributes.
-SCAN, SCAN_BY_KEY, SORT = "jax_scan_scan_v1", "jax_scan_scan_by_key_v1", "jax_scan_sort_v1"
-TARGETS = (SCAN, SCAN_BY_KEY, SORT)
+SCAN, SCAN_BY_KEY = "jax_scan_scan_v1", "jax_scan_scan_by_key_v1"
+SORT, SELECT = "jax_scan_sort_v1", "jax_scan_select_v1"
+TARGETS = (SCAN, SCAN_BY_KEY, SORT, SELECT)
 
 _BACKGROUND = ThreadPoolExecutor(2, "jax_scan")  # its threads start on first use
 
 for _target in TARGETS:
     jax.ffi.register_ffi_target(_target, _launcher.cuda_handlers(), platform="CUDA")
+jax.ffi.register_ffi_target_as_batch_partitionable(SELECT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +49,6 @@ class Plan:
     def scratch_per_row(self) -> Any:
         """In bytes."""
         return 4 * math.prod(self.scratch) if self.scratch else 0
-
-
-class Buffer(NamedTuple):
-    """An operand, or the shape and type of a result."""
-
-    array: Any
-    layout: tuple[int, ...]  # its axes in memory, from major to minor
 
 
 _rehearsal: contextvars.ContextVar[list[tuple[Plan, Any]]] = contextvars.ContextVar("rehearsal")
@@ -116,7 +112,11 @@ def _attributes(plan: Plan) -> dict[str, Any]:
 
 
 def emit(
-    plan: Plan, operands: Sequence[Buffer], results: Sequence[Buffer], rows: Sequence[Any]
+    plan: Plan,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    rows: Sequence[Any],
+    batch_axes: int | None = None,
 ) -> list[jax.Array]:
     """The custom call. Each buffer starts with the batch axes, whose sizes are `rows` or 1."""
     if (plans := _rehearsal.get(None)) is not None:
@@ -125,16 +125,11 @@ def emit(
     written = list(results)
     if plan.scratch:
         scratch = jax.ShapeDtypeStruct((*rows, *plan.scratch), np.uint32)
-        written.append(Buffer(scratch, tuple(range(scratch.ndim))))
+        written.append(Buffer.plain(scratch))
     aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
     written += [operands[operand] for operand in aliases]
-    outputs = jax.ffi.ffi_call(
-        plan.target,
-        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array, _ in written],
-        input_layouts=[layout for _, layout in operands],
-        output_layouts=[layout for _, layout in written],
-        input_output_aliases=aliases,
-    )(*(array for array, _ in operands), **_attributes(plan))
+    batch_axes = (len(rows) if batch_axes is None else batch_axes) * (plan.target == SELECT)
+    outputs = ffi.call(plan.target, operands, written, aliases, batch_axes, _attributes(plan))
     return list(outputs[: len(results)])
 
 
@@ -145,13 +140,14 @@ def call(
     axis: int,
     result_axis: int | None = None,
     tables: Sequence[jax.Array] = (),
+    length: Any = None,
 ) -> list[jax.Array]:
     """Runs `plan` along `axis`, for one result of the first operand's shape per dtype.
 
     The call sees the working axis last, after unflattened batch axes, which is the form that XLA
     can partition. Its layouts put that axis back where it lies in memory, so the transposes here
-    move no data. All operands have the same rank. In the results the axis may lie elsewhere.
-    The `tables` follow the operands as they are.
+    move no data. All operands have the same rank. In the results the axis may lie elsewhere, and
+    have another `length`. The `tables` follow the operands as they are.
     """
     operands = [jnp.moveaxis(x, axis, -1) for x in operands]
     shape, result_axis = operands[0].shape, axis if result_axis is None else result_axis
@@ -160,6 +156,7 @@ def call(
         return (*range(axis), len(shape) - 1, *range(axis, len(shape) - 1))
 
     given = [Buffer(x, layout(axis)) for x in operands]
-    given += [Buffer(table, tuple(range(table.ndim))) for table in tables]
+    given += map(Buffer.plain, tables)
+    shape = shape if length is None else (*shape[:-1], length)
     results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
     return [jnp.moveaxis(y, -1, result_axis) for y in emit(plan, given, results, shape[:-1])]

@@ -1,7 +1,7 @@
 """The [outer, n, inner] view of an array, as the planner expects it and as the launch finds it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ KIB, WARP, LINE_BYTES = 1024, 32, 128
 _GUESSED_LENGTH, _GUESSED_BATCH = 1 << 24, 64
 
 
-def ceil_div(size: Any, unit: int) -> Any:
+def ceil_div(size: Any, unit: Any) -> Any:
     """Works on integers, on JAX's symbolic sizes and on launch values."""
     return (size + (unit - 1)) // unit
 
@@ -50,10 +50,14 @@ class Expected(NamedTuple):
         return cls(outer, n, inner, exact, not any(map(symbolic, shape[axis + 1 :])))
 
 
+def product(buffer: int, axes: Iterable[int]) -> Value:
+    """Of a buffer's sizes on `axes`, at launch."""
+    return math.prod((dimension(buffer, i) for i in axes), start=constant(1))
+
+
 def volume(buffer: int, axes: range, axis: int, rank: int) -> Value:
-    """The product of a buffer's sizes on `axes`, at launch. The call presents `axis` last."""
-    shown = (rank - 1 if i == axis else i - (i > axis) for i in axes)
-    return math.prod((dimension(buffer, i) for i in shown), start=constant(1))
+    """The same, for an array whose `axis` the call presents last."""
+    return product(buffer, (rank - 1 if i == axis else i - (i > axis) for i in axes))
 
 
 class Actual(NamedTuple):

@@ -18,6 +18,7 @@ class Job:
     keys: tuple[np.dtype, ...]
     payloads: tuple[np.dtype, ...]
     less: Analysis | None = None  # the arrays that it reads follow the payloads
+    total_order: bool = False
 
     @property
     def digits(self) -> int:
@@ -52,7 +53,8 @@ class Job:
     def types(self) -> dict[str, str]:
         """What every sort kernel's Config names."""
         pairs = zip(self.keys, self.form.descending, strict=True)
-        keys = (f"Key<{C_TYPES[key.name]}, {str(down).lower()}>" for key, down in pairs)
+        spelling = "Key<TotallyOrdered<{}>, {}>" if self.total_order else "Key<{}, {}>"
+        keys = (spelling.format(C_TYPES[key.name], str(down).lower()) for key, down in pairs)
         index = self.form.index_dtype
         return {
             "Keys": f"KeyList<{', '.join(keys)}>",

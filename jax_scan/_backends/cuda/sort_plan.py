@@ -29,8 +29,10 @@ from jax_scan._operators import Traced
 _MOST_BYTES, _MOST_ARRAYS = 16, 8
 
 
-def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
-    """Implements the sort primitive."""
+def sort(
+    *flat: jax.Array, form: SortForm, less: Traced | None = None, total_order: bool = False
+) -> list[jax.Array]:
+    """Implements the sort primitive. With `total_order`, one real key is in top-k's order."""
     operands, closed_over = split_closed_over(flat, less)
     first, count = operands[0], form.key_count
     wanted = [] if form.index_dtype is None else [form.index_dtype]
@@ -50,7 +52,8 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
         indices = index_dtype(first.shape[form.axis])
     direct = dataclasses.replace(form, kept_keys=tuple(kept), index_dtype=indices)
     key_types, payload_types = [x.dtype for x in keys], [operands[i].dtype for i in payloads]
-    job = Job(direct, tuple(key_types), tuple(payload_types), less.analysis if less else None)
+    analysis = less.analysis if less else None
+    job = Job(direct, tuple(key_types), tuple(payload_types), analysis, total_order)
     tables = less.analysis.arrays_of(closed_over, [0]) if less else []
     outputs = _call(job, keys + [operands[i] for i in payloads], tables)
     results = [

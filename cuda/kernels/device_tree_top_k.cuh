@@ -1,0 +1,204 @@
+// Top-k of rows of any length, through a tree of maxima.
+//
+// Level 0 is a row itself. Each item of a higher level is the greatest of kGroup adjacent ones of
+// the level below. The best k items of a level lie in the groups of the best k above, since k items
+// precede any other group's. That holds for ties too, as earlier groups hold earlier items.
+//
+// `reduce` builds one level at a time, with the whole GPU. Then `select` gives each row a block,
+// which goes down the tree, and at each level holds a bounded number of items, whatever the values.
+// A row that fits in the block has no tree.
+//
+// Config has what top_k_arrays.cuh names, and the fields of TreeTopKTuning.
+#pragma once
+
+#include "block_select.cuh"
+#include "block_sort.cuh"
+#include "tile_io.cuh"
+#include "top_k_arrays.cuh"
+
+namespace jax_scan {
+
+template <class Config>
+struct TreeTopKArguments {
+  TopKArrays<Config> arrays;
+  i64 level;                                // the highest that the kernel reads
+  i64 pieces;                               // the blocks that reduce a row
+  typename TopKArrays<Config>::Bits* tree;  // [rows, pitch]: the levels from 1, back to back
+  i64 pitch;
+};
+
+template <class Config>
+class DeviceTreeTopK {
+  using Arrays = TopKArrays<Config>;
+  using Bits = typename Arrays::Bits;
+  using Item = typename Arrays::Item;
+  using Rank = Either<sizeof(Bits) == 8, u64, u32>;
+  static constexpr Rank kWorst = Bits(~Bits(0));
+  static constexpr int kGroup = Config::kGroup, kGroupBits = floor_log2(kGroup);
+  static constexpr bool kHasTree = kGroup > 1;
+
+  static constexpr int kThreads = Config::kThreads, kItems = Config::kItems;
+  static constexpr int kSorters = Config::kSorters, kSorted = kSorters * Config::kSortItems;
+  static constexpr int kGroups = kHasTree ? kThreads * kItems / kGroup : 0;
+  static_assert(Config::kK <= kSorted && (!kHasTree || Config::kK <= kGroups));
+  using Select = BlockSelect<Rank, kThreads, kItems, Config::kK>;
+
+  struct Storage {
+    typename Select::Storage select;
+    u32 counts[2];
+    union {
+      u32 chosen[2][greater(kGroups, kSorted)];  // positions in a level, by its parity
+      Item records[kSorted];
+    };
+  };
+  static_assert(sizeof(Storage) <= Config::kSharedBytes);
+
+ public:
+  explicit DeviceTreeTopK(const TreeTopKArguments<Config>& arguments)
+      : args_(arguments), arrays_(arguments.arrays) {}
+
+  // Builds the next level from a contiguous one.
+  void reduce() const {
+    constexpr int kReducers = Config::kReduceThreads, kTile = kReducers * Config::kReduceItems;
+    constexpr int kStretch = lesser(kGroup, Config::kReduceItems);  // of a group, for one thread
+    static_assert(kGroup <= kWarp * kStretch);
+    using Stage = Slab<Bits, kReducers, 1, kTile, false>;
+
+    const u32 row = block_index() / u32(args_.pieces);
+    const u32 first = block_index() % u32(args_.pieces) * kTile;
+    const int level = args_.level, size = lesser<u32>(kTile, length(level) - first);
+    const i64 start = level ? level_start(row, level) : row * arrays_.n;
+    const Stage stage(shared_storage<typename Stage::Storage>(), {1, 0, 1},
+                      {0, start + first, 0, 1, size, 1});
+    load_stage(stage, level ? args_.tree : arrays_.x);
+    Bits* maxima = args_.tree + level_start(row, level + 1) + first / kGroup;
+    wait_for_copies();
+    sync_block();
+
+    // Lanes whose stretches start in one bank go through them in different orders.
+    const int lane = thread_index() % kWarp;
+    const int twist =
+        lane * kStretch * sizeof(Bits) / kLineBytes * greater<int>(4 / sizeof(Bits), 1);
+    const Bits* items = stage.placement().origin;
+#pragma unroll 1
+    for (int at = thread_index() * kStretch; at < kTile; at += kReducers * kStretch) {
+      Rank best = kWorst;
+#pragma unroll
+      for (int i = 0; i < kStretch; ++i) {
+        const Bits bits = items[lesser(at + (i ^ twist % kStretch), size - 1)];
+        best = lesser<Rank>(best, Arrays::swap_rank(bits));
+      }
+#pragma unroll
+      for (int gap = 1; gap < kGroup / kStretch; gap *= 2)
+        best = lesser(best, shuffle(best, lane ^ gap));
+      if (at % kGroup == 0 && at < size) maxima[at / kGroup] = Arrays::swap_rank(best);
+    }
+  }
+
+  // Builds level 1 from strided rows. Adjacent threads take one group each of adjacent rows.
+  void reduce_columns() const {
+    const i64 number = i64(block_index()) * Config::kReduceThreads + thread_index();
+    const i64 line = number / arrays_.inner, slice = line / length(1);
+    const i64 row = slice * arrays_.inner + (number - line * arrays_.inner);
+    if (row >= arrays_.rows) return;
+    const u32 group = line - slice * length(1), last = arrays_.n - 1;
+    const Bits* x = arrays_.x + row + slice * last * arrays_.inner;
+    Rank best = kWorst;
+#pragma unroll 16
+    for (u32 i = 0; i < kGroup; ++i) {
+      const Bits bits = x[lesser(group * kGroup + i, last) * arrays_.inner];
+      best = lesser<Rank>(best, Arrays::swap_rank(bits));
+    }
+    args_.tree[level_start(row, 1) + group] = Arrays::swap_rank(best);
+  }
+
+  void select() const {
+    Storage& storage = shared_storage<Storage>();
+    const int top = kHasTree ? args_.level : 0, thread = thread_index();
+    if constexpr (kHasTree) {  // the top level is read whole
+      for (int i = thread; i < kGroups; i += kThreads) storage.chosen[~top & 1][i] = i;
+      if (thread == 0) storage.counts[~top & 1] = kGroups;
+      sync_block();
+    }
+    const Bits* x = arrays_.x + arrays_.start(block_index(), arrays_.n);
+#pragma unroll 1
+    for (int level = top; level >= 0; --level) {
+      const bool is_tree = kHasTree && level > 0;
+      choose(level, is_tree ? args_.tree + level_start(block_index(), level) : x,
+             is_tree ? 1 : arrays_.stride());
+    }
+
+    if (kSorters == kWarp && warp_index() > 0) return;
+    const auto sync_sorters = [] { kSorters == kWarp ? sync_warp() : sync_block(); };
+    Item items[Config::kSortItems];
+#pragma unroll
+    for (int k = 0; k < Config::kSortItems; ++k) {
+      const u32 slot = k * kSorters + thread;
+      items[k] = Item::padding();
+      if (thread < kSorters && slot < storage.counts[0]) {
+        const u32 position = storage.chosen[0][slot];
+        items[k] = Arrays::item(x[position * arrays_.stride()], position);
+      }
+    }
+    sync_sorters();  // the records overwrite the positions
+    team_sort<kSorters>(items, storage.records, thread, thread < kSorters);
+    sync_sorters();
+    const i64 start = arrays_.start(block_index(), Config::kK);
+#pragma unroll 1
+    for (int place = thread; place < Config::kK; place += kSorters == kWarp ? kWarp : kThreads) {
+      arrays_.write(start, place, storage.records[place]);
+    }
+  }
+
+ private:
+  u32 length(int level) const { return ((arrays_.n - 1) >> level * kGroupBits) + 1; }
+
+  i64 level_start(i64 row, int level) const {
+    u32 offset = 0;
+#pragma unroll 1
+    for (int below = 1; below < level; ++below) offset += length(below);
+    return row * args_.pitch + offset;
+  }
+
+  // Lists the positions of a level's best items, in any order, from the list of the level above.
+  void choose(int level, const Bits* items, i64 stride) const {
+    Storage& storage = shared_storage<Storage>();
+    const u32* groups = storage.chosen[~level & 1];
+    const u32 n = length(level), group_count = kHasTree ? storage.counts[~level & 1] : 0;
+    const auto position_of = [&](int k) {
+      const u32 slot = k * kThreads + thread_index(), group = slot / kGroup;
+      if constexpr (!kHasTree) return slot;
+      return group < group_count ? groups[group] * kGroup + slot % kGroup : ~0u;
+    };
+
+    Bits bits[kItems];
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) {
+      const u32 position = position_of(k);
+      bits[k] = position < n ? items[position * stride] : Arrays::swap_rank(kWorst);
+    }
+    Rank ranks[kItems];
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) ranks[k] = Arrays::swap_rank(bits[k]);
+    if (thread_index() == 0) storage.counts[level & 1] = 0;
+    u32 mine =
+        Select(storage.select).choose(ranks, kWorst, position_of, n - 1, level ? kGroups : kSorted);
+
+    const u32 through = sum_through_lane(count_ones(mine));
+    u32 slot = 0;
+    if (thread_index() % kWarp == kWarp - 1)
+      slot = atomic_add(storage.counts + (level & 1), through);
+    slot = shuffle_word(slot, kWarp - 1) + through;
+    while (mine) {
+      const int k = bit_width(mine) - 1;
+      mine ^= 1u << k;
+      storage.chosen[level & 1][--slot] = position_of(k);
+    }
+    sync_block();
+  }
+
+  const TreeTopKArguments<Config>& args_;
+  const Arrays& arrays_;
+};
+
+}  // namespace jax_scan

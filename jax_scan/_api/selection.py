@@ -1,0 +1,183 @@
+"""Drop-ins for top-k, for listing nonzero items, and for searching a sorted array."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import concrete_or_error
+from jax.typing import ArrayLike
+
+from jax_scan._api.checks import check_array, check_axis, check_dtype, check_integer
+from jax_scan._backends.arrays import index_dtype, is_nonzero
+from jax_scan._backends.forms import CompactForm, SearchForm
+from jax_scan._primitives import bind_compact, bind_search, bind_top_k
+
+_METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
+
+
+def top_k(
+    operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """A drop-in for `jax.lax.top_k`: the `k` greatest values, greatest first, and their indices.
+
+    The order is IEEE's total one, so +0 is above -0, and a NaN lies beyond the infinity of its
+    sign. Ties go to the lower index whatever `is_stable` says.
+    """
+    operand = check_array("top_k", "operand", operand)
+    axis = check_axis("top_k", axis, jnp.shape(operand))
+    n = jnp.shape(operand)[axis]
+    if isinstance(k, (float, np.floating)) and k % 1 == 0:  # JAX takes these
+        k = int(k)
+    if not jax.export.is_symbolic_dim(k):
+        k = check_integer("top_k", "k", k)
+    if jnp.iscomplexobj(operand):
+        raise ValueError("top_k: complex numbers have no order; pass a real array, such as abs(x)")
+    if k < 0 or k > n:
+        raise ValueError(f"top_k: k={k} is out of range; pass from 0 to the axis's length, {n}")
+    if not jax.export.is_symbolic_dim(n) and n > 2**31:
+        raise ValueError(f"top_k: its int32 indices cannot number {n} items; split the axis")
+    return _top_k(operand, k, axis)  # a list, as JAX's is
+
+
+@functools.partial(jax.jit, static_argnames=("k", "axis"), inline=True)
+def _top_k(x: jax.Array, k: Any, axis: int) -> Any:
+    return bind_top_k(x, k, axis)
+
+
+def nonzero(
+    a: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike | tuple[ArrayLike, ...] | None = None,
+) -> tuple[jax.Array, ...]:
+    """A drop-in for `jax.numpy.nonzero`. Under `jit` or `vmap` it needs a `size`."""
+    a = check_array("nonzero", "a", a)
+    if jnp.ndim(a) == 0:
+        raise ValueError("nonzero: a is a scalar, which has no indices; pass jnp.atleast_1d(a)")
+    return tuple(_list_nonzero("nonzero", a, size, fill_value))
+
+
+def flatnonzero(
+    a: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike | tuple[ArrayLike, ...] | None = None,
+) -> jax.Array:
+    """A drop-in for `jax.numpy.flatnonzero`. Under `jit` or `vmap` it needs a `size`."""
+    a = jnp.ravel(check_array("flatnonzero", "a", a))
+    return _list_nonzero("flatnonzero", a, size, fill_value)[0]
+
+
+def argwhere(
+    a: ArrayLike, *, size: int | None = None, fill_value: ArrayLike | None = None
+) -> jax.Array:
+    """A drop-in for `jax.numpy.argwhere`. Under `jit` or `vmap` it needs a `size`."""
+    a = check_array("argwhere", "a", a)
+    if jnp.ndim(a) == 0:
+        return argwhere(jnp.atleast_1d(a), size=size, fill_value=fill_value)[:, :0]
+    return _list_nonzero("argwhere", a, size, fill_value, stacked=True)[0]
+
+
+def _list_nonzero(
+    function: str, a: Any, size: Any, fill_value: Any, *, stacked: bool = False
+) -> list[jax.Array]:
+    shape, dtype = jnp.shape(a), check_dtype(function, int)
+    index_dtype(max((n for n in shape if isinstance(n, int)), default=0))  # raises if too narrow
+    if not jax.export.is_symbolic_dim(size):
+        remedy = f"{function}: the result's size must be known while tracing; pass a static size"
+        size = concrete_or_error(None, _count(a) if size is None else size, remedy)
+        size = check_integer(function, "size", size)
+        if size < 0:
+            raise TypeError(f"{function}: size={size} is negative; pass 0 or more")
+    fill_value = 0 if fill_value is None else fill_value
+    fills = fill_value if isinstance(fill_value, tuple) else (fill_value,) * len(shape)
+    if len(fills) != len(shape) or any(np.shape(fill) for fill in fills):
+        raise ValueError(
+            f"{function}: fill_value={fill_value!r} does not fit an array of {len(shape)} axes; "
+            "pass a scalar, or a tuple of one for each axis"
+        )
+    limits = np.iinfo(dtype)
+    if all(type(fill) is int and limits.min <= fill <= limits.max for fill in fills):
+        return _compact(a, CompactForm(size, fills, dtype, stacked))
+    fills = tuple(check_array(function, "fill_value", fill) for fill in fills)
+    return _compact_and_fill(a, fills, CompactForm(size, (-1,) * len(shape), dtype, stacked))
+
+
+def _count(a: Any) -> Any:
+    """In pieces, so that no sum passes 2^31."""
+    counts = _count_pieces(a)
+    return (
+        counts.sum() if isinstance(counts, jax.core.Tracer) else np.asarray(counts).sum(dtype=int)
+    )
+
+
+@jax.jit
+def _count_pieces(a: jax.Array) -> jax.Array:
+    if jax.export.is_symbolic_dim(a.size) or a.size < 2**31:
+        return is_nonzero(a).sum()
+    mask, piece = is_nonzero(a).ravel(), 2**30
+    return jnp.stack(
+        [lax.slice_in_dim(mask, i, min(i + piece, a.size)).sum() for i in range(0, a.size, piece)]
+    )
+
+
+@functools.partial(jax.jit, static_argnames="form", inline=True)
+def _compact(a: jax.Array, form: CompactForm) -> list[jax.Array]:
+    return bind_compact(a, form)
+
+
+@functools.partial(jax.jit, static_argnames="form", inline=True)
+def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -> list[jax.Array]:
+    """For fills that are traced, or that promote the indices."""
+    results = bind_compact(a, form)
+    columns = jnp.unstack(results[0], axis=-1) if form.stacked else results
+    return form.arranged(
+        [jnp.where(i < 0, fill, i) for i, fill in zip(columns, fills, strict=True)]
+    )
+
+
+def searchsorted(
+    a: ArrayLike,
+    v: ArrayLike,
+    side: str = "left",
+    sorter: ArrayLike | None = None,
+    *,
+    method: str = "scan",
+) -> jax.Array:
+    """A drop-in for `jax.numpy.searchsorted`. Every `method` runs the same kernel.
+
+    `a`, or `a[sorter]`, is in the order of `sort`: zeros tie, and NaNs tie and are greatest.
+    """
+    a, v = check_array("searchsorted", "a", a), check_array("searchsorted", "v", v)
+    if jnp.ndim(a) != 1:
+        raise ValueError(
+            f"searchsorted: a has shape {jnp.shape(a)}; pass a 1-D array, or use jax.vmap"
+        )
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted: side={side!r} is not a side; pass 'left' or 'right'")
+    if method not in _METHODS:
+        raise ValueError(f"searchsorted: method={method!r} is unknown; pass one of {_METHODS}")
+    if sorter is not None:
+        sorter = check_array("searchsorted", "sorter", sorter)
+        if not jnp.issubdtype(jnp.result_type(sorter), jnp.integer):
+            raise TypeError(
+                f"searchsorted: sorter has dtype {jnp.result_type(sorter)}; pass the integers "
+                "that argsort gives"
+            )
+        if jnp.ndim(sorter) != 1:
+            raise ValueError(
+                f"searchsorted: sorter has shape {jnp.shape(sorter)}; pass a 1-D array"
+            )
+    return _search(a, v, sorter, side == "right")
+
+
+@functools.partial(jax.jit, static_argnames="right", inline=True)
+def _search(a: jax.Array, v: jax.Array, sorter: jax.Array | None, right: bool) -> jax.Array:
+    common = jnp.result_type(a, v)
+    a = a if sorter is None else a[sorter]
+    n = a.shape[0]  # which is itself an answer
+    dtype = np.dtype(np.int32) if jax.export.is_symbolic_dim(n) else index_dtype(n + 1)
+    return bind_search(a.astype(common), v.astype(common), SearchForm(right, dtype))

@@ -1,0 +1,125 @@
+"""Plans the listing of nonzero items. See cuda/kernels/device_compact.cuh."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_scan._backends.arrays import is_nonzero
+from jax_scan._backends.cuda import custom_call, devices
+from jax_scan._backends.cuda.custom_call import Plan
+from jax_scan._backends.cuda.ffi import Buffer
+from jax_scan._backends.cuda.program import Program, Value, address, dimension
+from jax_scan._backends.cuda.sizes import (
+    LINE_BYTES,
+    WARP,
+    Expected,
+    ceil_div,
+    ceil_power_of_two,
+    product,
+)
+from jax_scan._backends.cuda.source import Entry, generate, is_native
+from jax_scan._backends.forms import CompactForm
+from jax_scan._operators.dtypes import C_TYPES
+
+_UNIT_BYTES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactBudget:
+    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+
+    compact_threads: int = 256
+    compact_rounds: int = 4
+    compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
+    compact_group: int = 64
+    compact_window: int = 4
+
+
+BUDGET = CompactBudget()
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactTuning:
+    """Each field is a constant of the kernel."""
+
+    threads: int
+    rounds: int
+    group: int
+    window: int
+    shared_bytes: int
+
+
+def _tune(sizes: Expected, unit: int) -> CompactTuning:
+    units = ceil_div(sizes.n, unit)
+    threads = min(
+        max(ceil_power_of_two(ceil_div(units, BUDGET.compact_rounds)), WARP), BUDGET.compact_threads
+    )
+    tiles = devices.target().multiprocessors * BUDGET.compact_tiles
+    rounds = ceil_div(units, threads)
+    if rounds > BUDGET.compact_rounds:
+        rounds = min(math.ceil(sizes.outer * units / (tiles * threads)), BUDGET.compact_rounds)
+    shared_bytes = 2 * threads * unit + 1024
+    return CompactTuning(threads, rounds, BUDGET.compact_group, BUDGET.compact_window, shared_bytes)
+
+
+def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
+    """Implements the compaction primitive."""
+    batch, shapes = x.shape[: -form.axes], form.result_shapes(x.shape)
+    if x.size == 0 or form.size == 0:
+        return form.arranged(
+            [jnp.full((*batch, form.size), fill, form.dtype) for fill in form.fills]
+        )
+    x = x if is_native(x.dtype) else is_nonzero(x)
+    results = [Buffer.plain(jax.ShapeDtypeStruct(shape, form.dtype)) for shape in shapes]
+    return custom_call.emit(_plan(x, form), [Buffer.plain(x)], results, batch)
+
+
+def _plan(x: jax.Array, form: CompactForm) -> Plan:
+    first, unit = x.ndim - form.axes, _UNIT_BYTES // x.dtype.itemsize
+    length = math.prod(x.shape[first:])
+    # A row may start anywhere in its first unit.
+    extent = jax.core.max_dim(length, form.size) + (unit - 1 if first and length % unit != 0 else 0)
+    sizes = Expected.of((*x.shape[:first], extent), first)
+    tuning = _tune(sizes, unit)
+    tile = tuning.threads * tuning.rounds * unit
+
+    def lines(tiles: Any) -> tuple[Any, Any]:
+        """Of a row's slots for tiles, and for groups."""
+        return tiles - 1, (tiles - 1) // tuning.group
+
+    rows, n = product(0, range(first)), product(0, range(first, x.ndim))
+    size, scratch = dimension(1, first), 1 + len(form.result_shapes(x.shape))
+    lead = (n % unit).at_most(1) * (unit - 1) if first else 0
+    tiles = ceil_div(n + size - n.at_most(size) + lead, tile)
+    program = Program()
+    custom_call.require_aligned(program, [0])
+    chain: list[Value | int] = [0, 0]
+    scratch_shape: tuple[Any, ...] = ()
+    if sizes.exact_n and extent <= tile:
+        program.require(tiles <= 1, "the array is larger than its plan allows")
+    else:
+        planned = sum(lines(ceil_div(extent, tile)))
+        scratch_shape = jax.core.max_dim(planned, 1), LINE_BYTES // 4
+        for_tiles, for_groups = (rows * n * LINE_BYTES for n in lines(tiles + (tiles <= 0)))
+        custom_call.require_scratch(program, scratch, for_tiles + for_groups)
+        program.fill(scratch, for_tiles + for_groups)
+        chain = [address(scratch), address(scratch) + for_tiles]
+
+    arguments: list[Value | int] = [rows, n, size, tiles, address(0)]  # CompactArguments
+    for axis, fill in enumerate(form.fills):
+        result = address(1) + axis * form.dtype.itemsize if form.stacked else address(1 + axis)
+        arguments += [dimension(0, first + axis), fill, result]
+    entry = Entry(f"nonzero_{x.dtype.name}", "run", tuning.threads, min(1024 // tuning.threads, 16))
+    program.launch(entry.name, rows * tiles, tuning.threads, tuning.shared_bytes, arguments + chain)
+
+    types = {
+        "Value": C_TYPES[x.dtype.name],
+        "Count": "u32" if (sizes.exact_n and extent < 2**32) else "u64",
+        "Index": C_TYPES[form.dtype.name],
+    }
+    constants = {"axes": form.axes, "stacked": form.stacked, **dataclasses.asdict(tuning)}
+    source = generate("Compact", types, constants, [entry])
+    return Plan(custom_call.SELECT, source, program, tuning, scratch_shape)

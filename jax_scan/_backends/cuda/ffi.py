@@ -1,0 +1,101 @@
+"""An FFI call whose leading axes XLA may split among devices, which `jax.ffi.ffi_call`'s is not."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+
+class Buffer(NamedTuple):
+    """An operand, or the shape and type of a result."""
+
+    array: Any
+    layout: tuple[int, ...]  # its axes in memory, from major to minor
+
+    @classmethod
+    def plain(cls, array: Any) -> "Buffer":
+        return cls(array, tuple(range(array.ndim)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    target: str
+    layouts: list[tuple[int, ...]]  # of the operands
+    results: list[Buffer]
+    aliases: dict[int, int]
+    batch_axes: int
+    attributes: dict[str, Any]
+
+
+def call(
+    target: str,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    aliases: dict[int, int],
+    batch_axes: int,
+    attributes: dict[str, Any],
+) -> list[jax.Array]:
+    """Every buffer starts with the same `batch_axes` axes, or else has fewer axes than that.
+
+    XLA splits the former alike, and gives each device the whole of the latter. A batch axis of
+    size 1 does not broadcast: all devices but the first would get padding.
+    """
+    shapes = [Buffer(jax.ShapeDtypeStruct(y.shape, y.dtype), layout) for y, layout in results]
+    described = _Call(target, [x.layout for x in operands], shapes, aliases, batch_axes, attributes)
+    return _call_p.bind(*(x.array for x in operands), call=described)
+
+
+def _abstract_eval(first: Any, *_: Any, call: _Call) -> list[Any]:
+    def result(y: Any) -> Any:
+        batch = first.sharding.spec[: call.batch_axes] if y.ndim >= call.batch_axes else ()
+        sharding = first.sharding.update(spec=jax.P(*batch))
+        return first.update(shape=y.shape, dtype=y.dtype, weak_type=False, sharding=sharding)
+
+    return [result(y) for y, _ in call.results]
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: int) -> str:
+    """For Shardy: the buffers share their batch axes, and no others."""
+    names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
+    sizes = {next(names): size for size in operands[0].shape[:batch_axes]}
+    batch = list(sizes)
+
+    def factors(x: Any) -> str:
+        shared = batch if x.ndim >= batch_axes else []
+        own = {next(names): size for size in x.shape[len(shared) :]}
+        sizes.update(own)
+        return f"[{', '.join([*shared, *own])}]"
+
+    mapping = "->".join(f"({', '.join(map(factors, side))})" for side in (operands, results))
+    listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}}, custom>"
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+    # The first attribute has XLA split the call, and the second steers the shardings around it.
+    extra = {}
+    if call.batch_axes:
+        count = {"num_batch_dims": str(call.batch_axes)}
+        extra["mhlo.frontend_attributes"] = mlir.ir_attribute(count)
+        sizes = (size for x in (*ctx.avals_in, *ctx.avals_out) for size in x.shape)  # type: ignore[attr-defined]
+        if not any(map(jax.export.is_symbolic_dim, sizes)):  # refining shapes would outdate it
+            rule = _sharding_rule(ctx.avals_in, ctx.avals_out, call.batch_axes)
+            extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    return jax.ffi.ffi_lowering(
+        call.target,
+        operand_layouts=[layout[::-1] for layout in call.layouts],
+        result_layouts=[layout[::-1] for _, layout in call.results],
+        operand_output_aliases=call.aliases,
+        extra_attributes=extra,
+    )(ctx, *operands, **call.attributes)
+
+
+_call_p = Primitive("jax_scan_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_call_p, _lower)

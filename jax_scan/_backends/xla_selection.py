@@ -1,0 +1,43 @@
+"""Top-k, compaction and search in plain XLA, for platforms without kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._backends.arrays import is_nonzero, permute, total_order
+from jax_scan._backends.forms import CompactForm, SearchForm
+from jax_scan._backends.xla import sortable
+from jax_scan._operators.dtypes import C_TYPES
+
+
+def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
+
+
+def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+    """Implements the top-k primitive."""
+    if x.dtype.name in C_TYPES:
+        return list(lax.top_k(x, k, axis=axis))
+    indices = lax.top_k(total_order(x), k, axis=axis)[1]  # XLA refuses types of under a byte
+    return [permute(x, indices, axis), indices]
+
+
+def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
+    """Implements the compaction primitive."""
+
+    def of_one(mask: jax.Array) -> list[jax.Array]:
+        is_padding = jnp.arange(form.size) >= mask.sum()
+        pairs = zip(jnp.nonzero(mask, size=form.size), form.fills, strict=True)
+        return form.arranged([jnp.where(is_padding, f, i).astype(form.dtype) for i, f in pairs])
+
+    return _batched(of_one, x.ndim - form.axes)(is_nonzero(x))
+
+
+def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
+    """Implements the search primitive."""
+    in_one = functools.partial(jnp.searchsorted, side="right" if form.right else "left")
+    return _batched(in_one, tables.ndim - 1)(sortable(tables), sortable(queries)).astype(form.dtype)

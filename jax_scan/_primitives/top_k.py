@@ -1,0 +1,48 @@
+"""The top-k primitive, with its rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import ad, batching
+
+from jax_scan._backends import cuda, register_lowering, xla_selection
+from jax_scan._backends.arrays import permute
+from jax_scan._primitives.common import is_sharded, new_primitive, unshard, zero_tangent
+
+top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
+
+
+def bind_top_k(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
+    """The values, and their indices."""
+    if is_sharded(jax.typeof(x), axis):  # older JAX raises an error, whose type is not public
+        jax.eval_shape(lambda x: lax.top_k(x, k, axis=axis), x)
+    return top_k_p.bind(unshard(x, [axis]), k=k, axis=axis)
+
+
+def _abstract_eval(x: Any, *, k: Any, axis: int) -> list[Any]:
+    values = x.update(shape=(*x.shape[:axis], k, *x.shape[axis + 1 :]))
+    return [values, values.update(dtype=np.dtype(np.int32))]  # weak if x is, as JAX's
+
+
+def _batch(
+    _: Any, flat: Sequence[jax.Array], dims: Sequence[int | None], *, k: Any, axis: int
+) -> tuple[list[jax.Array], list[int | None]]:
+    (dim,) = dims
+    return top_k_p.bind(*flat, k=k, axis=axis + (dim is not None and dim <= axis)), [dim, dim]
+
+
+def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, k: Any, axis: int) -> Any:
+    values, indices = top_k_p.bind(*flat, k=k, axis=axis)
+    is_zero = type(tangents[0]) is ad.Zero
+    moved = zero_tangent(values) if is_zero else permute(tangents[0], indices, axis)
+    return [values, indices], [moved, zero_tangent(indices)]
+
+
+top_k_p.def_abstract_eval(_abstract_eval)
+batching.fancy_primitive_batchers[top_k_p] = _batch
+ad.primitive_jvps[top_k_p] = _jvp
+register_lowering(top_k_p, xla_selection.top_k)
+register_lowering(top_k_p, xla_selection.top_k, cuda.top_k, platform="cuda")
