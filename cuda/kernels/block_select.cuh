@@ -28,7 +28,7 @@ class BlockSelect {
 
  public:
   struct Storage {
-    Counts bins[kWarp];
+    Counts bins[kWarp + 1];  // the last is never read
     Rank least[kWarps], greatest[kWarps];
     u32 bin, before, through;
   };
@@ -97,11 +97,11 @@ class BlockSelect {
       const u32 high_word = u64(range.span) >> 32;
       const int width = high_word ? 32 + bit_width(high_word) : bit_width(u32(range.span));
       const int shift = greater(width - kBinBits, 0);
+      // Items outside the range count in its last bin or later, so at worst they cost another pass.
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        const Value offset = value_of(k) - range.low;
-        if (offset <= range.span)
-          atomic_add(reinterpret_cast<u32*>(storage_.bins) + u32(offset >> shift), 1u);
+        const u32 bin = lesser<Value>((value_of(k) - range.low) >> shift, kBins);
+        atomic_add(reinterpret_cast<u32*>(storage_.bins) + bin, 1u);
       }
       sync_block();
       if (warp_index() == 0) find_bin(before);

@@ -5,7 +5,7 @@
 // conflicts. The other bits come from global memory, where each step costs a request to L2:
 //   with kIndexed, three at a time, from eight adjacent keys of an index. Its level 0 is the table,
 //   and each higher one, which `build_index` writes, has every eighth key of the one below;
-//   otherwise kStepBits at a time, by probes that are in flight together.
+//   otherwise kStepBits at a time, by probes that are in flight together. 0 means there are none.
 //
 // The last key is tested apart. So an answer is below n, and that key stands for all past the end.
 //
@@ -68,6 +68,7 @@ class DeviceSearch {
   static constexpr int kThreads = Config::kThreads, kTeam = Config::kTeam, kRows = kThreads / kTeam;
   static constexpr int kItems = Config::kItems, kLevels = Config::kLevels;
   static constexpr int kNodeBits = 3, kNode = 1 << kNodeBits;
+  static constexpr u32 kKeyBytes = sizeof(Wide<Key>);  // in a tree
   static_assert(!Config::kIndexed || kLevels >= 8);
 
   struct alignas(lesser<int>(kNode * sizeof(Key), 16)) Node {
@@ -105,42 +106,41 @@ class DeviceSearch {
   }
 
   void search() const {
-    const int member = thread_index() % kTeam;
-    const i64 row = i64(group_) * kRows + thread_index() / kTeam;
+    const int member = thread_index() % kTeam, own = kRows == 1 ? 0 : thread_index() / kTeam;
+    const i64 row = i64(group_) * kRows + own;
     const Table table = table_of(lesser(row, args_.rows - 1));
     const Wide<Key> last = table.at(table.n);
-    Wide<Key>* tree =
-        static_cast<Wide<Key>*>(shared_memory()) + (thread_index() / kTeam << kLevels);
+    const u32 tree = own * (kKeyBytes << kLevels);
     if constexpr (kLevels > 0) plant(tree, table, member);
     if (row >= args_.rows) return;
 
     constexpr int kTile = kTeam * kItems;
 #pragma unroll 1
     for (i64 first = i64(piece_) * kTile; first < args_.count; first += args_.pieces * kTile) {
-      const i64 offset = row * args_.count + first + member;
-      const int room = lesser<i64>(kTile, args_.count - first) - member;
-      Key keys[kItems] = {};
+      // Past the end of a row a thread answers its last query again, which costs less than a
+      // branch.
+      const u32 final_slot = lesser<i64>(kTile, args_.count - first) - 1;
+      const auto slot = [&](int k) { return lesser<u32>(k * kTeam + member, final_slot); };
+      const Key* queries = pin_global(args_.queries + row * args_.count + first);
+      Key keys[kItems];
 #pragma unroll
-      for (int k = 0; k < kItems; ++k) {
-        if (k * kTeam < room) keys[k] = (args_.queries + offset)[k * kTeam];
-      }
+      for (int k = 0; k < kItems; ++k) keys[k] = queries[slot(k)];
       Probe probes[kItems];
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) probes[k] = Probe(widen(keys[k]));
+
       Position answers[kItems];
-#pragma unroll
-      for (int k = 0; k < kItems; ++k) {
-        probes[k] = Probe(widen(keys[k]));
-        u32 node = 1;
-#pragma unroll
-        for (int level = 0; level < kLevels; ++level)
-          node = 2 * node + probes[k].follows(tree[node]);
-        answers[k] = Position(node - (1 << kLevels)) << args_.shift;
+      walk_tree(tree, probes, answers);
+      if constexpr (Config::kIndexed) {
+        descend(table, probes, answers);
+      } else if constexpr (Config::kStepBits > 0) {
+        probe(table, probes, answers);
       }
-      Config::kIndexed ? descend(table, probes, answers) : probe(table, probes, answers);
+      auto* results = pin_global(args_.results + row * args_.count + first);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
         // Only a table that is not sorted needs the clamp.
-        const Position answer = probes[k].follows_all(last) ? table.n : lesser(answers[k], table.n);
-        if (k * kTeam < room) (args_.results + offset)[k * kTeam] = answer;
+        results[slot(k)] = probes[k].follows_all(last) ? table.n : lesser(answers[k], table.n);
       }
     }
   }
@@ -150,18 +150,44 @@ class DeviceSearch {
     return {args_.tables + row * args_.n, args_.index + row * args_.pitch, Position(args_.n)};
   }
 
+  // Trees and their nodes are known by their offsets in shared memory, in bytes.
+  static Wide<Key>& node_at(u32 offset) {
+    return *reinterpret_cast<Wide<Key>*>(static_cast<char*>(shared_memory()) + offset);
+  }
+
   // The root is node 1. Numbered from 1 in sorted order, a key lies as many levels above the leaves
   // as its number has trailing zeros.
-  void plant(Wide<Key>* tree, const Table& table, int member) const {
+  void plant(u32 tree, const Table& table, int member) const {
     const int shift = args_.shift;
 #pragma unroll 8
     for (u32 number = member + 1; number < 1 << kLevels; number += kTeam) {
       const Key* key = table.keys + lesser<u64>(u64(number) << shift, table.n) - 1;
       if (Config::kIndexed && shift > 0 && number <= table.length(shift))
         key = table.level(shift) + number - 1;
-      tree[(number + (1 << kLevels)) >> bit_width(number & -number)] = widen(*key);
+      const u32 node = (number + (1 << kLevels)) >> bit_width(number & -number);
+      node_at(tree + node * kKeyBytes) = widen(*key);
     }
     sync_block();
+  }
+
+  // The children of node i are 2i and 2i + 1.
+  void walk_tree(u32 tree, const Probe (&probes)[kItems], Position (&answers)[kItems]) const {
+    const u32 left = -tree, right = left + kKeyBytes;
+    u32 offsets[kItems];
+#pragma unroll
+    for (u32& offset : offsets) offset = tree + kKeyBytes;
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        offsets[k] = 2 * offsets[k] + (probes[k].follows(node_at(offsets[k])) ? right : left);
+      }
+    }
+    const int shift = Config::kIndexed || Config::kStepBits > 0 ? args_.shift : 0;
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) {
+      answers[k] = Position((offsets[k] - tree) / kKeyBytes - (1 << kLevels)) << shift;
+    }
   }
 
   // A last step of fewer bits also probes past the range, where no key precedes the query.

@@ -83,6 +83,7 @@ def tune(sizes: Expected, count: int, size: int, target: Target) -> SearchTuning
     shared_bytes = tree_bytes * (threads // team)
     resident = max(min(most // threads, target.blocks_that_fit(shared_bytes), 16), 1)
     step_bits = min(max((BUDGET.probes_in_flight // load).bit_length() - 1, 1), 4)
+    step_bits *= not indexed and (levels < bits or not sizes.exact_n)
     blocks = target.multiprocessors * resident * BUDGET.search_waves * (levels > 0)
     return SearchTuning(
         threads,
