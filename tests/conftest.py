@@ -65,7 +65,10 @@ SMALL_SORT = sort_tuning.SortBudget(
 SMALL_TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, run_bytes=16)
 SMALL_TOP_K = top_k_tuning.TopKBudget(
     network_threads=64,
-    most_select_items=6,
+    top_k_methods="network tree",
+    select_items=6,
+    lone_select_threads=32,
+    most_lone_counted=40,
     most_select_threads=64,
     reduce_threads=32,
     reduce_bytes=32,
@@ -80,7 +83,8 @@ SMALL_SEARCH = search_tuning.SearchBudget(
     tree_bytes=4096,
     tree_keys_per_query=512,
     least_indexed_queries=512,
-    probes_in_flight=4,
+    queries_of_wide_steps=4,
+    queries_of_widest_steps=1,
     index_threads=32,
 )
 

@@ -39,7 +39,7 @@ def patterns(rng, n):
 
 @pytest.fixture(params=["network", "tree", "sort"])
 def each_method(request, monkeypatch, kernels):
-    use(monkeypatch, request.param.replace("sort", ""))
+    use(monkeypatch, request.param)
     yield
     family = {"network": "NetworkTopK<", "tree": "TreeTopK<", "sort": "Sort<"}[request.param]
     assert all(family in plan.source for plan in kernels if "Transpose<" not in plan.source)
@@ -82,7 +82,7 @@ def test_any_axis(each_method, rng, shape):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_large_k_sorts_only_the_best_groups(kernels, monkeypatch, rng, dtype):
-    use(monkeypatch, "")
+    use(monkeypatch, "sort")
     monkeypatch.setattr(top_k_plan, "_LEAST_GROUPED", 0)
     x = patterns(rng, 999) if dtype == "float32" else reference.sort_input(rng, (2, 999), dtype)
     check(x.T, 40, axis=0)
@@ -146,8 +146,7 @@ def test_one_long_row_uses_the_whole_gpu(tuned, rng):
 def test_every_tuning_fits(target):
     for rows, n, k, size in np.ndindex(2, 14, 8, 4):
         n, k, sizes = 5**n, 3**k, Expected(9999**rows, 5**n, 1)
-        if k <= n <= 2**31:
-            tile = top_k_tuning.tune(sizes, k, 2**size, target).tuning
+        if k <= n <= 2**31 and (tile := top_k_tuning.tune(sizes, k, 2**size, target).tuning):
             assert tile.shared_bytes <= target.shared_bytes
             assert tile.threads <= 1024
 

@@ -22,24 +22,29 @@ struct Fields {
   u32 operator[](int word) const { return words[word]; }
 };
 
+// Neither this nor set_field has a loop, which a kernel would have hundreds of
+// for NVRTC to take apart.
 template <class T, class Operand>
 T field(const Operand& operand, int word) {
-  if constexpr (sizeof(T) < 4) {
-    return bit_cast<T>(Unsigned<sizeof(T)>(operand[word]));
+  if constexpr (kIsComplex<T>) {
+    using Part = decltype(T::re);
+    return {field<Part>(operand, word), field<Part>(operand, word + kWordsOf<Part>)};
+  } else if constexpr (sizeof(T) == 8) {
+    return bit_cast<T>(u64(operand[word + 1]) << 32 | operand[word]);
   } else {
-    WordsOf<T> pieces;
-#pragma unroll
-    for (int i = 0; i < pieces.kCount; ++i) pieces.words[i] = operand[word + i];
-    return bit_cast<T>(pieces);
+    return bit_cast<T>(Unsigned<sizeof(T)>(operand[word]));
   }
 }
 
 template <class T>
 void set_field(u32* words, T value) {
-  if constexpr (sizeof(T) < 4) {
-    *words = bit_cast<Unsigned<sizeof(T)>>(value);
+  if constexpr (kIsComplex<T>) {
+    set_field(words, value.re);
+    set_field(words + sizeof(T) / 8, value.im);
   } else {
-    memcpy(words, &value, sizeof(T));
+    const auto bits = bit_cast<Unsigned<sizeof(T)>>(value);
+    words[0] = bits;
+    if constexpr (sizeof(T) == 8) words[1] = bits >> 32;
   }
 }
 

@@ -7,7 +7,8 @@
 //   and each higher one, which `build_index` writes, has every eighth key of the one below;
 //   otherwise kStepBits at a time, by probes that are in flight together. 0 means there are none.
 //
-// The last key is tested apart. So an answer is below n, and that key stands for all past the end.
+// The last key stands for all past the end. Where n is a power of two it is tested apart, which
+// saves a step.
 //
 // Config names the types (Key, Position, Index), kRight and the fields of SearchTuning.
 #pragma once
@@ -30,7 +31,7 @@ class Query {
     }
   }
 
-  // For floats this is one comparison, at the price of the case that follows_all() adds.
+  // For floats this is one comparison, which misses the case that is_greatest() gives.
   bool follows(T key) const {
     if constexpr (kIsComplex<T>) {
       const auto re = key_order(key.re), own_re = key_order(bound_.re);
@@ -40,9 +41,7 @@ class Query {
       return kRight || kIsFloat<T> ? key <= bound_ : key < bound_;
     }
   }
-  bool follows_all(T last) const {
-    return follows(last) || (kIsFloat<T> && kRight && bound_ != bound_);
-  }
+  bool is_greatest() const { return kIsFloat<T> && kRight && bound_ != bound_; }
 
  private:
   T bound_;
@@ -109,7 +108,9 @@ class DeviceSearch {
     const int member = thread_index() % kTeam, own = kRows == 1 ? 0 : thread_index() / kTeam;
     const i64 row = i64(group_) * kRows + own;
     const Table table = table_of(lesser(row, args_.rows - 1));
-    const Wide<Key> last = table.at(table.n);
+    // With an index, an answer past the end could also overflow.
+    const bool tests_last = Config::kIndexed || table.n >> kLevels >> args_.shift;
+    const Wide<Key> last = tests_last ? table.at(table.n) : Wide<Key>{};
     const u32 tree = own * (kKeyBytes << kLevels);
     if constexpr (kLevels > 0) plant(tree, table, member);
     if (row >= args_.rows) return;
@@ -139,8 +140,8 @@ class DeviceSearch {
       auto* results = pin_global(args_.results + row * args_.count + first);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        // Only a table that is not sorted needs the clamp.
-        results[slot(k)] = probes[k].follows_all(last) ? table.n : lesser(answers[k], table.n);
+        const bool is_past = (tests_last && probes[k].follows(last)) || probes[k].is_greatest();
+        results[slot(k)] = is_past ? table.n : lesser(answers[k], table.n);
       }
     }
   }

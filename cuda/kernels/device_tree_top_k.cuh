@@ -38,8 +38,10 @@ class DeviceTreeTopK {
   static constexpr bool kHasTree = kGroup > 1;
 
   static constexpr int kThreads = Config::kThreads, kItems = Config::kItems;
-  static constexpr int kSorters = Config::kSorters, kSorted = kSorters * Config::kSortItems;
+  static constexpr int kSorters = Config::kSorters, kSortItems = Config::kSortItems;
+  static constexpr int kSorted = kSorters * kSortItems;
   static constexpr int kGroups = kHasTree ? kThreads * kItems / kGroup : 0;
+  static_assert(kThreads % kGroup == 0);
   static_assert(Config::kK <= kSorted && (!kHasTree || Config::kK <= kGroups));
   using Select = BlockSelect<Rank, kThreads, kItems, Config::kK>;
 
@@ -48,7 +50,7 @@ class DeviceTreeTopK {
     u32 counts[2];
     union {
       u32 chosen[2][greater(kGroups, kSorted)];  // positions in a level, by its parity
-      Item records[kSorted];
+      alignas(16) Item records[kSorted];
     };
   };
   static_assert(sizeof(Storage) <= Config::kSharedBytes);
@@ -128,25 +130,29 @@ class DeviceTreeTopK {
              is_tree ? 1 : arrays_.stride());
     }
 
-    if (kSorters == kWarp && warp_index() > 0) return;
-    const auto sync_sorters = [] { kSorters == kWarp ? sync_warp() : sync_block(); };
-    Item items[Config::kSortItems];
+    // Each sorter takes some of the chosen items.
+    Item items[kSortItems];
+    const u32 count = storage.counts[0];
 #pragma unroll
-    for (int k = 0; k < Config::kSortItems; ++k) {
+    for (int k = 0; k < kSortItems; ++k) {
       const u32 slot = k * kSorters + thread;
       items[k] = Item::padding();
-      if (thread < kSorters && slot < storage.counts[0]) {
+      if (thread < kSorters && slot < count) {
         const u32 position = storage.chosen[0][slot];
         items[k] = Arrays::item(x[position * arrays_.stride()], position);
       }
     }
-    sync_sorters();  // the records overwrite the positions
-    team_sort<kSorters>(items, storage.records, thread, thread < kSorters);
-    sync_sorters();
+    sync_block();  // the records overwrite the positions
     const i64 start = arrays_.start(block_index(), Config::kK);
+    if constexpr (Config::kCountsPlaces) {
+      write_by_counting(items, count, start);
+    } else {
+      team_sort<kSorters>(items, storage.records, thread, thread < kSorters);
+      sync_block();
 #pragma unroll 1
-    for (int place = thread; place < Config::kK; place += kSorters == kWarp ? kWarp : kThreads) {
-      arrays_.write(start, place, storage.records[place]);
+      for (int place = thread; place < Config::kK; place += kThreads) {
+        arrays_.write(start, place, storage.records[place]);
+      }
     }
   }
 
@@ -163,19 +169,23 @@ class DeviceTreeTopK {
   // Lists the positions of a level's best items, in any order, from the list of the level above.
   void choose(int level, const Bits* items, i64 stride) const {
     Storage& storage = shared_storage<Storage>();
-    const u32* groups = storage.chosen[~level & 1];
-    const u32 n = length(level), group_count = kHasTree ? storage.counts[~level & 1] : 0;
-    const auto position_of = [&](int k) {
-      const u32 slot = k * kThreads + thread_index(), group = slot / kGroup;
-      if constexpr (!kHasTree) return slot;
-      return group < group_count ? groups[group] * kGroup + slot % kGroup : ~0u;
+    const u32 n = length(level), thread = thread_index();
+    // Slot k * kThreads + thread is an item of the group that lies so far down the list.
+    const u32* groups = pin_shared(storage.chosen[~level & 1] + thread / kGroup);
+    const int listed = kHasTree ? storage.counts[~level & 1] - thread / kGroup : 0;
+    const auto is_listed = [&](int k) { return !kHasTree || k * (kThreads / kGroup) < listed; };
+    const auto position_if_listed = [&](int k) -> u32 {
+      if constexpr (!kHasTree) return k * kThreads + thread;
+      return groups[k * (kThreads / kGroup)] * kGroup + thread % kGroup;
     };
+    const auto position_of = [&](int k) { return is_listed(k) ? position_if_listed(k) : ~0u; };
 
     Bits bits[kItems];
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {
-      const u32 position = position_of(k);
-      bits[k] = position < n ? items[position * stride] : Arrays::swap_rank(kWorst);
+      const u32 position = position_if_listed(k);
+      bits[k] =
+          is_listed(k) & (position < n) ? items[position * stride] : Arrays::swap_rank(kWorst);
     }
     Rank ranks[kItems];
 #pragma unroll
@@ -192,9 +202,35 @@ class DeviceTreeTopK {
     while (mine) {
       const int k = bit_width(mine) - 1;
       mine ^= 1u << k;
-      storage.chosen[level & 1][--slot] = position_of(k);
+      storage.chosen[level & 1][--slot] = position_if_listed(k);
     }
     sync_block();
+  }
+
+  // An item's place is the number of lesser ones. For a short list that takes less than sorting.
+  void write_by_counting(const Item (&items)[kSortItems], u32 count, i64 start) const {
+    constexpr int kBatch = 8;
+    static_assert(kSorted % kBatch == 0);
+    Item* records = shared_storage<Storage>().records;
+#pragma unroll
+    for (int k = 0; k < kSortItems; ++k) {
+      if (thread_index() < kSorters) records[k * kSorters + thread_index()] = items[k];
+    }
+    sync_block();
+    if (thread_index() >= lesser<u32>(kSorters, count)) return;
+    u32 places[kSortItems] = {};
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += kBatch) {
+#pragma unroll
+      for (int i = 0; i < kBatch * kSortItems; ++i) {
+        places[i % kSortItems] += records[first + i / kSortItems] < items[i % kSortItems];
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kSortItems; ++k) {
+      const bool is_real = k * kSorters + thread_index() < count;
+      if (is_real && places[k] < Config::kK) arrays_.write(start, places[k], items[k]);
+    }
   }
 
   const TreeTopKArguments<Config>& args_;

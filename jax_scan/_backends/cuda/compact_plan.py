@@ -13,6 +13,7 @@ from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.cuda.program import Program, Value, address, dimension
 from jax_scan._backends.cuda.sizes import (
+    KIB,
     LINE_BYTES,
     WARP,
     Expected,
@@ -36,6 +37,9 @@ class CompactBudget:
     compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
     compact_group: int = 64
     compact_window: int = 4
+    compact_prefetch_bytes: int = 6144 * KIB
+    compact_streams: int = 0
+    compact_resident: int = 1024
 
 
 BUDGET = CompactBudget()
@@ -47,22 +51,36 @@ class CompactTuning:
 
     threads: int
     rounds: int
-    group: int
+    group: int  # 0 if each warp has a row
     window: int
+    prefetch: int  # how many tiles ahead a block fetches into L2
+    streams: bool
     shared_bytes: int
 
 
 def _tune(sizes: Expected, unit: int) -> CompactTuning:
-    units = ceil_div(sizes.n, unit)
-    threads = min(
-        max(ceil_power_of_two(ceil_div(units, BUDGET.compact_rounds)), WARP), BUDGET.compact_threads
+    units, threads, most = ceil_div(sizes.n, unit), BUDGET.compact_threads, BUDGET.compact_rounds
+    multiprocessors, group, ahead = devices.target().multiprocessors, BUDGET.compact_group, 0
+    # A small input is bound by latency, so it gets fewer rounds and more blocks.
+    rounds = min(
+        math.ceil(sizes.outer * units / (multiprocessors * BUDGET.compact_tiles * threads)), most
     )
-    tiles = devices.target().multiprocessors * BUDGET.compact_tiles
-    rounds = ceil_div(units, threads)
-    if rounds > BUDGET.compact_rounds:
-        rounds = min(math.ceil(sizes.outer * units / (tiles * threads)), BUDGET.compact_rounds)
+    if units <= WARP * rounds:
+        rounds, group = ceil_div(units, WARP), 0
+    elif units <= threads * rounds:
+        threads = ceil_power_of_two(ceil_div(units, rounds))
+    elif sizes.outer * units > 4 * multiprocessors * threads * rounds:
+        ahead = BUDGET.compact_prefetch_bytes // (threads * rounds * _UNIT_BYTES)
     shared_bytes = 2 * threads * unit + 1024
-    return CompactTuning(threads, rounds, BUDGET.compact_group, BUDGET.compact_window, shared_bytes)
+    return CompactTuning(
+        threads,
+        rounds,
+        group,
+        BUDGET.compact_window,
+        ahead,
+        bool(BUDGET.compact_streams),
+        shared_bytes,
+    )
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
@@ -84,7 +102,7 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
     extent = jax.core.max_dim(length, form.size) + (unit - 1 if first and length % unit != 0 else 0)
     sizes = Expected.of((*x.shape[:first], extent), first)
     tuning = _tune(sizes, unit)
-    tile = tuning.threads * tuning.rounds * unit
+    tile = (tuning.threads if tuning.group else WARP) * tuning.rounds * unit
 
     def lines(tiles: Any) -> tuple[Any, Any]:
         """Of a row's slots for tiles, and for groups."""
@@ -112,8 +130,14 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
     for axis, fill in enumerate(form.fills):
         result = address(1) + axis * form.dtype.itemsize if form.stacked else address(1 + axis)
         arguments += [dimension(0, first + axis), fill, result]
-    entry = Entry(f"nonzero_{x.dtype.name}", "run", tuning.threads, min(1024 // tuning.threads, 16))
-    program.launch(entry.name, rows * tiles, tuning.threads, tuning.shared_bytes, arguments + chain)
+    entry = Entry(
+        f"nonzero_{x.dtype.name}",
+        "run",
+        tuning.threads,
+        min(BUDGET.compact_resident // tuning.threads, 16),
+    )
+    blocks = rows * tiles if tuning.group else ceil_div(rows, tuning.threads // WARP)
+    program.launch(entry.name, blocks, tuning.threads, tuning.shared_bytes, arguments + chain)
 
     types = {
         "Value": C_TYPES[x.dtype.name],

@@ -15,7 +15,7 @@ from jax_scan._backends.cuda import custom_call, devices, sort_plan, top_k_tunin
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.sizes import LINE_BYTES, Actual, Expected, ceil_div, floor_power_of_two
-from jax_scan._backends.cuda.source import Entry, generate, is_native, native
+from jax_scan._backends.cuda.source import Entry, generate, is_native
 from jax_scan._backends.cuda.top_k_tuning import NetworkTuning, TreeTopKTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm
@@ -34,10 +34,10 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     if not is_native(x.dtype):
         _, indices = top_k(total_order(x), k=k, axis=axis)
         return [permute(x, indices, axis), indices]
-    sizes, choice = Expected.of(x.shape, axis), None
-    if not jax.export.is_symbolic_dim(k):
-        choice = top_k_tuning.tune(sizes, k, x.dtype.itemsize, devices.target())
-    if choice is None:
+    if jax.export.is_symbolic_dim(k):
+        return _sorted(x, k, axis)
+    choice = top_k_tuning.tune(Expected.of(x.shape, axis), k, x.dtype.itemsize, devices.target())
+    if choice.tuning is None:
         return _by_sorting(x, k, axis)
 
     last = x.ndim - 1 if choice.transposes else axis
@@ -54,13 +54,13 @@ def _sorted(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
     return [lax.slice_in_dim(y, 0, k, axis=axis) for y in results]
 
 
-def _by_sorting(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
+def _by_sorting(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
     """If k is still a small share, only the groups with the k best maxima are sorted.
 
     device_tree_top_k.cuh says why that is enough.
     """
     n = x.shape[axis]
-    is_known = not any(map(jax.export.is_symbolic_dim, (k, x.size)))
+    is_known = not jax.export.is_symbolic_dim(x.size)
     group = floor_power_of_two(math.isqrt(n // k)) if is_known and x.size >= _LEAST_GROUPED else 1
     if group < 4:
         return _sorted(x, k, axis)
@@ -126,7 +126,7 @@ class _Job:
             size, group, bits = self.dtype.itemsize, tuning.group, tuning.group.bit_length() - 1
             scratch = (ceil_div((self.shape[self.axis] // (group - 1) + 16) * size, 8), 2)
             tree = [address(_SCRATCH), dimension(_SCRATCH, len(self.shape) - 1) * 8 // size]
-            top = tuning.threads * tuning.items // group * group
+            top = tuning.threads * tuning.items
             levels = ceil_div(ceil_div(n, top).ceil_log2(), bits)
 
             is_strided, threads = self.sizes.inner > 1, tuning.reduce_threads
