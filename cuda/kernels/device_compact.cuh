@@ -13,6 +13,7 @@
 #include "block_scan.cuh"
 #include "look_back.cuh"
 #include "operators.cuh"
+#include "tile_io.cuh"
 
 namespace jax_scan {
 
@@ -77,21 +78,17 @@ class DeviceCompact {
     const Count earlier = kChained ? count_before(own) : sum_through_lane(own) - own;
     const i64 before = shuffle(earlier, 0), through = shuffle(Count(earlier + own), kWarp - 1);
 
-    i64 place = before;
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (place < lesser(through, args_.size)) place += expand(masks[round], round, place);
+    if (before < lesser(through, args_.size)) {
+      list(masks, before, lesser(through, args_.size) - before);
     }
 
     const i64 extent = greater(args_.n, args_.size);
     const auto padding_after = [&](i64 items, i64 nonzeros) {
-      return lesser(extent - (clamp(items, extent) - nonzeros), args_.size);
+      return extent - (clamp(items, extent) - nonzeros);
     };
-    const i64 start = padding_after(share_.first + kShare, through);
-    write(start, padding_after(share_.first, before) - start, [&](int, auto put) {
-#pragma unroll
-      for (int axis = 0; axis < kAxes; ++axis) put(axis, args_.axes[axis].fill);
-    });
+    if (const i64 start = padding_after(share_.first + kShare, through); start < args_.size) {
+      pad(start, lesser(padding_after(share_.first, before), args_.size) - start);
+    }
   }
 
  private:
@@ -99,7 +96,7 @@ class DeviceCompact {
 
   // Units are aligned in memory, so a row's first may start before it.
   Share locate(u32 block) const {
-    const u32 warp = thread_index() / kWarp, tile = kChained ? block / u32(args_.rows) : 0;
+    const u32 warp = warp_index(), tile = kChained ? block / u32(args_.rows) : 0;
     const i64 row = kChained ? block % u32(args_.rows) : i64(block) * kWarps + warp;
     return {row, i64(tile) * kTile + (kChained ? warp * kShare : 0) - row * args_.n % kUnit, tile};
   }
@@ -159,60 +156,95 @@ class DeviceCompact {
   static bool is_nonzero(Value value) { return widen(value) != Wide<Value>{}; }
 
   static u32 mask_of(const Unit& unit) {
-    u32 mask = 0, i = 0;
+    u32 mask = 0;
+    if constexpr (sizeof(Value) == 1) {
+      // The sum sets the top bit of each nonzero byte. The product gathers eight bytes' lowest
+      // bits.
+      const auto ones = [](u32 bytes) {
+        if constexpr (kSame<Value, bool>) return bytes;
+        return (((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes) >> 7 & 0x01010101;
+      };
 #pragma unroll
-    for (const auto part : unit.parts) {
-      if constexpr (sizeof(Value) == 1) {
-        // The sum sets the top bit of each nonzero byte, and the product gathers those four.
-        const u32 tops = (((part & 0x7f7f7f7f) + 0x7f7f7f7f) | part) & 0x80808080;
-        mask |= tops * 0x00204081 >> 28 << 4 * i++;
-      } else {
-        mask |= u32(is_nonzero(part)) << i++;
+      for (int i = 0; i < kUnit / 8; ++i) {
+        const u32 both = ones(unit.parts[2 * i]) + 16 * ones(unit.parts[2 * i + 1]);
+        mask |= both * 0x01020408 >> 24 << 8 * i;
       }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kUnit; ++i) mask |= u32(is_nonzero(unit.parts[i])) << i;
     }
     return mask;
   }
 
-  // Writes the indices of one stretch from `place` on, and returns their number.
-  int expand(u32 mask, int round, i64 place) const {
-    // Where masks are dense, lanes write a unit apart. This spreads them over the banks.
-    const auto staged = [&](u32 slot) -> u16& {
-      return storage_.staged[thread_index() / kWarp][slot ^ (slot / 64 * 2)];
-    };
-    u32 slot = sum_through_lane(count_ones(mask));
-    const int count = shuffle_word(slot, kWarp - 1);
-    while (mask) {
-      const int bit = bit_width(mask) - 1;
-      mask ^= 1u << bit;
-      staged(--slot) = thread_index() % kWarp * kUnit + bit;
-    }
-    sync_warp();
-    write(place, lesser<i64>(count, args_.size - place), [&](int i, auto put) {
-      Count rest = share_.first + round * kStretch + staged(i);
-#pragma unroll
-      for (int axis = kAxes - 1; axis > 0; --axis) {
-        const Count length = args_.axes[axis].length;
-        put(axis, rest % length);
-        rest /= length;
-      }
-      put(0, rest);
-    });
-    sync_warp();
-    return count;
+  Index* results_from(int axis, i64 place) const {
+    return pin_global(args_.axes[axis].result + (share_.row * args_.size + place) * kStride);
   }
 
-  // Calls entry(i, put) for `count` places from `place`, where put(axis, index) stores.
-  template <class Entry>
-  void write(i64 place, int count, Entry entry) const {
-    const i64 start = share_.row * args_.size + place;
-    const int first = thread_index() % kWarp - int(start % kWarp);
-#pragma unroll 2
-    for (int i = first; i < count; i += kWarp) {
-      if (i < 0) continue;
-      entry(i, [&](int axis, Index index) {
-        Index* place = args_.axes[axis].result + start * kStride + i * kStride;
-        Config::kStreams ? store_streaming(place, index) : void(*place = index);
-      });
+  // Writes the warp's first `wanted` indices, from `place` on.
+  void list(const u32 (&masks)[kRounds], i64 place, int wanted) const {
+    const int lane = thread_index() % kWarp, phase = u32(share_.row * args_.size + place) % kWarp;
+    Index* results[kAxes];
+#pragma unroll
+    for (int axis = 0; axis < kAxes; ++axis) results[axis] = results_from(axis, place);
+    // Where masks are dense, lanes write a unit apart. The twist spreads them over the banks.
+    char* stage = pin_shared(reinterpret_cast<char*>(storage_.staged[warp_index()]));
+    const auto staged = [&](u32 byte) -> u16& {
+      return *reinterpret_cast<u16*>(stage + (byte ^ (byte >> 5 & 0x3c)));
+    };
+
+    int done = 0;
+    u32 ends = 0;  // where this lane's slots end, in bytes; one scan serves two rounds
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const u32 next = round + 1 < kRounds ? count_ones(masks[(round + 1) % kRounds]) : 0;
+      ends = round % 2 ? ends >> 16 : 2 * sum_through_lane(count_ones(masks[round]) + (next << 16));
+      const int count = lesser<int>(u16(shuffle_word(ends, kWarp - 1)) / 2, wanted - done);
+      if (count <= 0) continue;
+      for (u32 mask = masks[round], byte = u16(ends); mask;) {
+        const int bit = bit_width(mask) - 1;
+        mask ^= 1u << bit;
+        staged(byte -= 2) = lane * kUnit + bit;
+      }
+      sync_warp();
+
+      const auto write = [&](u32 i) {
+        Count rest = share_.first + round * kStretch + staged(2 * i);
+#pragma unroll
+        for (int axis = kAxes - 1; axis >= 0; --axis) {
+          const Count length = args_.axes[axis].length;
+          results[axis][(done + i) * kStride] = axis > 0 ? rest % length : rest;
+          if (axis > 0) rest /= length;
+        }
+      };
+      // Each step of the warp writes within one cache line.
+      const u32 first = lane - u32(phase + done) % kWarp;
+      if (first < count) write(first);
+#pragma unroll 1
+      for (u32 i = first + kWarp; i < count; i += kWarp) write(i);
+      sync_warp();
+      done += count;
+    }
+  }
+
+  void pad(i64 place, int count) const {
+    constexpr int kVector = Config::kStacked && kAxes > 1 ? 1 : 16 / sizeof(Index);
+    struct alignas(kVector * sizeof(Index)) Vector {
+      Index indices[kVector];
+    };
+    const int lane = thread_index() % kWarp;
+    const Run<kVector> run(u32(share_.row * args_.size + place), count);
+#pragma unroll
+    for (int axis = 0; axis < kAxes; ++axis) {
+      Index* results = results_from(axis, place);
+      Vector fills;
+#pragma unroll
+      for (Index& fill : fills.indices) fill = args_.axes[axis].fill;
+#pragma unroll 1
+      for (int at = run.lead + lane * kVector; at + kVector <= count; at += kWarp * kVector) {
+        *reinterpret_cast<Vector*>(results + at * kStride) = fills;
+      }
+      const int end = kVector > 1 && lane < 2 * kVector ? run.end_item(lane) : -1;
+      if (end >= 0) results[end] = fills.indices[0];
     }
   }
 

@@ -151,11 +151,6 @@ inline void store_streaming(void* global, const unsigned (&words)[4]) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-template <class Integer>
-void store_streaming(Integer* global, Integer value) {
-  __stcs(global, value);
-}
-
 // XLA's division on a GPU, within two roundings. Unlike the exact one it has no branch.
 inline float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -7,6 +7,14 @@
 
 namespace jax_scan {
 
+// One copy of an operator in place of dozens, which would take long to compile. States pass in
+// registers.
+template <class Op>
+struct OutOfLine : Op {
+  using State = typename Op::State;
+  JAX_SCAN_NOINLINE static State combine(State a, State b) { return Op::combine(a, b); }
+};
+
 // An element of a leaf, which moves in one instruction.
 template <class T, int kFields>
 struct alignas(sizeof(T) * kFields) Element {

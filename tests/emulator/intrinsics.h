@@ -111,11 +111,6 @@ inline void store_streaming(void* global, const unsigned (&words)[4]) {
   memcpy(global, words, 16);
 }
 
-template <class Integer>
-void store_streaming(Integer* global, Integer value) {
-  *global = value;
-}
-
 inline float divide(float a, float b) { return a / b; }
 
 template <bool kGreatest>

@@ -37,8 +37,7 @@ class CompactBudget:
     compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
     compact_group: int = 64
     compact_window: int = 4
-    compact_prefetch_bytes: int = 6144 * KIB
-    compact_streams: int = 0
+    compact_prefetch_bytes: int = 4096 * KIB
     compact_resident: int = 1024
 
 
@@ -54,7 +53,6 @@ class CompactTuning:
     group: int  # 0 if each warp has a row
     window: int
     prefetch: int  # how many tiles ahead a block fetches into L2
-    streams: bool
     shared_bytes: int
 
 
@@ -72,15 +70,7 @@ def _tune(sizes: Expected, unit: int) -> CompactTuning:
     elif sizes.outer * units > 4 * multiprocessors * threads * rounds:
         ahead = BUDGET.compact_prefetch_bytes // (threads * rounds * _UNIT_BYTES)
     shared_bytes = 2 * threads * unit + 1024
-    return CompactTuning(
-        threads,
-        rounds,
-        group,
-        BUDGET.compact_window,
-        ahead,
-        bool(BUDGET.compact_streams),
-        shared_bytes,
-    )
+    return CompactTuning(threads, rounds, group, BUDGET.compact_window, ahead, shared_bytes)
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
@@ -113,7 +103,7 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
     lead = (n % unit).at_most(1) * (unit - 1) if first else 0
     tiles = ceil_div(n + size - n.at_most(size) + lead, tile)
     program = Program()
-    custom_call.require_aligned(program, [0])
+    custom_call.require_aligned(program, range(scratch))
     chain: list[Value | int] = [0, 0]
     scratch_shape: tuple[Any, ...] = ()
     if sizes.exact_n and extent <= tile:

@@ -74,8 +74,8 @@ def tune(sizes: Expected, count: int, size: int, target: Target) -> SearchTuning
     )
     step_bits = 0 if indexed else left if left <= step_bits + (step_bits > 1) else step_bits
 
-    items = BUDGET.indexed_search_items if indexed else BUDGET.search_items
-    items = min(max(items * 4 // key_bytes, 1), ceil_div(load, most), count)
+    items, rounds = (BUDGET.indexed_search_items, 4) if indexed else (BUDGET.search_items, 1)
+    items = min(max(items * 4 // key_bytes, 1), ceil_div(load, rounds * most), count)
     tree_bytes, threads = (key_bytes << levels) * (levels > 0), BUDGET.search_threads
     if not levels:
         threads = min(max(ceil_power_of_two(load), WARP), threads)

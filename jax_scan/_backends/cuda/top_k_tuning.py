@@ -36,11 +36,12 @@ class TopKBudget:
     network_threads: int = 256
     network_items: int = 16
     # A tree, of 4-byte values.
-    select_items: int = 24  # the most
+    select_items: int = 32  # the most
+    most_selected: int = 24576  # of a block
     lone_select_threads: int = 256  # the fewest, if a multiprocessor has at most one row
     most_select_threads: int = 1024
     spare_percent: int = 12  # the room for items beyond k, which saves passes
-    most_counted: int = 96  # a longer list of chosen items is sorted by merging
+    most_counted: int = 128  # a longer list of chosen items is sorted by merging
     most_lone_counted: int = 384
     reduce_threads: int = 128
     reduce_bytes: int = 64  # per thread
@@ -146,7 +147,9 @@ class _Tuner:
         items, sort_items = ceil_div(count, threads), ceil_div(self.listed, sorters) | (not counts)
         positions = max(sorters * sort_items, threads * items // group * (group > 1))
         shared_bytes = _SELECT_BYTES + max(8 * positions, 4 * self.words * sorters * sort_items)
-        if threads > most or sort_items > 7 or shared_bytes > self.target.shared_bytes:
+        if threads > most or count > BUDGET.most_selected:
+            return None
+        if sort_items > 7 or shared_bytes > self.target.shared_bytes:
             return None
         reducing = BUDGET.reduce_threads, min(BUDGET.reduce_bytes // self.size, 32)
         return TreeTopKTuning(
@@ -158,7 +161,7 @@ class _Tuner:
         count, chosen = tile.threads * tile.items, tile.sorters * tile.sort_items
         choosing = count * (20 if levels else 13) + tile.threads * 90 + 3000
         sorting = tile.sorters * math.log2(tile.sorters) * (50 + 15 * tile.sort_items)
-        sorting = chosen * (2 * self.k + 30) if tile.counts_places else sorting
+        sorting = chosen * (1.5 * self.k + 20) if tile.counts_places else sorting
         strided = min(count, self.sizes.n) / 600 * (self.sizes.inner > 1)
         work = self.issuing((levels + 1) * choosing + sorting) + strided
         return 3 + 1.5 * levels + max(self.rows, 1) * work
@@ -171,7 +174,9 @@ class _Tuner:
     def tree(self) -> Iterator[Choice]:
         n = self.sizes.n
         if self.sizes.exact_n and (tile := self.block(n, 1)):
-            yield Choice(max(self.selecting(tile, 0), self.reading) + self.reading / 3, tile)
+            # Large blocks are few, so less of their reading overlaps with others' work.
+            waiting = self.reading * (0.1 + tile.threads / 1500)
+            yield Choice(max(self.selecting(tile, 0), self.reading) + waiting, tile)
         for power in range(2, 9):
             group = 2**power
             # A symbolic length gets as many levels as it turns out to need.

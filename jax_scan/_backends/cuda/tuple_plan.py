@@ -82,7 +82,8 @@ def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
         scratch_share=0.01 * state / sum(s.size for s in stages if s.has_inner),
     )
     absent = ["Gate", "Marks", "Init", "State"]
-    types = {"Op": "Operator", "Out": "Op::State", "X": f"Tuple<{', '.join(kinds)}>"}
+    op = "Operator" if cost <= tree_tuning.BUDGET.inlined_cost else "OutOfLine<Operator>"
+    types = {"Op": op, "Out": "Op::State", "X": f"Tuple<{', '.join(kinds)}>"}
     kernel = ScanKernel(
         "scan_tuples",
         types | dict.fromkeys(absent, "Absent"),
