@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_scan import lax
+from jax_scan._api.accelerate import accelerate
 from jax_scan._api.callables import associative_scan, heavy
 from jax_scan._api.cumulative import (
     cumlogsumexp,
@@ -17,12 +18,14 @@ from jax_scan._api.cumulative import (
     cumulative_sum,
 )
 from jax_scan._api.explain import explain
+from jax_scan._api.export import export_checks
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
 from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted, top_k
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
 from jax_scan._api.sorts import mergesort
 
 __all__ = [
+    "accelerate",
     "argsort",
     "argwhere",
     "associative_scan",
@@ -34,6 +37,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "explain",
+    "export_checks",
     "flatnonzero",
     "heavy",
     "lax",

@@ -81,7 +81,7 @@ assert compiler.compile_image({TRIVIAL!r}, 90)
 def test_an_old_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(devices._launcher, "devices", lambda: [(70, 80, 96 * 1024)])
     with pytest.raises(RuntimeError, match=r"sm_70.*JAX_SCAN_BACKEND=xla"):
-        devices.target.__wrapped__()
+        devices.visible.__wrapped__()
 
 
 def test_the_cache_is_keyed_by_all_that_matters(monkeypatch, cold_cache):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_scan import (
+    accelerate,
     argsort,
     cummax,
     cumsum,
@@ -40,6 +41,9 @@ BYTES = np.ones(200, np.int8)
         (lambda: scan(1.0), ValueError, "give the array an axis"),
         (lambda: scan(X, axis=None), TypeError, "axis=None"),
         (lambda: scan(X, "sum"), ValueError, "op='sum'.*'add'"),
+        (lambda: scan(X, axis_name="t"), ValueError, "axis_name='t' is not an axis of an"),
+        (lambda: linear_recurrence(X, X, axis_name={}), ValueError, "axis_name={}"),
+        (lambda: accelerate(X), TypeError, "not callable"),
         (lambda: scan(X, None), TypeError, "op=None"),
         (lambda: scan(X, "xor"), TypeError, "op='xor' needs .*float32"),
         (lambda: scan(BYTES, "logaddexp"), TypeError, "op='logaddexp' needs .*int8"),

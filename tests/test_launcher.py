@@ -56,9 +56,9 @@ def test_a_bad_program(kernels, monkeypatch, message, build):
 
 def test_the_first_image_that_loads_is_used(kernels, monkeypatch):
     compile_images = custom_call.compile_images
-    monkeypatch.setattr(custom_call, "compile_images", lambda _: [b"junk"])
+    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"junk"])
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"cuModuleLoadData failed.*another GPU"):
         jax_scan.cumsum(X).block_until_ready()
     jax.clear_caches()
-    monkeypatch.setattr(custom_call, "compile_images", lambda s: [b"junk", *compile_images(s)])
+    monkeypatch.setattr(custom_call, "compile_images", lambda *s: [b"junk", *compile_images(*s)])
     assert jax_scan.cumsum(X)[-1] == X.size

@@ -10,7 +10,6 @@ import reference
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import custom_call
 
 MATRIX = np.int32([[0, 5, 0], [7, 0, 9]])
 
@@ -85,10 +84,9 @@ def test_transformations(backend, rng):
 
 
 def test_one_plan_serves_any_size(kernels, rng):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(custom_call.SELECT)]
     function = jax.jit(jax.vmap(lambda x: jax_scan.argwhere(x, size=x.shape[0] + 1)))
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, a, b"), bool)
-    exported = jax.export.export(function, disabled_checks=checks)(spec)
+    exported = jax.export.export(function, disabled_checks=jax_scan.export_checks())(spec)
     for shape in (1, 1, 1), (3, 7000, 3):
         x = rng.random(shape) < 0.3
         want = [reference.argwhere(row, shape[1] + 1) for row in x]

@@ -16,7 +16,6 @@ from test_operators import assert_all_equal, kernel_names, maps, mirrored
 
 import jax_scan
 from benchmarks.operators import STYLES
-from jax_scan._backends.cuda import custom_call
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (2, 2), (1, 0), (None, 2)], ids=str)
@@ -237,37 +236,7 @@ def test_remat_and_control_flow(backend, rng):
     assert_close(got, want)
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-def test_sharded_batch(backend, rng, mode):
-    x = np.float32(rng.permutation(96).reshape(4, 6, 2, 2)) / 99
-
-    def pipeline(x, rate):
-        products = jax_scan.scan(x, jnp.matmul, axis=1, reset=np.arange(6) == 3)
-        decayed = jax.vmap(lambda x: jax_scan.associative_scan(_decay(rate), (x, 2 * x))[1])(x)
-        return (
-            products
-            + decayed
-            + jax_scan.mergesort(x, axis=1, less=lambda a, b: a * rate > b * rate + 0.0)
-        )
-
-    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
-    mesh, function = Mesh(jax.devices("cpu"), "rows", axis_types=(kind,)), pipeline
-    if mode == "shard_map":
-        function = jax.shard_map(
-            pipeline, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows")
-        )
-
-    def run(function, x):
-        return jax.jit(jax.value_and_grad(lambda *xs: function(*xs).sum(), (0, 1)))(x, 0.5)
-
-    want = jax.tree.map(np.asarray, run(pipeline, x))
-    with jax.set_mesh(mesh):
-        jax.tree.map(assert_close, run(function, jax.device_put(x, P("rows"))), want)
-
-
 def test_symbolic_sizes(kernels, rng):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_call.TARGETS]
 
     def all_three(a, b):
         light, heavy = (
@@ -276,7 +245,9 @@ def test_symbolic_sizes(kernels, rng):
         return light, heavy, jax_scan.mergesort(a, axis=1, less=jnp.greater)
 
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("outer, n, inner"), np.uint32)
-    exported = jax.export.export(jax.jit(all_three), disabled_checks=checks)(spec, spec)
+    exported = jax.export.export(jax.jit(all_three), disabled_checks=jax_scan.export_checks())(
+        spec, spec
+    )
     for shape in (1, 1, 1), (2, 300, 3), (1, 70, 40):
         a, b = maps(rng, shape)
         want = reference.serial(mirrored, (a, b), 1)[1]

@@ -113,9 +113,9 @@ def test_a_gradient_does_not_grow_with_the_length(tuned):
 def test_the_backward_kernel_compiles_ahead(kernels, monkeypatch):
     asked, compile_images = [], custom_call.compile_images
 
-    def recording(source):
+    def recording(source, *rest):
         asked.append((threading.current_thread() is threading.main_thread(), source))
-        return compile_images(source)
+        return compile_images(source, *rest)
 
     monkeypatch.setattr(custom_call, "compile_images", recording)
     gradient = jax.grad(lambda a: jax_scan.linear_recurrence(a, np.ones(3, np.float32))[-1])

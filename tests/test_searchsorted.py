@@ -9,7 +9,7 @@ from emulator import H100
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import custom_call, devices, search_tuning
+from jax_scan._backends.cuda import devices, search_tuning
 from jax_scan._backends.cuda.sizes import Expected
 
 
@@ -104,10 +104,9 @@ def test_it_has_no_derivative(backend):
 
 
 def test_one_plan_serves_any_size(kernels, rng):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(custom_call.SELECT)]
     specs = [jax.ShapeDtypeStruct((size,), "i4") for size in jax.export.symbolic_shape("n, count")]
     function = jax.jit(lambda a, v: jax_scan.searchsorted(a[1:], v))
-    exported = jax.export.export(function, disabled_checks=checks)(*specs)
+    exported = jax.export.export(function, disabled_checks=jax_scan.export_checks())(*specs)
     for n, count in (1, 3), (2, 1), (1026, 500), (40000, 900):
         table, queries = np.arange(n, dtype="i4"), rng.integers(0, n + 1, count, "i4")
         assert_equal(exported.call(table, queries), reference.searchsorted(table[1:], queries))

@@ -190,7 +190,7 @@ def test_scratch_is_about_twice_the_keys_and_payload(monkeypatch, function, dtyp
     plans, call = [], custom_call.emit
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
     monkeypatch.setattr(devices, "target", lambda: H100)
-    monkeypatch.setattr(custom_call, "compile_images", lambda source: [b"never run"])
+    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
     monkeypatch.setattr(custom_call, "emit", lambda *given: plans.append(given[0]) or call(*given))
     with jax.enable_x64(dtype == "int64"):
         for shape in itertools.product((1, 20, 1000), (100, 12000, 32000, 2**16, 2**20, 2**26)):

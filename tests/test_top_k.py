@@ -14,7 +14,7 @@ from jax.test_util import check_grads
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
-from jax_scan._backends.cuda import custom_call, devices, top_k_plan, top_k_tuning
+from jax_scan._backends.cuda import devices, top_k_plan, top_k_tuning
 from jax_scan._backends.cuda.sizes import Expected
 
 
@@ -123,10 +123,9 @@ def test_transformations(backend, rng):
 
 @pytest.mark.parametrize("k", [3, "k"])
 def test_one_plan_serves_any_size(kernels, rng, k):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_call.TARGETS]
     shape = jax.export.symbolic_shape("k, n, inner", constraints=["n >= 3", "n >= k"])
     function = jax.jit(lambda x: jax_scan.top_k(x, x.shape[0] if k == "k" else k, axis=1))
-    exported = jax.export.export(function, disabled_checks=checks)(
+    exported = jax.export.export(function, disabled_checks=jax_scan.export_checks())(
         jax.ShapeDtypeStruct(shape, "i4")
     )
     for shape in (3, 3, 1), (3, 500, 2), (3, 9000, 1):

@@ -25,16 +25,27 @@ Module load_first_accepted(const Driver& driver, const Code& code) {
                            "again on this one; otherwise update the NVIDIA driver");
 }
 
+// Each context has a lock of its own. Loading may wait for its GPU to finish a collective, which
+// ends only if the other GPUs' threads can go on launching.
+struct Loaded {
+  std::mutex mutex;
+  std::map<std::string, std::vector<Function>, std::less<>> by_digest;
+};
+
+Loaded& loaded_in(Context context) {
+  // Leaked, because XLA's threads may still launch while the process exits.
+  static auto& mutex = *new std::mutex;
+  static auto& by_context = *new std::map<Context, Loaded>;
+  const std::lock_guard lock(mutex);
+  return by_context[context];
+}
+
 }  // namespace
 
 const std::vector<Function>& load_kernels(const Driver& driver, Context context, const Code& code) {
-  using ByDigest = std::map<std::string, std::vector<Function>, std::less<>>;
-  // Leaked, because XLA's threads may still launch while the process exits.
-  static auto& mutex = *new std::mutex;
-  static auto& loaded = *new std::map<Context, ByDigest>;
-
-  const std::lock_guard lock(mutex);
-  ByDigest& modules = loaded[context];
+  Loaded& loaded = loaded_in(context);
+  const std::lock_guard lock(loaded.mutex);
+  auto& modules = loaded.by_digest;
   if (auto found = modules.find(code.digest); found != modules.end()) return found->second;
 
   const Module module = load_first_accepted(driver, code);

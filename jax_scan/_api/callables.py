@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jax_scan._api import sharded
 from jax_scan._api.checks import check_array, check_axis
-from jax_scan._api.scan_arguments import along_axis, bind_checked, like_a_step
+from jax_scan._api.scan_arguments import along_axis, bind_checked, like_a_step, with_rank
 from jax_scan._backends.arrays import broadcast_like, cast, delay, heads
 from jax_scan._backends.forms import CombineForm, ScanForm
 from jax_scan._operators import AFFINE, Unsupported
@@ -55,7 +57,6 @@ def associative_scan(
     paths = ["elems" + jax.tree_util.keystr(keys) for keys, _ in named]
     pairs = zip(paths, named, strict=True)
     leaves = [jnp.asarray(check_array(name, path, x, numeric=False)) for path, (_, x) in pairs]
-    leaves = [cast(x, x.dtype) if jax.typeof(x).weak_type else x for x in leaves]
     axis = check_axis(name, axis, leaves[0].shape)  # as in JAX, a negative one counts in the first
     axes = [check_axis(name, axis, x.shape) for x in leaves]
     lengths = {path: x.shape[at] for path, x, at in zip(paths, leaves, axes, strict=True)}
@@ -64,7 +65,10 @@ def associative_scan(
             f"{name}: the lengths along axis {axis} are {lengths}; pass leaves that agree"
         )
     function = on_leaves(name, "fn", fn, structure)
-    return jax.tree.unflatten(structure, _inclusive(function, leaves, axes, bool(reverse)))
+    forms = [
+        ScanForm("", at, x.dtype, reverse=bool(reverse)) for x, at in zip(leaves, axes, strict=True)
+    ]
+    return jax.tree.unflatten(structure, scan_with(function, leaves, (), [None] * len(axes), forms))
 
 
 def on_leaves(function: str, name: str, op: Callable[..., Any], structure: Any) -> Combine:
@@ -90,35 +94,80 @@ def scan_with(
     marks: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
+    axis_name: Hashable | None = None,
 ) -> Leaves:
-    """`scan` or `scan_by_key`, once its arguments are checked. Each leaf has a form.
+    """Any scan by a function, once its arguments are checked. Each leaf has a form.
 
     The kernels of generated operators scan inclusively, so XLA folds the init into the input.
     """
-    leaves = [cast(x, form.dtype) for x, form in zip(xs, forms, strict=True)]
+    leaves = [
+        x if _is_plainly(x, form.dtype) else cast(x, form.dtype)
+        for x, form in zip(xs, forms, strict=True)
+    ]
     axes, reverse = [form.axis for form in forms], forms[0].reverse
     n, has_init = leaves[0].shape[axes[0]], inits[0] is not None
-    if n == 0 or not (marks or has_init):
+    aligned = [along_axis(mark, leaves[0].ndim, axes[0]) for mark in marks]
+    if sharded.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks)):
+        return _on_explicit_mesh(function, leaves, marks, inits, forms, axis_name)
+    shards = sharded.Shards.of(axis_name, reverse)
+    if n == 0 or not (marks or has_init or shards):
         return _inclusive(function, leaves, axes, reverse)
-    if (results := _as_known(function, leaves, marks, inits, forms)) is not None:
+    if (results := _as_known(function, leaves, marks, inits, forms, axis_name)) is not None:
         return results
 
-    by_rank = {
-        (x.ndim, form.axis): _starts(x, marks, form) for x, form in zip(leaves, forms, strict=True)
-    }
+    each = zip(leaves, forms, strict=True)
+    by_rank = {(x.ndim, form.axis): _starts(x, marks, form, shards) for x, form in each}
     starts = [by_rank[x.ndim, axis] for x, axis in zip(leaves, axes, strict=True)]
     if has_init:
         given = zip(leaves, inits, forms, strict=True)
         seeds = [broadcast_like(like_a_step(init, x.ndim, form), x) for x, init, form in given]
         if forms[0].exclusive:
-            firsts, leaves = seeds, list(map(delay, leaves, forms))
+            delayed = map(shards.delay, leaves, axes) if shards else map(delay, leaves, forms)
+            firsts, leaves = seeds, list(delayed)
         else:
             narrowed = functools.partial(_at_starts, everywhere=bool(marks))
             firsts = function(*(list(map(narrowed, xs, starts, forms)) for xs in (seeds, leaves)))
         leaves = list(map(jnp.where, starts, firsts, leaves))
-    if marks and n != 1:
-        return combine.bind_in_runs(function, leaves, starts, axes, reverse)
-    return _inclusive(function, leaves, axes, reverse)
+
+    def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
+        if cuts and leaves[0].shape[axes[0]] != 1:
+            return combine.bind_in_runs(function, leaves, cuts, axes, reverse)
+        return _inclusive(function, leaves, axes, reverse)
+
+    if shards:
+        return shards.scan_twice(function, inclusive, leaves, starts, axes, has_runs=bool(marks))
+    return inclusive(leaves, starts if marks else None)
+
+
+def _is_plainly(x: Any, dtype: np.dtype) -> bool:
+    return isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type
+
+
+def _on_explicit_mesh(
+    function: Combine,
+    leaves: Leaves,
+    marks: Sequence[Any],
+    inits: Sequence[Any],
+    forms: Sequence[ScanForm],
+    axis_name: Hashable | None,
+) -> Leaves:
+    count, axes = len(leaves), [form.axis for form in forms]
+    # A mark has one scanned axis, whichever leaf it is aligned with.
+    marks = [jnp.atleast_1d(mark) for mark in marks]
+    marks = [
+        x if x.ndim == 1 else with_rank(x, max(x.ndim, leaves[0].ndim - axes[0])) for x in marks
+    ]
+    along = [0 if x.ndim == 1 else axes[0] - leaves[0].ndim + x.ndim for x in marks]
+    given = zip(leaves, inits, forms, strict=True)
+    seeds = [like_a_step(init, x.ndim, form) for x, init, form in given if init is not None]
+    arrays, every = leaves + seeds + marks, axes + axes[: len(seeds)] + along
+    names = sharded.within(axis_name, sharded.splitting_axes(arrays, every))
+
+    def of_shard(arrays: Leaves) -> Leaves:
+        own = list(map(jnp.squeeze, arrays[count : count + len(seeds)], axes)) or inits
+        return scan_with(function, arrays[:count], arrays[count + len(seeds) :], own, forms, names)
+
+    return jax.jit(lambda arrays: sharded.on_each_shard(of_shard, arrays, every, count))(arrays)
 
 
 def _inclusive(function: Combine, leaves: Leaves, axes: Sequence[int], reverse: bool) -> Leaves:
@@ -127,8 +176,12 @@ def _inclusive(function: Combine, leaves: Leaves, axes: Sequence[int], reverse: 
     return combine.bind_combine(function, leaves, CombineForm.whole(axes, reverse))
 
 
-def _starts(x: jax.Array, marks: Sequence[Any], form: ScanForm) -> jax.Array:
+def _starts(
+    x: jax.Array, marks: Sequence[Any], form: ScanForm, shards: sharded.Shards | None
+) -> jax.Array:
     own: list[Any] = [along_axis(mark, x.ndim, form.axis) for mark in marks]
+    if shards:
+        return shards.starts(x, own, form)
     if len(own) > 1:  # a run starts where any key changes
         form = dataclasses.replace(form, cuts="keys")
     return functools.reduce(jnp.logical_or, (heads(x, mark, form) for mark in own or [None]))
@@ -147,6 +200,7 @@ def _as_known(
     marks: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
+    axis_name: Hashable | None,
 ) -> Leaves | None:
     """The results, if each leaf is a named scan or a recurrence, whose kernel does everything."""
     axes = [form.axis for form in forms]
@@ -162,5 +216,5 @@ def _as_known(
     for i, known in enumerate(every):
         gate = combine.aligned_gate(leaves, op, axes, i)
         form = dataclasses.replace(forms[i], op=known.op)
-        results.append(bind_checked(leaves[i], gate, marks, inits[i], form))
+        results.append(bind_checked(leaves[i], gate, marks, inits[i], form, axis_name))
     return results

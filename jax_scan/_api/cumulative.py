@@ -10,11 +10,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
-from jax_scan._api.scan_arguments import check_operator
+from jax_scan._api.scan_arguments import bind_checked, check_operator
 from jax_scan._api.scans import scan_array
-from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.forms import ScanForm
 from jax_scan._operators import NAMED
-from jax_scan._primitives import bind_scan
 
 
 def cumsum(
@@ -135,4 +134,4 @@ def _as_lax(function: str, op: str, operand: Any, axis: Any, reverse: Any) -> ja
 @functools.partial(jax.jit, static_argnames="form", inline=True)
 def _keeping_type(x: jax.Array, form: ScanForm) -> jax.Array:
     """As in lax, a weakly typed input gives a weakly typed result."""
-    return bind_scan(ScanOperands(x), form)
+    return bind_checked(x, None, (), None, form)

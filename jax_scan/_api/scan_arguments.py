@@ -1,7 +1,7 @@
 """Checks the arguments of a scan, and brings them into the primitive's form."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_scan._api import sharded
 from jax_scan._api.checks import PYTHON_SCALARS, broadcasts_to, check_array
 from jax_scan._backends.arrays import cast, delay
 from jax_scan._backends.forms import ScanForm, ScanOperands
@@ -49,6 +50,20 @@ def check_init(function: str, name: str, init: Any, shape: Shape, form: ScanForm
             f"broadcasts to {batch}, the input's shape without axis {form.axis}"
         )
     return init
+
+
+def check_axis_name(function: str, axis_name: Any) -> Hashable | None:
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    if axis_name is None or axis_name == ():
+        return None
+    try:
+        lax.axis_size(axis_name)
+    except (NameError, TypeError):
+        raise ValueError(
+            f"{function}: axis_name={axis_name!r} is not an axis of an enclosing shard_map; "
+            "pass one that is, or None"
+        ) from None
+    return axis_name
 
 
 def check_reset(function: str, reset: Any) -> dict[str, Any]:
@@ -98,12 +113,35 @@ def like_a_step(init: Any, rank: int, form: ScanForm) -> jax.Array:
 
 
 def bind_checked(
-    x: jax.Array, gate: jax.Array | None, marks: Sequence[Any], init: Any, form: ScanForm
+    x: jax.Array,
+    gate: jax.Array | None,
+    marks: Sequence[Any],
+    init: Any,
+    form: ScanForm,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """Scans `x`, which like `gate` is already in the primitive's form."""
     marks = [along_axis(mark, x.ndim, form.axis) for mark in marks]
+    operands = ScanOperands(
+        x, gate, None, None if init is None else like_a_step(init, x.ndim, form)
+    )
+    arrays, count = [*operands.present(), *marks], len(operands.names())
+    axes = [form.axis] * len(arrays)
+    if not (names := sharded.splitting_axes(arrays, axes)):
+        return _bind_local(operands, marks, form, axis_name)
+
+    def of_shard(arrays: list[jax.Array]) -> list[jax.Array]:
+        own = ScanOperands.named(operands.names(), arrays[:count])
+        return [_bind_local(own, arrays[count:], form, sharded.within(axis_name, names))]
+
+    return sharded.on_each_shard(of_shard, arrays, axes, 1)[0]
+
+
+def _bind_local(
+    operands: ScanOperands, marks: list[jax.Array], form: ScanForm, axis_name: Hashable | None
+) -> jax.Array:
+    if shards := sharded.Shards.of(axis_name, form.reverse):
+        return sharded.scan_shard(operands, marks, form, shards)
     if len(marks) > 1:  # a run starts where any key changes
         marks = [functools.reduce(jnp.logical_or, (key != delay(key, form) for key in marks))]
-    if init is not None:
-        init = like_a_step(init, x.ndim, form)
-    return bind_scan(ScanOperands(x, gate, marks[0] if marks else None, init), form)
+    return bind_scan(operands._replace(marks=marks[0] if marks else None), form)

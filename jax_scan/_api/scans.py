@@ -1,7 +1,7 @@
 """The scans that JAX lacks."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax_scan._api import callables
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
 from jax_scan._api.scan_arguments import (
     bind_checked,
+    check_axis_name,
     check_init,
     check_keys,
     check_marks,
@@ -35,6 +36,7 @@ def scan(
     reverse: bool = False,
     reset: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> Any:
     """Scans `x` along `axis`: `x0, op(x0, x1), ...`.
 
@@ -57,10 +59,14 @@ def scan(
         dtype: The result's type, to which `x` and `init` are cast first. The default is
             `jnp.result_type(x, init)`, so "add" on bool is OR. Floats narrower than 32 bits
             accumulate in float32.
+        axis_name: Inside `shard_map`, the mesh axis, or a tuple of them, that splits `axis`. The
+            result is this shard of the whole array's.
     """
     marks = check_reset("scan", reset)
     cuts: Cuts | None = "starts" if marks else None
-    return _scan_tree("scan", "x", x, marks, cuts, op, axis, init, exclusive, reverse, dtype)
+    return _scan_tree(
+        "scan", "x", x, marks, cuts, op, axis, init, exclusive, reverse, dtype, axis_name
+    )
 
 
 def scan_by_key(
@@ -73,6 +79,7 @@ def scan_by_key(
     exclusive: bool = False,
     reverse: bool = False,
     dtype: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> Any:
     """Like `scan`, but starts afresh, from `init`, at each run of equal adjacent keys.
 
@@ -87,7 +94,7 @@ def scan_by_key(
     marks = check_keys(name, keys)
     cuts: Cuts = "keys" if len(marks) == 1 else "starts"
     return _scan_tree(
-        name, "values", values, marks, cuts, op, axis, init, exclusive, reverse, dtype
+        name, "values", values, marks, cuts, op, axis, init, exclusive, reverse, dtype, axis_name
     )
 
 
@@ -99,6 +106,7 @@ def linear_recurrence(
     init: ArrayLike | None = None,
     reverse: bool = False,
     reset: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """Solves `h[t] = a[t] * h[t - 1] + b[t]`, real or complex.
 
@@ -114,6 +122,7 @@ def linear_recurrence(
         reverse: Run from the end, so that `h[t]` follows from `h[t + 1]`.
         reset: Booleans. Where one is true, `init` takes the place of `h[t - 1]`. They broadcast as
             in `scan`.
+        axis_name: As in `scan`.
     """
     name = "linear_recurrence"
     a, b = check_array(name, "a", a), check_array(name, "b", b)
@@ -132,7 +141,7 @@ def linear_recurrence(
     marks = check_marks(name, check_reset(name, reset), shape, axis)
     form = ScanForm(AFFINE, axis, dtype, reverse=reverse, cuts="starts" if marks else None)
     init = check_init(name, "init", inits[0], shape, form) if inits else None
-    return _recurrence(a, b, marks, init, form)
+    return _recurrence(a, b, marks, init, form, check_axis_name(name, axis_name))
 
 
 def _leaves_with_inits(
@@ -178,7 +187,9 @@ def _scan_tree(
     exclusive: Any,
     reverse: Any,
     dtype: Any,
+    axis_name: Any,
 ) -> Any:
+    axis_name = check_axis_name(function, axis_name)
     exclusive = check_flag(function, "exclusive", exclusive)
     reverse = check_flag(function, "reverse", reverse)
     dtype = None if dtype is None else check_dtype(function, dtype)
@@ -215,22 +226,31 @@ def _scan_tree(
     if callable(op):
         combine = callables.on_leaves(function, "op", op, structure)
         return jax.tree.unflatten(
-            structure, callables.scan_with(combine, arrays, given, inits, forms)
+            structure, callables.scan_with(combine, arrays, given, inits, forms, axis_name)
         )
     each = zip(arrays, inits, forms, strict=True)
     return jax.tree.unflatten(
-        structure, [scan_array(x, given, start, form) for x, start, form in each]
+        structure, [scan_array(x, given, start, form, axis_name) for x, start, form in each]
     )
 
 
-@functools.partial(jax.jit, static_argnames="form", inline=True)
-def scan_array(x: Any, marks: tuple[Any, ...], init: Any, form: ScanForm) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
+def scan_array(
+    x: Any, marks: tuple[Any, ...], init: Any, form: ScanForm, axis_name: Hashable | None = None
+) -> jax.Array:
     """Scans one array, once its arguments are checked."""
-    return bind_checked(castable(x, form.dtype), None, marks, init, form)
+    return bind_checked(castable(x, form.dtype), None, marks, init, form, axis_name)
 
 
-@functools.partial(jax.jit, static_argnames="form", inline=True)
-def _recurrence(a: Any, b: Any, marks: tuple[Any, ...], init: Any, form: ScanForm) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
+def _recurrence(
+    a: Any,
+    b: Any,
+    marks: tuple[Any, ...],
+    init: Any,
+    form: ScanForm,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
     rank = max(jnp.ndim(a), jnp.ndim(b))
     a, b = (with_rank(castable(x, form.dtype), rank) for x in (a, b))
-    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, marks, init, form)
+    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, marks, init, form, axis_name)

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jax_scan._backends.cuda import devices
 from jax_scan._backends.cuda.custom_call import Plan, compile_ahead, rehearsal
 
 # What each primitive lowers to on a platform with kernels.
@@ -57,6 +58,12 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
         compile_ahead(_plans(primitive, default_platform(), operands, params))
 
 
+def _is_partitioned(axis_context: Any) -> bool:
+    if mesh := getattr(axis_context, "mesh", None):  # inside shard_map
+        return any(n > 1 for name, n in mesh.shape.items() if name not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", 1) > 1
+
+
 def register_lowering(
     primitive: Primitive,
     plain: Callable[..., Any],
@@ -67,10 +74,15 @@ def register_lowering(
 
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         chosen = kernels if kernels_enabled() and kernels else plain
-        if chosen is kernels:  # a call of several kernels compiles them all at once
-            plans = _plans(primitive, platform, ctx.avals_in, params)
-            compile_ahead(itertools.islice(plans, 1, None))
-        return mlir.lower_fun(chosen, primitive.multiple_results)(ctx, *operands, **params)
+        module = ctx.module_context
+        exported = module.lowering_parameters.for_export
+        with devices.lowering(exported=exported, partitioned=_is_partitioned(module.axis_context)):
+            if chosen is kernels:  # a call of several kernels compiles them all at once
+                plans = _plans(primitive, platform, ctx.avals_in, params)
+                compile_ahead(itertools.islice(plans, 1, None))
+            # A new function each time, as JAX may cache its trace, which depends on the above.
+            traced = functools.partial(chosen, **params)
+            return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
 
     KERNELS[primitive, platform] = kernels
     mlir.register_lowering(primitive, rule, platform=platform)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_scan._backends.arrays import broadcast_like, heads, index_dtype, permute, previous
@@ -27,12 +28,35 @@ def _combine(op: str, earlier: State, later: State) -> State:
     return (NAMED[op].combine(earlier[0], later[0]),)
 
 
+def _associative_scan(function: Callable[..., Any], tree: Any, reverse: bool, axis: int) -> Any:
+    """JAX's own, which takes no symbolic length. That gets a scan by doubling, in O(n log n)."""
+    n = jax.tree.leaves(tree)[0].shape[axis]
+    if not jax.export.is_symbolic_dim(n):
+        return lax.associative_scan(function, tree, reverse, axis)
+
+    def double(tree: Any, gap: jax.Array) -> Any:
+        sources = jnp.arange(n) + (gap if reverse else -gap)
+        is_inside = (sources >= 0) & (sources < n)
+
+        def keep(joined: jax.Array, x: jax.Array) -> jax.Array:
+            others = [i for i in range(x.ndim) if i != axis]
+            return jnp.where(lax.expand_dims(is_inside, others), joined, x)
+
+        earlier = jax.tree.map(lambda x: x.take(sources, axis, mode="clip"), tree)
+        return jax.tree.map(keep, function(earlier, tree), tree)
+
+    def step(tree: Any, gap: jax.Array) -> tuple[Any, None]:
+        return lax.cond(gap < n, double, lambda tree, _: tree, tree, gap), None
+
+    return lax.scan(step, tree, 1 << np.arange(31, dtype=np.int32))[0]
+
+
 def _inclusive(state: State, starts: jax.Array | None, form: ScanForm) -> jax.Array:
     along = form.reverse, form.axis
     if starts is None:
         if form.op in _CUMULATIVE:
             return _CUMULATIVE[form.op](state[0], form.axis, form.reverse)
-        return lax.associative_scan(lambda a, b: _combine(form.op, a, b), state, *along)[0]
+        return _associative_scan(lambda a, b: _combine(form.op, a, b), state, *along)[0]
 
     def segmented(
         a: tuple[State, jax.Array], b: tuple[State, jax.Array]
@@ -42,7 +66,7 @@ def _inclusive(state: State, starts: jax.Array | None, form: ScanForm) -> jax.Ar
         kept = tuple(jnp.where(b[1], own, both) for own, both in zip(b[0], joined, strict=True))
         return kept, a[1] | b[1]
 
-    return lax.associative_scan(segmented, (state, starts), *along)[0][0]
+    return _associative_scan(segmented, (state, starts), *along)[0][0]
 
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
@@ -97,7 +121,7 @@ def scan_leaves(
     def aligned(earlier: Sequence[jax.Array], later: Sequence[jax.Array]) -> list[jax.Array]:
         return moved(combine(moved(earlier, -1), moved(later, -1)), 1)
 
-    return moved(lax.associative_scan(aligned, moved(leaves, 1), reverse, min(axes)), -1)
+    return moved(_associative_scan(aligned, moved(leaves, 1), reverse, min(axes)), -1)
 
 
 def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:

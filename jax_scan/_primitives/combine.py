@@ -26,8 +26,6 @@ combine_p = new_primitive("jax_scan_combine", multiple_results=True)
 
 def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Traced, Leaves]:
     """`function` traced for one step, and its operands. Raises Unsupported if it has no kernel."""
-    if any(map(is_sharded, map(jax.typeof, leaves), axes)):
-        raise Unsupported("the scanned axis is sharded")
     count = len(leaves)
 
     def one_step(x: jax.Array, axis: int) -> Any:

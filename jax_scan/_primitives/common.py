@@ -90,15 +90,6 @@ def is_sharded(aval: Any, axis: int) -> bool:
     return aval.sharding.spec[axis] is not None
 
 
-def unshard(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """On an explicit mesh, gathers `x` along those axes."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec[axis] for axis in axes):
-        return x
-    spec = jax.P(*(None if axis in axes else own for axis, own in enumerate(sharding.spec)))
-    return jax.sharding.reshard(x, sharding.update(spec=spec))
-
-
 def zero_tangent(y: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(y).to_tangent_aval())
 

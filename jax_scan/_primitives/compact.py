@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_scan._backends import cuda, register_lowering, xla_selection
+from jax_scan._backends.arrays import unshard
 from jax_scan._backends.forms import CompactForm
-from jax_scan._primitives.common import new_primitive, no_derivative, unshard
+from jax_scan._primitives.common import new_primitive, no_derivative
 
 compact_p = new_primitive("jax_scan_compact", multiple_results=True)
 

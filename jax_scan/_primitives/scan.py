@@ -15,7 +15,6 @@ from jax_scan._backends import cuda, register_lowering, xla
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._primitives.common import (
     batch_together,
-    is_sharded,
     new_primitive,
     shard_together,
     vary_together,
@@ -69,9 +68,6 @@ def bind_scan(operands: ScanOperands, form: ScanForm) -> jax.Array:
 
 
 def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
-    if is_sharded(x, form.axis):  # raises JAX's own error, whose type is not public
-        stand_in = jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding)
-        jax.eval_shape(lambda x: lax.cumsum(x, form.axis), stand_in)
     return x.update(dtype=form.dtype, weak_type=x.weak_type and x.dtype == form.dtype)
 
 

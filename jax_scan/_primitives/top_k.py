@@ -9,8 +9,8 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import cuda, register_lowering, xla_selection
-from jax_scan._backends.arrays import permute
-from jax_scan._primitives.common import is_sharded, new_primitive, unshard, zero_tangent
+from jax_scan._backends.arrays import permute, unshard
+from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
 
 top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
 

@@ -64,19 +64,19 @@ def _build(arguments, source=""):
 
 
 @functools.cache
-def _driver():
+def driver():
     path = _build(["-O2", str(HERE / "driver.cc"), str(HERE / "scheduler.cc")])
     return ctypes.CDLL(path, ctypes.RTLD_LOCAL)
 
 
-def _compile_images(source):
+def _compile_images(source, _):
     include = ["-include", str(HERE / "intrinsics.h"), f"-I{compiler.KERNEL_DIR}"]
-    flags = ["-O0", "-fvisibility=hidden", _driver()._name, "-x", "c++", *include, "-"]
+    flags = ["-O0", "-fvisibility=hidden", driver()._name, "-x", "c++", *include, "-"]
     return [_build(["-Wl,--no-as-needed", *flags], source).encode()]
 
 
 def launch_count():
-    return _driver().launch_count()
+    return driver().launch_count()
 
 
 def with_dirty_results(emit):
@@ -96,7 +96,7 @@ def with_dirty_results(emit):
 
 @functools.cache
 def _register_handlers():
-    handler = _launcher.host_handler(_driver()._name)
+    handler = _launcher.host_handler(driver()._name)
     for target in custom_call.TARGETS:
         jax.ffi.register_ffi_target(target, handler, platform="cpu")
 
@@ -105,7 +105,7 @@ def install(patch):
     """Sends CPU calls down the CUDA path until `uninstall`. `patch` is a pytest.MonkeyPatch."""
     _register_handlers()
     patch.setattr(custom_call, "compile_images", _compile_images)
-    patch.setattr(devices, "target", lambda: H100)
+    patch.setattr(devices, "visible", lambda: H100)
     for primitive, plain, kernels in _LOWERINGS:
         register_lowering(primitive, plain, kernels, platform="cpu")
 

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <atomic>
 #include <cfenv>
 #include <cstring>
 #include <mutex>
@@ -16,6 +17,9 @@ constexpr int kFailed = 999;
 std::mutex one_grid_at_a_time;  // XLA runs host devices on threads of their own
 thread_local const char* reason = "";
 long launches = 0;
+std::atomic<long> loads = 0;
+char contexts[2];
+int gpu = 0;
 
 int outcome(const char* failure) {
   if (failure) reason = failure;
@@ -28,19 +32,23 @@ extern "C" {
 
 // For tests that prove which path ran.
 long launch_count() { return launches; }
+long load_count() { return loads; }
+// Which of two GPUs the streams belong to.
+void choose_gpu(int ordinal) { gpu = ordinal; }
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = reason, 0; }
 int cuDeviceGetCount(int* count) { return *count = 0, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetAttribute(int* value, int, int) { return *value = 0, 0; }
-int cuStreamGetCtx(void*, void** context) { return *context = &launches, 0; }
+int cuStreamGetCtx(void*, void** context) { return *context = contexts + gpu, 0; }
 int cuCtxGetDevice(int* device) { return *device = 0, 0; }
 int cuCtxPushCurrent_v2(void*) { return 0; }
 int cuCtxPopCurrent_v2(void**) { return 0; }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
 
 int cuModuleLoadData(void** module, const char* path) {
+  ++loads;
   *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   return outcome(*module ? nullptr : dlerror());
 }

@@ -1,8 +1,11 @@
 """Plans a scan with a user's operator, on the kernel that suits its state and its cost."""
 
+import dataclasses
+
 import jax
 
-from jax_scan._backends.cuda import custom_call, tree_plan, tuple_plan
+from jax_scan._backends.arrays import with_batch_of
+from jax_scan._backends.cuda import custom_call, devices, tree_plan, tuple_plan
 from jax_scan._backends.cuda.combine_job import Job
 from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.fields import FieldView
@@ -25,6 +28,8 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     axes = [form.axes[i] for i in state] + [None] * len(tables)
     triples = zip(arrays, operands, axes, strict=True)
     views = [FieldView.of(array, x.shape, axis, lanes) for array, x, axis in triples]
+    if devices.is_partitioned():
+        views = [dataclasses.replace(view, rows=views[0].shape[:-2]) for view in views]
     results = {leaf: analysis.results[leaf] for leaf in state}
     for leaf in state:  # so that a recurrence gives the same, whichever leaves are wanted
         if (known := op.known[leaf]) and known.gate is not None:
@@ -34,7 +39,8 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     )
 
     plan, layouts = (tuple_plan if tuple_plan.suits(job) else tree_plan).plan(job)
-    triples_ = zip(views, operands, layouts, strict=True)
-    buffers = [Buffer(view.view(x), layout) for view, x, layout in triples_]
+    viewed = [view.view(x) for view, x in zip(views, operands, strict=True)]
+    viewed = [with_batch_of(viewed[0], x, range(len(views[0].rows))) for x in viewed]
+    buffers = list(map(Buffer, viewed, layouts))
     outputs = custom_call.emit(plan, buffers, buffers[: job.written], job.rows)
     return [view.restore(y) for view, y in zip(views, outputs, strict=False)]

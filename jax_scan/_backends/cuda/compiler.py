@@ -13,6 +13,8 @@ from jax_scan._backends.cuda.devices import OLDEST_ARCHITECTURE
 KERNEL_DIR = Path(_launcher.__file__).parent / _launcher.KERNEL_DIR
 
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space")
+_FAMILIES = OLDEST_ARCHITECTURE, 80, 90, 100, 120  # a cubin also runs on later minor versions
+_PTX_ARCHITECTURE = 90
 
 
 @functools.cache
@@ -70,6 +72,15 @@ def _build(source: str, flags: tuple[str, ...], output: str) -> bytes:
         _call("nvrtcDestroyProgram", program)
 
 
+def every_architecture() -> list[int | None]:
+    """Those whose code between them runs on any supported GPU, newest first, then None for PTX.
+
+    PTX alone would need a driver as new as NVRTC, and would lack the later instructions.
+    """
+    known = _call("nvrtcGetSupportedArchs")
+    return [*(a for a in _FAMILIES[::-1] if a in known), None]
+
+
 @functools.lru_cache(maxsize=256)
 def compile_image(source: str, architecture: int | None) -> bytes:
     """A cubin for `architecture`, or PTX where that is None or newer than NVRTC."""
@@ -77,7 +88,7 @@ def compile_image(source: str, architecture: int | None) -> bytes:
     if architecture in known:
         output, name = "CUBIN", f"sm_{architecture}"
     else:
-        nearest = max(a for a in known if a <= (architecture or OLDEST_ARCHITECTURE))
+        nearest = max(a for a in known if a <= (architecture or _PTX_ARCHITECTURE))
         output, name = "PTX", f"compute_{nearest}"
     flags = (*_FLAGS, f"--gpu-architecture={name}")
     key = cache.digest(str(_call("nvrtcVersion")), *flags, source, *headers().values())

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,7 @@ _BACKGROUND = ThreadPoolExecutor(2, "jax_scan")  # its threads start on first us
 
 for _target in TARGETS:
     jax.ffi.register_ffi_target(_target, _launcher.cuda_handlers(), platform="CUDA")
-jax.ffi.register_ffi_target_as_batch_partitionable(SELECT)
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +77,11 @@ def require_scratch(program: Program, buffer: int, size: Value) -> None:
     program.require(size <= size_in_bytes(buffer), "the scratch buffer is too small for its plan")
 
 
-def compile_images(source: str) -> list[bytes]:
-    # Newest first: the launcher takes the first that loads, and a GPU accepts some older code.
-    architectures = devices.target().architectures[::-1] or (None,)
-    return [compiler.compile_image(source, architecture) for architecture in architectures]
+def compile_images(source: str, architectures: Sequence[int]) -> list[bytes]:
+    """Newest first: the launcher takes the first that loads, and a GPU accepts some older code."""
+    wanted = architectures[::-1] or compiler.every_architecture()
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(functools.partial(compiler.compile_image, source), wanted))
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,20 +89,25 @@ def _turn(source: str) -> threading.Lock:
     return threading.Lock()
 
 
-def _images(compile_: Callable[[str], list[bytes]], source: str) -> list[bytes]:
+def _images(
+    compile_: Callable[..., list[bytes]], source: str, target: devices.Target
+) -> list[bytes]:
     with _turn(source):  # whoever comes second finds them cached
-        return compile_(source)
+        return compile_(source, target.architectures)
 
 
 def compile_ahead(plans: Iterable[Plan]) -> None:
     """Starts to compile on other threads. A failure is left for the lowering to report."""
     if _rehearsal.get(None) is None:
         for plan in plans:
-            _BACKGROUND.submit(_images, compile_images, plan.source)
+            _BACKGROUND.submit(_images, compile_images, plan.source, devices.target())
 
 
 def _attributes(plan: Plan) -> dict[str, Any]:
-    images, kernels = _images(compile_images, plan.source), "\n".join(plan.program.kernels)
+    images, kernels = (
+        _images(compile_images, plan.source, devices.target()),
+        "\n".join(plan.program.kernels),
+    )
     return {
         "digest": cache.digest(kernels, *images),
         "images": b"".join(images),
@@ -118,7 +125,10 @@ def emit(
     rows: Sequence[Any],
     batch_axes: int | None = None,
 ) -> list[jax.Array]:
-    """The custom call. Each buffer starts with the batch axes, whose sizes are `rows` or 1."""
+    """The custom call. The scratch, and by default every buffer, starts with axes of size `rows`.
+
+    XLA may split those `batch_axes` among devices, unless some operand is broadcast along one.
+    """
     if (plans := _rehearsal.get(None)) is not None:
         plans.append((plan, math.prod(rows) * plan.scratch_per_row))
         return [jnp.zeros(result.array.shape, result.array.dtype) for result in results]
@@ -128,7 +138,9 @@ def emit(
         written.append(Buffer.plain(scratch))
     aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
     written += [operands[operand] for operand in aliases]
-    batch_axes = (len(rows) if batch_axes is None else batch_axes) * (plan.target == SELECT)
+    batch_axes = len(rows) if batch_axes is None else batch_axes
+    batches = {x.shape[:batch_axes] for x, _ in operands if x.ndim >= batch_axes}
+    batch_axes *= len(batches) == 1
     outputs = ffi.call(plan.target, operands, written, aliases, batch_axes, _attributes(plan))
     return list(outputs[: len(results)])
 
@@ -147,7 +159,7 @@ def call(
     The call sees the working axis last, after unflattened batch axes, which is the form that XLA
     can partition. Its layouts put that axis back where it lies in memory, so the transposes here
     move no data. All operands have the same rank. In the results the axis may lie elsewhere, and
-    have another `length`. The `tables` follow the operands as they are.
+    have another `length`. The `tables` follow the operands, each flattened.
     """
     operands = [jnp.moveaxis(x, axis, -1) for x in operands]
     shape, result_axis = operands[0].shape, axis if result_axis is None else result_axis
@@ -156,7 +168,10 @@ def call(
         return (*range(axis), len(shape) - 1, *range(axis, len(shape) - 1))
 
     given = [Buffer(x, layout(axis)) for x in operands]
-    given += map(Buffer.plain, tables)
+    given += [Buffer.plain(table.ravel()) for table in tables]
     shape = shape if length is None else (*shape[:-1], length)
     results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
-    return [jnp.moveaxis(y, -1, result_axis) for y in emit(plan, given, results, shape[:-1])]
+    # Beside a lone batch axis, a table would be split as if it had that axis.
+    batch_axes = 0 if tables and len(shape) <= 2 else None
+    outputs = emit(plan, given, results, shape[:-1], batch_axes)
+    return [jnp.moveaxis(y, -1, result_axis) for y in outputs]

@@ -1,7 +1,10 @@
 """The GPUs that a plan must run on."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 from jax_scan import _launcher
 
@@ -11,11 +14,12 @@ _RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it as
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What all the visible GPUs offer. JAX does not tell a lowering which of them will run it."""
+    """What all the GPUs offer that may run a plan."""
 
-    architectures: tuple[int, ...]  # none means any: the driver will compile PTX
+    architectures: tuple[int, ...]  # none means any
     multiprocessors: int
     shared_bytes: int  # the most for one block
+    tuned_bytes: int = 0  # that of the GPU to tune for, if it has more
 
     @property
     def has_clusters(self) -> bool:
@@ -23,7 +27,12 @@ class Target:
 
     @property
     def multiprocessor_bytes(self) -> int:
-        return self.shared_bytes + _RESERVED_BYTES
+        return max(self.shared_bytes, self.tuned_bytes) + _RESERVED_BYTES
+
+    @property
+    def most_threads(self) -> int:
+        """That a multiprocessor is sure to hold."""
+        return 1536 if self.multiprocessor_bytes > 65 * 1024 else 1024
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
         """How many blocks with that much shared memory a multiprocessor holds."""
@@ -31,15 +40,39 @@ class Target:
 
     def room(self, blocks: int) -> int:
         """The most shared memory for each of so many blocks on a multiprocessor."""
-        return self.multiprocessor_bytes // blocks - _RESERVED_BYTES
+        return min(self.multiprocessor_bytes // blocks - _RESERVED_BYTES, self.shared_bytes)
 
 
-PORTABLE = Target(architectures=(), multiprocessors=40, shared_bytes=64 * 1024)
+# Within the limits of the least supported GPU, and otherwise tuned for an H100.
+PORTABLE = Target((), multiprocessors=132, shared_bytes=64 * 1024, tuned_bytes=227 * 1024)
+
+_is_exported = contextvars.ContextVar("is_exported", default=False)
+_is_partitioned = contextvars.ContextVar("is_partitioned", default=False)
+
+
+@contextlib.contextmanager
+def lowering(*, exported: bool, partitioned: bool) -> Iterator[None]:
+    """Tells the planners about the program that is being lowered."""
+    tokens = _is_exported.set(exported), _is_partitioned.set(partitioned)
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+
+
+def is_partitioned() -> bool:
+    """Whether XLA may split a call among devices. It does so only if no operand is broadcast."""
+    return _is_partitioned.get()
+
+
+def target() -> Target:
+    return PORTABLE if _is_exported.get() else visible()
 
 
 @functools.cache
-def target() -> Target:
-    """Describes this machine's GPUs, or without any (when exporting), the least supported one."""
+def visible() -> Target:
+    """This machine's GPUs. JAX does not tell a lowering which of them will run it."""
     try:
         found = _launcher.devices()
     except RuntimeError:  # no driver, or no device

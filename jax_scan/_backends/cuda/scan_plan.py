@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_scan._backends.cuda import custom_call
+from jax_scan._backends.arrays import with_batch_of
+from jax_scan._backends.cuda import custom_call, devices
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Value, address
 from jax_scan._backends.cuda.scan_access import Access
@@ -47,6 +48,9 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
         return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
     operands, dtype = [array.astype(native(array.dtype)) for array in flat], native(form.dtype)
+    if devices.is_partitioned():
+        batch = [i for i in range(x.ndim) if i != form.axis]
+        operands = [with_batch_of(x, array, batch) for array in operands]
     job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))
     chosen = plan(form.unpack(operands), job)
     outputs = custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)

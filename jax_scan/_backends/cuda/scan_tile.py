@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from jax_scan._backends.cuda.devices import Target
-from jax_scan._backends.cuda.sizes import KIB, LINE_BYTES, WARP, ceil_div, round_up
+from jax_scan._backends.cuda.sizes import LINE_BYTES, WARP, ceil_div, round_up
 
 WORD_BYTES, VECTOR_BYTES = 4, 16
 
@@ -122,7 +122,7 @@ def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) ->
     """How many blocks a multiprocessor should hold, while leaving a thread enough registers."""
     by_memory = target.blocks_that_fit(shared_bytes(tuning, footprint))
     light = footprint.carry <= 8 and len(footprint.stages) <= 2
-    threads = 1536 if light and not tuning.group and target.shared_bytes > 64 * KIB else 1024
+    threads = target.most_threads if light and not tuning.group else 1024
     threads //= 2 if footprint.carry > 16 else 1
     return max(1, min(by_memory, threads // tuning.threads, 16))
 

@@ -10,8 +10,8 @@ from jax_scan._backends.cuda.program import Value, constant, dimension
 
 KIB, WARP, LINE_BYTES = 1024, 32, 128
 
-# A symbolic size is tuned for as if it were this.
-_GUESSED_LENGTH, _GUESSED_BATCH = 1 << 24, 64
+# A symbolic size is tuned for as if it were this, or enough to make the array that large.
+_GUESSED_LENGTH, _GUESSED_BATCH, _GUESSED_VOLUME = 1 << 24, 64, 1 << 26
 
 
 def ceil_div(size: Any, unit: Any) -> Any:
@@ -45,7 +45,9 @@ class Expected(NamedTuple):
         symbolic = jax.export.is_symbolic_dim
         sizes = [_GUESSED_BATCH if symbolic(size) else size for size in shape]
         exact = not symbolic(shape[axis])
-        n = shape[axis] if exact else _GUESSED_LENGTH
+        n = sizes[axis] = shape[axis] if exact else _GUESSED_LENGTH
+        if unknown := [i for i, size in enumerate(shape) if symbolic(size) and i != axis]:
+            sizes[unknown[0]] *= floor_power_of_two(_GUESSED_VOLUME // math.prod(sizes))
         outer, inner = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
         return cls(outer, n, inner, exact, not any(map(symbolic, shape[axis + 1 :])))
 

@@ -1,13 +1,16 @@
 """Fits a sort to what the kernels take, and hands it to the planner of the best method."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
-from jax_scan._backends.arrays import index_dtype, permute
+from jax_scan._backends.arrays import index_dtype, permute, unshard
 from jax_scan._backends.cuda import (
     custom_call,
     devices,
@@ -55,6 +58,7 @@ def sort(
     analysis = less.analysis if less else None
     job = Job(direct, tuple(key_types), tuple(payload_types), analysis, total_order)
     tables = less.analysis.arrays_of(closed_over, [0]) if less else []
+    tables = [unshard(table, range(table.ndim)) for table in tables]
     outputs = _call(job, keys + [operands[i] for i in payloads], tables)
     results = [
         outputs[fused.index(i)] if i in fused else permute(operands[i], outputs[-1], form.axis)
@@ -83,8 +87,24 @@ def _sort_in_two(operands: Sequence[jax.Array], major: int, form: SortForm) -> l
 
 
 def _call(job: Job, operands: list[jax.Array], tables: list[jax.Array]) -> list[jax.Array]:
+    n = operands[0].shape[job.form.axis]
+    if tables and operands[0].ndim == 2 and devices.is_partitioned():  # see custom_call.call
+        job = dataclasses.replace(job, form=dataclasses.replace(job.form, axis=job.form.axis + 1))
+        return [y[0] for y in _call(job, [x[None] for x in operands], tables)]
+    run = functools.partial(_run, job, operands, tables)
+    if job.less or not jax.export.is_symbolic_dim(n):
+        return run(None)
+    # Once the length is known, XLA drops the other branch, with its scratch.
+    length, shortest = jnp.asarray(n), sort_tuning.BUDGET.shortest_symbolic_radix
+    is_long = (shortest <= length) & (length <= sort_tuning.LONGEST_SYMBOLIC_RADIX)
+    return lax.cond(is_long, lambda: run("radix"), lambda: run(None))
+
+
+def _run(
+    job: Job, operands: list[jax.Array], tables: list[jax.Array], method: str | None
+) -> list[jax.Array]:
     form, shape = job.form, operands[0].shape
-    choice = sort_tuning.tune(Expected.of(shape, form.axis), job, devices.target())
+    choice = sort_tuning.tune(Expected.of(shape, form.axis), job, devices.target(), method)
     axis = len(shape) - 1 if choice.transposes else form.axis
     operands = [move_axis(x, form.axis, axis) if choice.transposes else x for x in operands]
     job = dataclasses.replace(job, form=dataclasses.replace(form, axis=axis))

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_scan._backends.cuda import custom_call, devices, sort_tuning
 from jax_scan._backends.cuda.custom_call import Plan
-from jax_scan._backends.cuda.program import Program, Value, address
+from jax_scan._backends.cuda.program import Program, Value, address, constant
 from jax_scan._backends.cuda.sizes import LINE_BYTES, Actual, Expected, ceil_div, round_up
 from jax_scan._backends.cuda.sort_job import Job, size_list
 from jax_scan._backends.cuda.sort_tuning import RADIX, RadixTuning
@@ -65,26 +65,30 @@ def radix(shape: Sequence[Any], job: Job, tuning: RadixTuning, *, owns_operands:
     rows, n, _ = Actual.of(len(shape), job.form.axis)
     tile, count_bytes = tuning.threads * tuning.items, sort_tuning.count_bytes(sizes.n)
     tiles, tally_bytes = ceil_div(n, tile), RADIX * count_bytes
+    # A symbolic length gets the scratch of a row this long for each such part of it.
+    planned = sizes.n if sizes.exact_n else 4 * tile
 
     scratch = _Scratch(job.result_buffer(len(job.results)), rows)
     varying = scratch.take(4, 4)
     histograms = scratch.take(job.digits * tally_bytes, job.digits * tally_bytes)
-    half = ceil_div(sizes.n, tile) * tally_bytes, tiles * tally_bytes
+    half = ceil_div(planned, tile) * tally_bytes, tiles * tally_bytes
     slots, zeroed = scratch.take(*half), scratch.used
     if job.digits > 1:
         scratch.take(*half)
-    tail = [varying, histograms, slots, *_columns(job, tuning.paired, spare, sizes.n, n, scratch)]
+    tail = [varying, histograms, slots, *_columns(job, tuning.paired, spare, planned, n, scratch)]
 
     program = Program()
-    program.require(n <= sizes.n, "the sorted axis is longer than its plan allows")
+    longest = sizes.n if sizes.exact_n else sort_tuning.LONGEST_SYMBOLIC_RADIX
+    program.require(n <= longest, "the sorted axis is longer than its plan allows")
     custom_call.require_aligned(program, range(scratch.buffer))
     custom_call.require_scratch(program, scratch.buffer, scratch.used)
     program.fill(scratch.buffer, zeroed)
 
     # Each counting block adds its whole histogram to the row's, so there are only as many as fit.
     counters = 2048 // tuning.count_threads * target.multiprocessors
-    piece = ceil_div(sizes.n, max(counters // sizes.outer, 1))
-    piece = min(round_up(piece, tuning.count_threads * tuning.count_items), 2**24)
+    batch = tuning.count_threads * tuning.count_items
+    sharing = constant(counters) // (rows + (rows <= 0)).at_most(counters)
+    piece = (ceil_div(ceil_div(n, sharing), batch) * batch).at_most(2**24)
     pieces = ceil_div(n, piece)
     counting = Entry(job.kernel_name("count"), "count_digits", tuning.count_threads, 2)
     arguments = [rows, n, pieces, piece, 0, *tail]  # RadixSortArguments
@@ -104,4 +108,5 @@ def radix(shape: Sequence[Any], job: Job, tuning: RadixTuning, *, owns_operands:
         "Count": f"u{8 * count_bytes}",
     }
     source = generate("RadixSort", types, job.constants(tuning), [counting, moving])
-    return Plan(custom_call.SORT, source, program, tuning, (scratch.per_row // 4,), spare)
+    parts = () if sizes.exact_n else (ceil_div(shape[job.form.axis], planned),)
+    return Plan(custom_call.SORT, source, program, tuning, (*parts, scratch.per_row // 4), spare)

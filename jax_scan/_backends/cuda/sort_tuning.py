@@ -23,6 +23,7 @@ from jax_scan._operators import dtypes
 
 RADIX = 256
 LONGEST_SYMBOLIC = 2**32  # JAX resolves symbolic sizes in 32 bits
+LONGEST_SYMBOLIC_RADIX = 2**30 - 1  # so that counts take 4 bytes
 _MERGE_REGISTERS = 23  # what a merging thread needs besides its items
 _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
@@ -50,6 +51,7 @@ class SortBudget:
     lone_block_items: int = 9  # if a multiprocessor has at most one row
     most_block_items: int = 23
     # Radix sort across blocks. Small inputs, and items of over 8 bytes, have blocks of their own.
+    shortest_symbolic_radix: int = 2**15
     radix_threads: int = 384
     small_radix_threads: int = 256
     wide_radix_threads: int = 512
@@ -128,7 +130,7 @@ def resident_blocks(threads: int, shared_bytes: int, target: Target) -> int:
 def merge_blocks(tuning: MergeTuning, shared_bytes: int, target: Target) -> int:
     """As many as registers allow: a block that searches for its splits has no loads in flight."""
     registers = round_up(tuning.items * tuning.record_words + _MERGE_REGISTERS, 8)
-    threads = min(65536 // registers, 1536 if target.shared_bytes > 64 * KIB else 1024)
+    threads = min(65536 // registers, target.most_threads)
     return max(1, min(target.blocks_that_fit(shared_bytes), threads // tuning.merge_threads, 16))
 
 
@@ -286,20 +288,23 @@ class _Tuner:
         one_pass = 3.8 + self.moving(2 * sum(columns) + (2 if paired else 5)) * (1 + 400 / tile)
         return Choice(4 + self.job.digits * one_pass, tuning)
 
-    def choices(self) -> list[Choice]:
-        """Only a mergesort is planned for any length, or compares. It is also what always fits."""
-        methods = BUDGET.methods.split() if self.sizes.exact_n else []
-        methods = ["merge"] if self.job.less else methods
+    def choices(self, methods: list[str]) -> list[Choice]:
         return [choice for method in methods if (choice := getattr(self, method)())]
 
 
-def tune(sizes: Expected, job: Job, target: Target) -> Choice:
-    """How to sort an array of `sizes`, or of any smaller ones."""
-    as_it_lies = _Tuner(sizes, job, target)
-    choices = as_it_lies.choices() if BUDGET.transposes < 1 or sizes.inner == 1 else []
-    if sizes.inner > 1 and BUDGET.transposes:
+def tune(sizes: Expected, job: Job, target: Target, method: str | None = None) -> Choice:
+    """How to sort an array of `sizes`, or of any smaller ones, by any method or the given one.
+
+    Only a mergesort compares, or is planned for any length. It is also what always fits.
+    """
+    methods = BUDGET.methods.split() if sizes.exact_n and not job.less else ["merge"]
+    methods, as_it_lies = [method] if method else methods, _Tuner(sizes, job, target)
+    choices = as_it_lies.choices(methods) if BUDGET.transposes < 1 or sizes.inner == 1 else []
+    if sizes.inner > 1 and (BUDGET.transposes or method):
         contiguous = _Tuner(sizes._replace(outer=as_it_lies.rows, inner=1), job, target, True)
         arrays = (*job.keys, *job.payloads, *job.results)
         cost = sum(1.5 + contiguous.moving(2 * dtype.itemsize) for dtype in arrays)
-        choices += [Choice(time + cost, tuning, True) for time, tuning, _ in contiguous.choices()]
+        choices += [
+            Choice(c.microseconds + cost, c.tuning, True) for c in contiguous.choices(methods)
+        ]
     return min(choices or [as_it_lies.merge()], key=lambda choice: choice.microseconds)

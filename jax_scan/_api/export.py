@@ -1,0 +1,14 @@
+"""What `jax.export` needs to know."""
+
+import jax
+
+from jax_scan._backends.cuda.custom_call import TARGETS
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts jax_scan's custom calls.
+
+    JAX asks for them because it cannot vouch that a custom call will stay compatible. These do.
+    Import jax_scan in the process that runs the export.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]

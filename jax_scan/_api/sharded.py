@@ -1,0 +1,232 @@
+"""Scans along an axis that is split among devices, which exchange one carry for each row.
+
+Each shard scans its own part, and all gather the totals. Those are scanned in turn, for the carry
+into each shard. All of it is made of ordinary scans, which supply the derivatives.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._backends.arrays import cast, index_dtype
+from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._operators import accumulator
+from jax_scan._primitives import bind_scan
+from jax_scan._primitives.combine import Combine, Leaves
+
+# An inclusive scan of one shard's leaves, afresh wherever any given starts say.
+Inclusive = Callable[[Leaves, Leaves | None], Leaves]
+
+
+def splitting_axes(arrays: Sequence[Any], axes: Sequence[int]) -> Hashable | None:
+    """The axes of an explicit mesh that split the scanned axis of any of `arrays`."""
+    specs = (jax.typeof(x).sharding.spec[axis] for x, axis in zip(arrays, axes, strict=True))
+    return next(filter(None, specs), None)
+
+
+def _names(entry: Any) -> tuple[Hashable, ...]:
+    """Of one entry of a PartitionSpec."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def within(outer: Hashable | None, inner: Hashable) -> Hashable:
+    """The names of a scanned axis whose `outer` shards are split again."""
+    return (*_names(outer), *_names(inner))
+
+
+def on_each_shard(
+    function: Callable[[Leaves], Leaves], arrays: Leaves, axes: Sequence[int], count: int
+) -> Leaves:
+    """Runs `function` in a shard_map over `splitting_axes`. It maps the first `count`."""
+    names = splitting_axes(arrays, axes)
+    manual = set(_names(names))
+    mesh = next(s.mesh for s in (jax.typeof(x).sharding for x in arrays) if any(s.spec))
+
+    def others(entry: Any) -> Any:
+        return tuple(name for name in _names(entry) if name not in manual) or None
+
+    specs, placed = [], []
+    for x, axis in zip(arrays, axes, strict=True):
+        own = None if x.shape[axis] == 1 and len(specs) >= count else names  # it is broadcast
+        spec = [own if i == axis else others(e) for i, e in enumerate(jax.typeof(x).sharding.spec)]
+        placed.append(jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec))))
+        specs.append(jax.P(*(None,) * axis, own))
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=(specs,), out_specs=specs[:count], axis_names=manual
+    )
+    return mapped(placed)
+
+
+def _positions(x: jax.Array, axis: int) -> jax.Array:
+    line = [n if i == axis else 1 for i, n in enumerate(x.shape)]
+    return lax.broadcasted_iota(index_dtype(x.shape[axis]), line, axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The pieces of a scanned axis. First, last and previous go by the direction of travel."""
+
+    name: Hashable
+    reverse: bool
+
+    @classmethod
+    def of(cls, name: Hashable | None, reverse: bool) -> "Shards | None":
+        """None if the axis is in one piece."""
+        return None if name is None or lax.axis_size(name) == 1 else cls(name, reverse)
+
+    @property
+    def is_first(self) -> jax.Array:
+        return lax.axis_index(self.name) == (lax.axis_size(self.name) - 1) * self.reverse
+
+    def first(self, x: jax.Array, axis: int) -> jax.Array:
+        return lax.index_in_dim(x, -self.reverse, axis)
+
+    def last(self, x: jax.Array, axis: int) -> jax.Array:
+        return lax.index_in_dim(x, self.reverse - 1, axis)
+
+    def with_first(self, x: jax.Array, step: jax.Array, axis: int) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, step, (x.shape[axis] - 1) * self.reverse, axis)
+
+    def gather(self, step: jax.Array, axis: int) -> jax.Array:
+        return lax.all_gather(step, self.name, axis=axis, tiled=True)
+
+    def gather_any(self, flags: jax.Array, axis: int) -> jax.Array:
+        return self.gather(flags.any(axis, keepdims=True), axis)
+
+    def previous(self, gathered: jax.Array, axis: int) -> jax.Array:
+        """The first shard gets its own."""
+        index = lax.axis_index(self.name) + (1 if self.reverse else -1)
+        return lax.dynamic_index_in_dim(gathered, index, axis, allow_negative_indices=False)
+
+    def delay(self, x: jax.Array, axis: int) -> jax.Array:
+        """Each step's predecessor. The very first step's is arbitrary."""
+        edge = self.previous(self.gather(self.last(x, axis), axis), axis)
+        rest = lax.slice_in_dim(x, int(self.reverse), x.shape[axis] - 1 + self.reverse, axis=axis)
+        return lax.concatenate([rest, edge] if self.reverse else [edge, rest], axis)
+
+    def starts(self, x: jax.Array, marks: Sequence[jax.Array], form: ScanForm) -> jax.Array:
+        """Where the whole scan starts afresh. It broadcasts against `x`, and has all its steps."""
+        axis, n = form.axis, x.shape[form.axis]
+        starts = (_positions(x, axis) == (n - 1) * self.reverse) & self.is_first
+        for mark in marks:
+            mark = jnp.broadcast_arrays(mark, starts)[0] if mark.shape[axis] != n else mark
+            are_keys = form.cuts == "keys" or len(marks) > 1
+            starts |= mark != self.delay(mark, axis) if are_keys else mark
+        return starts
+
+    def fold(
+        self, function: Combine, cuts: Leaves, earlier: Leaves, leaves: Leaves, axes: Sequence[int]
+    ) -> Leaves:
+        """`leaves`, with the step `earlier` folded into their first, unless that is cut."""
+        heads, firsts = (list(map(self.first, xs, axes)) for xs in (cuts, leaves))
+        each = zip(leaves, _unless_cut(function, heads, earlier, firsts), firsts, axes, strict=True)
+        return [x if new is old else self.with_first(x, new, axis) for x, new, old, axis in each]
+
+    def scan_twice(
+        self,
+        function: Combine,
+        inclusive: Inclusive,
+        leaves: Leaves,
+        starts: Leaves,
+        axes: Sequence[int],
+        *,
+        has_runs: bool,
+    ) -> Leaves:
+        """The whole scan: once for each shard's total, and again from the carry into it."""
+        cuts, closed = None, None
+        if has_runs:  # leaves that share their starts go on sharing them
+            pairs = {id(x): (x, axis) for x, axis in zip(starts, axes, strict=True)}
+            gathered = {key: self.gather_any(*pair) for key, pair in pairs.items()}
+            cuts, closed = starts, [gathered[id(x)] for x in starts]
+        totals = list(map(self.gather, map(self.last, inclusive(leaves, cuts), axes), axes))
+        carries = list(map(self.previous, inclusive(totals, closed), axes))
+        return inclusive(self.fold(function, starts, carries, leaves, axes), cuts)
+
+
+def _unless_cut(function: Combine, cuts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+    """`function(earlier, later)`, but `later` where cut. A leaf that it passes on stays the same.
+
+    At a cut it sees neither `earlier` nor a tangent, so not even a NaN gets into a derivative.
+    """
+    fixed = lax.stop_gradient(later)
+    sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
+    each = zip(cuts, later, function(*sides), sides[1], strict=True)
+    return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
+
+
+def scan_shard(
+    operands: ScanOperands, marks: Sequence[jax.Array], form: ScanForm, shards: Shards
+) -> jax.Array:
+    """One shard of a named scan or a recurrence."""
+    if operands.x.size == 0:
+        return cast(operands.x, form.dtype)
+    wide = accumulator(form.dtype) if jnp.issubdtype(form.dtype, jnp.floating) else form.dtype
+    x, gate, _, init, _ = (y if y is None else cast(cast(y, form.dtype), wide) for y in operands)
+    starts = shards.starts(x, marks, form)
+    local = ScanForm(form.op, form.axis, wide, False, form.reverse, "starts" if marks else None)
+    if form.op == "add":
+        y = _sum(x, starts, init, local, shards)
+    else:
+        y = _other([x] if gate is None else [x, gate], starts, init, local, shards)
+    return cast(
+        jnp.where(starts, init, shards.delay(y, form.axis)) if form.exclusive else y, form.dtype
+    )
+
+
+def _sum(x: jax.Array, starts: jax.Array, init: Any, form: ScanForm, shards: Shards) -> jax.Array:
+    """A carry is bit for bit the previous shard's last result, which keeps a sum monotone."""
+    axis, marks = form.axis, starts if form.cuts else None
+    if init is not None and form.cuts:
+        x = jnp.where(starts, init + x, x)
+    y = bind_scan(ScanOperands(x, marks=marks), form)
+    totals = shards.gather(shards.last(y, axis), axis)
+    closed = shards.gather_any(starts, axis) if form.cuts else jnp.zeros_like(totals, bool)
+
+    def pass_shard(carry: jax.Array, shard: Leaves) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(shard[1], shard[0], carry + shard[0]), carry
+
+    first = -jnp.zeros_like(shards.last(totals, axis))  # adding +0 would change a -0
+    first = first if init is None or form.cuts else init + first
+    each = [jnp.moveaxis(x, axis, 0) for x in (totals, closed)]
+    carries = lax.scan(pass_shard, first.squeeze(axis), each, reverse=form.reverse, unroll=16)[1]
+    carry = lax.expand_dims(carries[lax.axis_index(shards.name)], [axis])
+    if not form.cuts:
+        return carry + y
+    is_past_a_start = bind_scan(
+        ScanOperands(starts), ScanForm("or", axis, starts.dtype, False, form.reverse)
+    )
+    return jnp.where(is_past_a_start, y, carry + y)
+
+
+def _other(
+    leaves: Leaves, starts: jax.Array, init: Any, form: ScanForm, shards: Shards
+) -> jax.Array:
+    """The leaves are x and any gate."""
+    axes, cuts = [form.axis] * len(leaves), [starts] * len(leaves)
+
+    def join(earlier: Leaves, later: Leaves) -> Leaves:
+        """As a scan of one step, for the derivatives that a scan has at ties and infinities."""
+        steps = ScanOperands(*(x[..., None] for x in later), init=earlier[0][..., None])
+        return [bind_scan(steps, ScanForm(form.op, starts.ndim, form.dtype))[..., 0], *later[1:]]
+
+    def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
+        marks = cuts[0] if cuts else None
+        steps = cuts[0] if cuts else _positions(leaves[0], form.axis)
+        gates = [jnp.broadcast_arrays(gate, steps)[0] for gate in leaves[1:]]
+        product = dataclasses.replace(form, op="mul")
+        decays = [bind_scan(ScanOperands(gate, marks=marks), product) for gate in gates]
+        return [bind_scan(ScanOperands(*leaves, marks=marks), form), *decays]
+
+    if init is not None:
+        seeds, elsewhere = [init, *leaves[1:]], [~starts] * len(leaves)
+        if form.cuts:
+            leaves = _unless_cut(join, elsewhere, seeds, leaves)
+        else:
+            leaves = shards.fold(
+                join, elsewhere, list(map(shards.first, seeds, axes)), leaves, axes
+            )
+    return shards.scan_twice(join, inclusive, leaves, cuts, axes, has_runs=bool(form.cuts))[0]

@@ -1,0 +1,35 @@
+"""Exports that earlier releases wrote, which every later one must run. Never rewrite one.
+
+When a custom call gains a name, an attribute or an opcode, add a file, with the oldest supported
+JAX and NVRTC: `python tests/stored/__init__.py NAME`.
+"""
+
+import gzip
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jax_scan
+
+FOLDER = Path(__file__).parent
+
+
+def program(x):
+    """Each custom call once, and between them every opcode."""
+    counts = jax_scan.scan_by_key(jax_scan.sort(x), x * 0 + 1)
+    return jax_scan.cumsum(x), counts, jax_scan.searchsorted(jax.numpy.arange(0, 99, 9), x)
+
+
+def expected(x):
+    counts = np.arange(len(x)) - np.searchsorted(np.sort(x), np.sort(x)) + 1
+    return tuple(map(np.int32, (np.cumsum(x), counts, np.searchsorted(np.arange(0, 99, 9), x))))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # no paths of this machine
+    checks, spec = jax_scan.export_checks(), jax.export.symbolic_shape("n")
+    export = jax.export.export(jax.jit(program), platforms=["cuda"], disabled_checks=checks)
+    with (FOLDER / f"{sys.argv[1]}.gz").open("xb") as file:
+        file.write(gzip.compress(export(jax.ShapeDtypeStruct(spec, np.int32)).serialize(), mtime=0))
