@@ -50,6 +50,7 @@ STOCK = types.SimpleNamespace(
     **{name: getattr(jnp, name) for name in ("cumsum", "cumprod", "sort", "argsort", "lexsort")},
     **{name: getattr(jnp, name) for name in ("nonzero", "searchsorted")},
     **{name: getattr(lax, name) for name in ("cumlogsumexp", "associative_scan", "top_k")},
+    accelerate=lambda fun: fun,
     scan_by_key=_stock_by_key,
     linear_recurrence=_stock_recurrence,
     mergesort=lambda x, less: jnp.sort(x),  # JAX takes no comparator
@@ -221,6 +222,19 @@ def searchsorted(n: int, count: int) -> Case:
     return case
 
 
+def accelerate_median(shape: Shape, axis: int | None) -> Case:
+    x = _random(shape)
+    return Case("accelerate", [x], lambda lib, x: lib.accelerate(jnp.median)(x, axis), x.nbytes)
+
+
+def accelerate_unique(n: int) -> Case:
+    def job(lib: Any, x: jax.Array) -> jax.Array:
+        return lib.accelerate(jnp.unique)(x, size=n)
+
+    x = torch.randint(2**31 - 1, (n,), device="cuda", dtype=torch.int32)
+    return Case("accelerate", [x], job, 2 * x.nbytes)
+
+
 THIN_SORTS = [
     (argsort, tuple(n if i == axis else width for i in range(3)), axis)
     for width in (2, 8)
@@ -277,9 +291,15 @@ CASES: list[tuple[Any, ...]] = [
     (top_k, (64, 131072), 50),
     (top_k, (65536, 256), 8),
     (top_k, (2**24,), 1024),
+    (top_k, (4096, 4096), 64),
+    (top_k, (2**24,), 2**19),
     (nonzero, 2**26),
     (searchsorted, 2**20, 2**20),
     (searchsorted, 1024, 2**24),
+    (searchsorted, 2**24, 2**17),
+    (accelerate_median, (4096, 4096), None),
+    (accelerate_median, (4096, 4096), 1),
+    (accelerate_unique, 2**24),
 ]
 
 

@@ -17,7 +17,7 @@ import stored
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import custom_call
+from jax_scan._backends.cuda import compiler, custom_call
 
 
 def export(function, *specs, **options):
@@ -97,17 +97,18 @@ def test_plain_xla_takes_a_symbolic_length(monkeypatch, rng):
 def test_an_export_has_code_for_every_gpu(monkeypatch):
     """Whichever GPU this machine has, if any."""
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    asked, compile_images = [], custom_call.compile_images
-    monkeypatch.setattr(
-        custom_call, "compile_images", lambda *what: asked.append(what) or compile_images(*what)
-    )
-    x = np.arange(3000, dtype=np.int32)
+    images, compile_image = {}, compiler.compile_image
+
+    def recording(source, architecture):
+        return images.setdefault(architecture, compile_image(source, architecture))
+
+    monkeypatch.setattr(compiler, "compile_image", recording)
+    x = np.arange(30000, dtype=np.int32)
     exported = export(jax_scan.cumsum, x, platforms=["cuda", "cpu"])
-    *cubins, ptx = compile_images(*asked[0])
-    architectures = [int(re.search(rb"-arch sm_(\d+)", cubin)[1]) for cubin in cubins]
-    assert architectures[-3:] == [90, 80, 75]
-    assert b".target sm_90" in ptx
-    assert b"cluster" not in ptx
+    assert all(images[architecture].startswith(b"\x7fELF") for architecture in (75, 80, 90))
+    assert b".entry scan_add" in images[None]
+    assert b"cluster" not in images[None]
+    assert exported.mlir_module().count(r"\7FELF") == len(images) - 1
     assert "jax_scan_scan_v1" in exported.mlir_module()
     assert_equal(exported.call(x), np.cumsum(x, dtype=np.int32))
 
@@ -146,7 +147,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
 run = jax.jit(lambda x: jax_scan.scan(jax_scan.sort(x), lambda p, q: p * q + p + q))
-print([np.asarray(run(np.int32([3, 1, 2]))).tolist(), events.count("/jax/compilation_cache/cache_hits")])
+answer = np.asarray(run(np.int32([3, 1, 2]))).tolist()
+print([answer, events.count("/jax/compilation_cache/cache_hits")])
 """
     runs = [in_a_new_process(program, tmp_path, PYTHONHASHSEED=seed) for seed in "12"]
     assert runs == [[[1, 5, 23], 0], [[1, 5, 23], 1]]

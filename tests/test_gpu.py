@@ -30,7 +30,9 @@ def needs_memory(gibibytes):
 def test_sanitizer(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    ours = [f"--kernel-name=kns={name}" for name in ("scan_", "sort_")]
+    ours = [
+        f"--kernel-name=kns={name}" for name in ("scan_", "sort_", "top_k_", "nonzero_", "search_")
+    ]
     command = [
         "compute-sanitizer",
         f"--tool={tool}",
@@ -233,3 +235,44 @@ def test_large_sorts_with_payloads(tuned, x64, rng, shape, dtype):
     order = np.argsort(-reference.widened(keys), 1, kind="stable")
     want = tuple(np.take_along_axis(x, order, 1) for x in (keys, values))
     jax.tree.map(assert_equal, jax_scan.mergesort(keys, values, descending=True), want)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [((1, 2**23 + 5), 3000), ((1, 2**22 + 1), 9000), ((301, 50257), 100), ((70001, 130), 7)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_large_top_k(tuned, rng, shape, k, dtype):
+    x = rng.normal(size=shape).astype(jnp.dtype(dtype))
+    order = np.argsort(-x.astype(np.float32), 1, kind="stable")[:, :k].astype(np.int32)
+    want = [np.take_along_axis(x, order, 1), order]
+    jax.tree.map(assert_equal, jax_scan.top_k(x, k), want)
+    jax.tree.map(assert_equal, jax_scan.top_k(x.T, k, axis=0), [y.T for y in want])
+
+
+@pytest.mark.parametrize(("n", "count"), [(2**22 + 1, 2**21), (1000, 2**22 + 1), (2**24 - 1, 999)])
+def test_large_searches_and_lists(tuned, rng, n, count):
+    table, queries = np.sort(rng.random(n, np.float32)), rng.random(count, np.float32)
+    assert_equal(jax_scan.searchsorted(table, queries), np.int32(np.searchsorted(table, queries)))
+    mask = rng.random(5 * n) < 0.3
+    assert_equal(jax_scan.argwhere(mask, size=2 * n), np.int32(reference.argwhere(mask, 2 * n)))
+
+
+@one_at_a_time
+def test_selection_past_32_bits(tuned, x64):
+    needs_memory(20)
+    n, places = 2**32 + 9, np.array([5, 2**31 - 1, 2**31 + 1, 2**32 + 8])
+
+    @jax.jit
+    def selections():
+        positions = lax.iota(np.int64, n)
+        passed = sum((positions >= place).astype(np.uint8) for place in places)
+        mask = sum((positions == place).astype(np.uint8) for place in places)
+        found = jax_scan.searchsorted(passed, jnp.arange(1, 6, dtype=np.uint8))
+        best = jax_scan.top_k(mask[: 2**32].reshape(2, -1), 2)[1]
+        return jax_scan.flatnonzero(mask, size=5, fill_value=n), found, best
+
+    listed, found, best = (y.tolist() for y in selections())
+    assert listed == found == [*places, n]
+    assert best == [[5, 2**31 - 1], [1, 0]]

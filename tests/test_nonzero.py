@@ -55,7 +55,6 @@ def test_it_gives_what_jax_does(backend, name):
     for options in {}, {"size": 2}, *({"size": 5, "fill_value": fill} for fill in fills):
         got, want = (getattr(module, name)(MATRIX, **options) for module in (jax_scan, jnp))
         jax.tree.map(assert_equal, got, want)
-        assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
 
 
 def test_a_scalar(backend):

@@ -196,3 +196,20 @@ def test_every_shard_may_hold_the_same_values(kernels):
         )
 
     assert split(counts, "shard_map", np.ones((1, 8)))[0][0].tolist() == [list(range(1, 9))]
+
+
+@pytest.mark.parametrize("how", ["vmap", "unchecked shard_map"])
+def test_other_named_axes(kernels, rng, how):
+    x = reference.scan_input(rng, (4, 6), "float32", "mul")
+    function = functools.partial(jax_scan.scan, op="mul", axis_name="t")
+    if how == "vmap":
+        mapped = jax.vmap(function, axis_name="t")
+    else:
+        mesh, x = mesh_of("auto", (4,), ("t",)), x.ravel()
+        mapped = jax.shard_map(
+            function, mesh=mesh, in_specs=P("t"), out_specs=P("t"), check_vma=False
+        )
+    products = np.cumprod(x).reshape(x.shape)
+    got, gradient = jax.jit(lambda x: (mapped(x), jax.grad(lambda x: mapped(x).sum())(x)))(x)
+    assert_equal(got, products)
+    assert_equal(gradient, reference.scan(products.ravel(), reverse=True).reshape(x.shape) * x)

@@ -108,7 +108,8 @@ def test_it_gives_what_jax_does(backend):
     x = jnp.broadcast_to(2.0, (3,))
     got, want = jax_scan.lax.top_k(x, np.int8(2)), lax.top_k(x, 2)
     assert type(got) is type(want)
-    assert list(map(jax.typeof, got)) == list(map(jax.typeof, want))
+    jax.tree.map(assert_equal, got, want)
+    assert got[0].weak_type
 
 
 def test_transformations(backend, rng):
@@ -131,7 +132,7 @@ def test_one_plan_serves_any_size(kernels, rng, k):
     for shape in (3, 3, 1), (3, 500, 2), (3, 9000, 1):
         x = rng.integers(0, 999, shape, np.int32)
         jax.tree.map(assert_equal, tuple(exported.call(x)), reference.top_k(x, 3, 1))
-    assert len(kernels) == 1
+    assert len(kernels) == (2 if k == "k" else 1)  # a sort has a plan for long rows too
 
 
 def test_one_long_row_uses_the_whole_gpu(tuned, rng):

@@ -43,7 +43,7 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
     def accelerated(*args: Any, **kwargs: Any) -> Any:
-        returned = []
+        returned: list[Any] = []
 
         def traced_results() -> dict[int, Any]:
             returned.extend(jax.tree.flatten(fun(*args, **kwargs)))

@@ -17,6 +17,7 @@ from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._operators import accumulator
 from jax_scan._primitives import bind_scan
 from jax_scan._primitives.combine import Combine, Leaves
+from jax_scan._primitives.common import vary_together
 
 # An inclusive scan of one shard's leaves, afresh wherever any given starts say.
 Inclusive = Callable[[Leaves, Leaves | None], Leaves]
@@ -49,7 +50,7 @@ def on_each_shard(
     def others(entry: Any) -> Any:
         return tuple(name for name in _names(entry) if name not in manual) or None
 
-    specs, placed = [], []
+    specs, placed = list[jax.P](), []
     for x, axis in zip(arrays, axes, strict=True):
         own = None if x.shape[axis] == 1 and len(specs) >= count else names  # it is broadcast
         spec = [own if i == axis else others(e) for i, e in enumerate(jax.typeof(x).sharding.spec)]
@@ -92,7 +93,12 @@ class Shards:
         return lax.dynamic_update_slice_in_dim(x, step, (x.shape[axis] - 1) * self.reverse, axis)
 
     def gather(self, step: jax.Array, axis: int) -> jax.Array:
-        return lax.all_gather(step, self.name, axis=axis, tiled=True)
+        # The usual kind transposes to a reduce-scatter, which JAX 0.11.2 cannot lower beside
+        # explicit axes. The other kind needs shard_map's check_vma.
+        step, index = vary_together([step, lax.axis_index(self.name)])
+        is_checked = set(_names(self.name)) <= jax.typeof(index).manual_axis_type.varying
+        kind = "invarying" if is_checked else "varying"
+        return lax.all_gather(step, self.name, axis=axis, tiled=True, to=kind)
 
     def gather_any(self, flags: jax.Array, axis: int) -> jax.Array:
         return self.gather(flags.any(axis, keepdims=True), axis)
@@ -165,7 +171,8 @@ def scan_shard(
     if operands.x.size == 0:
         return cast(operands.x, form.dtype)
     wide = accumulator(form.dtype) if jnp.issubdtype(form.dtype, jnp.floating) else form.dtype
-    x, gate, _, init, _ = (y if y is None else cast(cast(y, form.dtype), wide) for y in operands)
+    widened = [cast(cast(array, form.dtype), wide) for array in operands.present()]
+    x, gate, _, init, _ = ScanOperands.named(operands.names(), widened)
     starts = shards.starts(x, marks, form)
     local = ScanForm(form.op, form.axis, wide, False, form.reverse, "starts" if marks else None)
     if form.op == "add":
@@ -210,7 +217,7 @@ def _other(
 
     def join(earlier: Leaves, later: Leaves) -> Leaves:
         """As a scan of one step, for the derivatives that a scan has at ties and infinities."""
-        steps = ScanOperands(*(x[..., None] for x in later), init=earlier[0][..., None])
+        steps = ScanOperands(*(x[..., None] for x in later))._replace(init=earlier[0][..., None])
         return [bind_scan(steps, ScanForm(form.op, starts.ndim, form.dtype))[..., 0], *later[1:]]
 
     def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
@@ -219,7 +226,7 @@ def _other(
         gates = [jnp.broadcast_arrays(gate, steps)[0] for gate in leaves[1:]]
         product = dataclasses.replace(form, op="mul")
         decays = [bind_scan(ScanOperands(gate, marks=marks), product) for gate in gates]
-        return [bind_scan(ScanOperands(*leaves, marks=marks), form), *decays]
+        return [bind_scan(ScanOperands(*leaves)._replace(marks=marks), form), *decays]
 
     if init is not None:
         seeds, elsewhere = [init, *leaves[1:]], [~starts] * len(leaves)

@@ -33,10 +33,11 @@ def _associative_scan(function: Callable[..., Any], tree: Any, reverse: bool, ax
     n = jax.tree.leaves(tree)[0].shape[axis]
     if not jax.export.is_symbolic_dim(n):
         return lax.associative_scan(function, tree, reverse, axis)
+    length = jnp.asarray(n)
 
     def double(tree: Any, gap: jax.Array) -> Any:
         sources = jnp.arange(n) + (gap if reverse else -gap)
-        is_inside = (sources >= 0) & (sources < n)
+        is_inside = (sources >= 0) & (sources < length)
 
         def keep(joined: jax.Array, x: jax.Array) -> jax.Array:
             others = [i for i in range(x.ndim) if i != axis]
@@ -45,8 +46,8 @@ def _associative_scan(function: Callable[..., Any], tree: Any, reverse: bool, ax
         earlier = jax.tree.map(lambda x: x.take(sources, axis, mode="clip"), tree)
         return jax.tree.map(keep, function(earlier, tree), tree)
 
-    def step(tree: Any, gap: jax.Array) -> tuple[Any, None]:
-        return lax.cond(gap < n, double, lambda tree, _: tree, tree, gap), None
+    def step(tree: Any, gap: Any) -> tuple[Any, None]:
+        return lax.cond(gap < length, double, lambda tree, _: tree, tree, gap), None
 
     return lax.scan(step, tree, 1 << np.arange(31, dtype=np.int32))[0]
 

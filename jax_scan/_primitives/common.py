@@ -77,11 +77,17 @@ def batch_together(
 ) -> list[jax.Array]:
     """Gives every array vmap's axis at `position`."""
     size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+
+    def broadcast(x: jax.Array, mesh: Any) -> jax.Array:
+        if mesh_axis and mesh.empty:  # JAX would leave a constant whole on every device
+            mesh = next((other for other in meshes if not other.empty), mesh)
+            x = x if mesh.empty else jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
+        return jnp.moveaxis(batching.bdim_at_front(x, None, size, mesh_axis), 0, position)
+
     return [
-        jnp.moveaxis(batching.bdim_at_front(x, None, size, mesh_axis), 0, position)
-        if dim is None
-        else jnp.moveaxis(x, dim, position)
-        for x, dim in zip(arrays, dims, strict=True)
+        broadcast(x, mesh) if dim is None else jnp.moveaxis(x, dim, position)
+        for x, dim, mesh in zip(arrays, dims, meshes, strict=True)
     ]
 
 

@@ -24,7 +24,7 @@ def bind_top_k(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
 
 def _abstract_eval(x: Any, *, k: Any, axis: int) -> list[Any]:
     values = x.update(shape=(*x.shape[:axis], k, *x.shape[axis + 1 :]))
-    return [values, values.update(dtype=np.dtype(np.int32))]  # weak if x is, as JAX's
+    return [values, values.update(dtype=np.dtype(np.int32), weak_type=False)]
 
 
 def _batch(

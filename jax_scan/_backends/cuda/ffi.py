@@ -82,7 +82,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
     if call.batch_axes:
         count = {"num_batch_dims": str(call.batch_axes)}
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute(count)
-        sizes = (size for x in (*ctx.avals_in, *ctx.avals_out) for size in x.shape)  # type: ignore[attr-defined]
+        avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        sizes = (size for x in avals for size in x.shape)
         if not any(map(jax.export.is_symbolic_dim, sizes)):  # refining shapes would outdate it
             rule = _sharding_rule(ctx.avals_in, ctx.avals_out, call.batch_axes)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
