@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from jax_scan._backends.cuda import (
+    bands,
     compact_plan,
     custom_call,
     scan_tuning,
@@ -131,6 +132,7 @@ def _run_on(path, request, patch):
         patch.setattr(sort_tuning, "BUDGET", SMALL_SORT)
         patch.setattr(tree_tuning, "BUDGET", SMALL_TREE)
         patch.setattr(top_k_tuning, "BUDGET", SMALL_TOP_K)
+        patch.setattr(bands, "SHORT", ())
         patch.setattr(compact_plan, "BUDGET", SMALL_COMPACT)
         patch.setattr(search_tuning, "BUDGET", SMALL_SEARCH)
     emulated = not on_gpu() or request.node.get_closest_marker("emulated")

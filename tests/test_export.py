@@ -17,7 +17,7 @@ import stored
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import compiler, custom_call
+from jax_scan._backends.cuda import bands, compiler, custom_call
 
 
 def export(function, *specs, **options):
@@ -67,14 +67,33 @@ def test_a_symbolic_length_may_be_very_long(kernels):
     assert exported.call(np.float32([2, 1])).tolist() == [1, 2]
 
 
-def test_a_sort_keeps_only_the_method_that_suits_its_length(tuned, rng):
-    exported = export(jax_scan.argsort, symbolic("rows, n", np.int32))
-    for n, method in (100, "sort_tiles"), (2**15 - 1, "sort_tiles"), (2**15 + 1, "sort_move"):
-        x = rng.integers(-999, 999, (2, n), np.int32)
+def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, monkeypatch, rng):
+    monkeypatch.setattr(bands, "SHORT", (512,))
+
+    def everything(x):
+        filled = jax_scan.scan(x, jax_scan.heavy(lambda p, q: jnp.where(q > 0, q, p)))
+        return jax_scan.argsort(x), jax_scan.cumsum(x, 1), jax_scan.top_k(x, 1)[1], filled
+
+    exported = export(everything, symbolic("rows, n", np.int32))
+    for n, method in (1, "rows"), (101, "rows"), (512, "rows"), (513, "tiles"), (2**15, "move"):
+        x = rng.integers(-999, 999, (3, n), np.int32)
         compiled = jax.jit(exported.call).lower(x).compile()
-        assert_equal(compiled(x), reference.argsort(x).astype(np.int32))
-        assert re.findall("sort_tiles|sort_move", compiled.as_text()) == [method]
-        assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+        filled = np.take_along_axis(x, np.maximum.accumulate((x > 0) * np.arange(n), 1), 1)
+        want = reference.argsort(x), reference.scan(x), reference.top_k(x, 1)[1], filled
+        jax.tree.map(assert_equal, compiled(x), tuple(map(np.int32, want)))
+        text = compiled.as_text()
+        assert re.findall("sort_(rows|tiles|move)", text) == [method]
+        assert text.count('custom_call_target="jax_scan_') == 4
+        assert ("top_k_maxima" in text) == (n > 512)
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+
+
+def test_wide_keys_of_symbolic_length(tuned, monkeypatch, x64, rng):
+    """A short band's keys do not fit in a block."""
+    monkeypatch.setattr(bands, "SHORT", (4096,))
+    exported = export(lambda x: jax_scan.sort(x, 0), symbolic("n, columns", np.complex128))
+    x = rng.normal(size=(77, 2)) * 1j
+    assert_equal(exported.call(x), np.sort(x, 0))
 
 
 def test_plain_xla_takes_a_symbolic_length(monkeypatch, rng):

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from jax_scan._backends.arrays import with_batch_of
-from jax_scan._backends.cuda import custom_call, devices, tree_plan, tuple_plan
+from jax_scan._backends.cuda import bands, custom_call, devices, tree_plan, tuple_plan
 from jax_scan._backends.cuda.combine_job import Job
 from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.fields import FieldView
@@ -38,9 +38,13 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
         arrays, views, results, tables, len(form.wanted), form.reverse, analysis.is_marked_heavy
     )
 
-    plan, layouts = (tuple_plan if tuple_plan.suits(job) else tree_plan).plan(job)
     viewed = [view.view(x) for view, x in zip(views, operands, strict=True)]
     viewed = [with_batch_of(viewed[0], x, range(len(views[0].rows))) for x in viewed]
-    buffers = list(map(Buffer, viewed, layouts))
-    outputs = custom_call.emit(plan, buffers, buffers[: job.written], job.rows)
+
+    def call() -> list[jax.Array]:
+        plan, layouts = (tuple_plan if tuple_plan.suits(job) else tree_plan).plan(job)
+        buffers = list(map(Buffer, viewed, layouts))
+        return custom_call.emit(plan, buffers, buffers[: job.written], job.rows)
+
+    outputs = bands.by_length((*job.rows, job.n), len(job.rows), call)
     return [view.restore(y) for view, y in zip(views, outputs, strict=False)]

@@ -38,7 +38,6 @@ class CompactBudget:
     compact_group: int = 64
     compact_window: int = 4
     compact_prefetch_bytes: int = 4096 * KIB
-    compact_resident: int = 1024
 
 
 BUDGET = CompactBudget()
@@ -124,7 +123,7 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
         f"nonzero_{x.dtype.name}",
         "run",
         tuning.threads,
-        min(BUDGET.compact_resident // tuning.threads, 16),
+        min(1024 // tuning.threads, 16),
     )
     blocks = rows * tiles if tuning.group else ceil_div(rows, tuning.threads // WARP)
     program.launch(entry.name, blocks, tuning.threads, tuning.shared_bytes, arguments + chain)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_scan._backends.arrays import with_batch_of
-from jax_scan._backends.cuda import custom_call, devices
+from jax_scan._backends.cuda import bands, custom_call, devices
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Value, address
 from jax_scan._backends.cuda.scan_access import Access
@@ -52,8 +52,12 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
         batch = [i for i in range(x.ndim) if i != form.axis]
         operands = [with_batch_of(x, array, batch) for array in operands]
     job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))
-    chosen = plan(form.unpack(operands), job)
-    outputs = custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)
+
+    def call() -> list[jax.Array]:
+        chosen = plan(form.unpack(operands), job)
+        return custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)
+
+    outputs = bands.by_length(x.shape, form.axis, call)
     return [y.astype(form.dtype) for y in outputs]
 
 

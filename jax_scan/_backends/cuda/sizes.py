@@ -1,7 +1,9 @@
 """The [outer, n, inner] view of an array, as the planner expects it and as the launch finds it."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,19 @@ def ceil_power_of_two(size: int) -> int:
     return 1 << (max(size, 1) - 1).bit_length()
 
 
+_longest: contextvars.ContextVar[int | None] = contextvars.ContextVar("longest", default=None)
+
+
+@contextlib.contextmanager
+def assuming_at_most(longest: int) -> Iterator[None]:
+    """Plans for a symbolic length as if it were `longest`. They then serve none that is longer."""
+    token = _longest.set(longest)
+    try:
+        yield
+    finally:
+        _longest.reset(token)
+
+
 class Expected(NamedTuple):
     """Sizes to tune for. Partitioning can shrink a size, but only a symbolic one can grow."""
 
@@ -44,8 +59,9 @@ class Expected(NamedTuple):
     def of(cls, shape: Sequence[Any], axis: int) -> "Expected":
         symbolic = jax.export.is_symbolic_dim
         sizes = [_GUESSED_BATCH if symbolic(size) else size for size in shape]
-        exact = not symbolic(shape[axis])
-        n = sizes[axis] = shape[axis] if exact else _GUESSED_LENGTH
+        known = _longest.get() if symbolic(shape[axis]) else shape[axis]
+        exact = known is not None
+        n = sizes[axis] = _GUESSED_LENGTH if known is None else known
         if unknown := [i for i, size in enumerate(shape) if symbolic(size) and i != axis]:
             sizes[unknown[0]] *= floor_power_of_two(_GUESSED_VOLUME // math.prod(sizes))
         outer, inner = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])

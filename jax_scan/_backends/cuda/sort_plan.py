@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jax_scan._backends.arrays import index_dtype, permute, unshard
 from jax_scan._backends.cuda import (
+    bands,
     custom_call,
     devices,
     sort_comparator_plan,
@@ -94,10 +93,11 @@ def _call(job: Job, operands: list[jax.Array], tables: list[jax.Array]) -> list[
     run = functools.partial(_run, job, operands, tables)
     if job.less or not jax.export.is_symbolic_dim(n):
         return run(None)
-    # Once the length is known, XLA drops the other branch, with its scratch.
-    length, shortest = jnp.asarray(n), sort_tuning.BUDGET.shortest_symbolic_radix
-    is_long = (shortest <= length) & (length <= sort_tuning.LONGEST_SYMBOLIC_RADIX)
-    return lax.cond(is_long, lambda: run("radix"), lambda: run(None))
+    rows = [size for i, size in enumerate(operands[0].shape) if i != job.form.axis]
+    plans = bands.of_short_rows(n, rows, functools.partial(run, "block_radix"))
+    plans[sort_tuning.BUDGET.shortest_symbolic_radix - 1] = merge = functools.partial(run, "merge")
+    plans[sort_tuning.LONGEST_SYMBOLIC_RADIX] = functools.partial(run, "radix")
+    return bands.choose(n, plans, merge)
 
 
 def _run(

@@ -307,4 +307,6 @@ def tune(sizes: Expected, job: Job, target: Target, method: str | None = None) -
         choices += [
             Choice(c.microseconds + cost, c.tuning, True) for c in contiguous.choices(methods)
         ]
-    return min(choices or [as_it_lies.merge()], key=lambda choice: choice.microseconds)
+    # A method is given for a symbolic length, of which `sizes` has only a bound.
+    fallback = _Tuner(sizes._replace(n=2**24, exact_n=False), job, target) if method else as_it_lies
+    return min(choices or [fallback.merge()], key=lambda choice: choice.microseconds)

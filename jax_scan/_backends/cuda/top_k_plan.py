@@ -1,6 +1,7 @@
 """Plans a top-k: on a network or a tree of maxima, or where k is large, by sorting."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.arrays import permute, total_order
-from jax_scan._backends.cuda import custom_call, devices, sort_plan, top_k_tuning
+from jax_scan._backends.cuda import bands, custom_call, devices, sort_plan, top_k_tuning
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.sizes import LINE_BYTES, Actual, Expected, ceil_div, floor_power_of_two
@@ -36,9 +37,22 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
         return [permute(x, indices, axis), indices]
     if jax.export.is_symbolic_dim(k):
         return _sorted(x, k, axis)
-    choice = top_k_tuning.tune(Expected.of(x.shape, axis), k, x.dtype.itemsize, devices.target())
-    if choice.tuning is None:
+    if _tune(x, k, axis).tuning is None:
         return _by_sorting(x, k, axis)
+    run, rows = functools.partial(_select, x, k, axis), x.shape[:axis] + x.shape[axis + 1 :]
+    plans = bands.of_short_rows(x.shape[axis], rows, run)
+    return bands.choose(x.shape[axis], {n: plan for n, plan in plans.items() if k <= n}, run)
+
+
+def _tune(x: jax.Array, k: int, axis: int) -> top_k_tuning.Choice:
+    sizes, is_symbolic = Expected.of(x.shape, axis), jax.export.is_symbolic_dim(x.shape[axis])
+    # A bound on a symbolic length does not say which of a network's vectors divide it.
+    methods = ["tree"] if is_symbolic else None
+    return top_k_tuning.tune(sizes, k, x.dtype.itemsize, devices.target(), methods)
+
+
+def _select(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
+    choice = _tune(x, k, axis)
 
     last = x.ndim - 1 if choice.transposes else axis
     x = move_axis(x, axis, last) if choice.transposes else x

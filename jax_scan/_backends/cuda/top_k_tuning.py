@@ -110,8 +110,8 @@ class _Tuner:
         return instructions / 115e3
 
     def network(self) -> Iterator[Choice]:
-        (_, n, inner, exact, _), kept = self.sizes, ceil_power_of_two(self.k)
-        if kept * self.words > BUDGET.most_kept_words or not exact:
+        (_, n, inner, *_), kept = self.sizes, ceil_power_of_two(self.k)
+        if kept * self.words > BUDGET.most_kept_words:
             return
         threads, stages = BUDGET.network_threads, math.log2(kept)
         merging = (2 * self.words - 1) * kept * (stages + 1)  # instructions
@@ -191,17 +191,22 @@ class _Tuner:
         slicing = 3 + self.rows * self.k * (self.size + 4) / 9e3
         yield Choice(sort_tuning.tune(self.sizes, job, self.target).microseconds + slicing, None)
 
-    def choices(self) -> list[Choice]:
-        return [choice for name in BUDGET.top_k_methods.split() for choice in getattr(self, name)()]
+    def choices(self, methods: list[str]) -> list[Choice]:
+        return [choice for name in methods for choice in getattr(self, name)()]
 
 
-def tune(sizes: Expected, k: int, size: int, target: Target) -> Choice:
+def tune(
+    sizes: Expected, k: int, size: int, target: Target, methods: list[str] | None = None
+) -> Choice:
     """How to find the top `k` of values of `size` bytes."""
+    methods = methods or BUDGET.top_k_methods.split()
     as_it_lies = _Tuner(sizes, k, size, target)
-    choices = as_it_lies.choices()
+    choices = as_it_lies.choices(methods)
     if sizes.inner > 1:
         rows = sizes._replace(outer=sizes.outer * sizes.inner, inner=1)
         contiguous = _Tuner(rows, k, size, target)
         cost = 3 + 2 * contiguous.reading * (1 + 2 * k / sizes.n)
-        choices += [Choice(time + cost, tuning, True) for time, tuning, _ in contiguous.choices()]
+        choices += [
+            Choice(time + cost, tuning, True) for time, tuning, _ in contiguous.choices(methods)
+        ]
     return min(choices or as_it_lies.sort(), key=lambda choice: choice.microseconds)

@@ -22,7 +22,9 @@ class TreeBudget:
     # An operator within both of these runs on the named operators' kernel instead.
     light_state_bytes: int = 32
     light_cost: int = 64
-    inlined_cost: int = 16  # and there a costlier one is called
+    # There one beyond both of these is called, which runs a tenth slower but compiles sooner.
+    inlined_state_bytes: int = 16
+    inlined_cost: int = 16
     tile_bytes: int = 64 * KIB
     most_states: int = 4096
     fewest_states: int = 128  # a small input gets smaller tiles, down to this

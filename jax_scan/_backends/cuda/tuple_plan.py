@@ -82,7 +82,9 @@ def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
         scratch_share=0.01 * state / sum(s.size for s in stages if s.has_inner),
     )
     absent = ["Gate", "Marks", "Init", "State"]
-    op = "Operator" if cost <= tree_tuning.BUDGET.inlined_cost else "OutOfLine<Operator>"
+    budget = tree_tuning.BUDGET
+    is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
+    op = "Operator" if is_inlined else "OutOfLine<Operator>"
     types = {"Op": op, "Out": "Op::State", "X": f"Tuple<{', '.join(kinds)}>"}
     kernel = ScanKernel(
         "scan_tuples",
