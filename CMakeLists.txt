@@ -21,7 +21,14 @@ nanobind_add_module(_launcher STABLE_ABI
   cuda/host/bindings.cc cuda/host/driver.cc cuda/host/module_cache.cc cuda/host/program.cc)
 target_include_directories(_launcher SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
-install(TARGETS _launcher LIBRARY DESTINATION jax_scan)
+
+# -O3 would double the build's time for nothing. With no fused multiply-add, every processor rounds alike.
+nanobind_add_module(_cpu STABLE_ABI NOMINSIZE cpu/bindings.cc cpu/machine.cc cpu/scan.cc cpu/sort.cc)
+target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_compile_options(_cpu PRIVATE -O2 -ftree-vectorize -ffp-contract=off
+                       $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+
+install(TARGETS _launcher _cpu LIBRARY DESTINATION jax_scan)
 
 # Kernels ship as source, beside the extension. An editable install reads them from the checkout.
 if(SKBUILD_STATE STREQUAL "editable")

@@ -38,7 +38,8 @@ def cuda_extras() -> list[str]:
 
 def install(extras: list[str]) -> None:
     """Installs the checkout, unless it is installed with these extras and needs no rebuild."""
-    inputs = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *sorted(ROOT.glob("cuda/host/*"))]
+    sources = sorted([*ROOT.glob("cuda/host/*"), *ROOT.glob("cpu/*")])
+    inputs = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *sources]
     build = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     stamp = ENVIRONMENT / "installed"
     present = stamp.read_text().split() if stamp.exists() and PYTHON.exists() else []
@@ -60,7 +61,7 @@ def lint() -> None:
     run(PYTHON, "-m", "mypy")
     sources = [
         path
-        for folder in ("cuda", "tests", "benchmarks")
+        for folder in ("cpu", "cuda", "tests", "benchmarks")
         for path in sorted((ROOT / folder).rglob("*"))
         if path.suffix in (".cc", ".h", ".cu", ".cuh")
     ]

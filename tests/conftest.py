@@ -16,6 +16,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_scan import _cpu
 from jax_scan._backends.cuda import (
     bands,
     compact_plan,
@@ -162,10 +163,33 @@ def tuned(request, monkeypatch):
     yield from _run_on("tuned", request, monkeypatch)
 
 
+@pytest.fixture
+def native(request, monkeypatch):
+    """The CPU kernels, with small tasks on several threads."""
+    monkeypatch.setenv("JAX_SCAN_BACKEND", "")
+    _cpu.tune(threads=3, piece=256)
+    calls = _cpu.call_count()
+    jax.clear_caches()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    jax.clear_caches()
+    _cpu.tune()
+    assert (_cpu.call_count() > calls) != bool(request.node.get_closest_marker("launches_nothing"))
+
+
 @pytest.fixture(params=["small", "xla"])
+def without_native(request, monkeypatch):
+    """The CUDA kernels and plain XLA in turn, for what the CPU kernels do not cover."""
+    yield from _run_on(request.param, request, monkeypatch)
+
+
+@pytest.fixture(params=["small", "xla", "native"])
 def backend(request, monkeypatch):
     """Each back end in turn."""
-    yield from _run_on(request.param, request, monkeypatch)
+    if request.param == "native":
+        yield request.getfixturevalue("native") or []
+    else:
+        yield from _run_on(request.param, request, monkeypatch)
 
 
 @pytest.fixture(params=["merge", "block_radix", "radix"])

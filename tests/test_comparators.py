@@ -28,7 +28,7 @@ def positions(keys, axis):
     [(2, 0, 1), (3, 1, 1), (70, 3, 1), (9, 20, 5), (2, 192, 1), (2, 193, 3), (1, 2000, 1)],
     ids=str,
 )
-def test_it_is_stable(request, backend, rng, shape, descending):
+def test_it_is_stable(request, without_native, rng, shape, descending):
     if 0 in shape:
         request.applymarker(pytest.mark.launches_nothing)
     keys = np.float32(rng.integers(-9, 9, shape))
@@ -54,7 +54,7 @@ def test_a_transposed_sort(kernels, monkeypatch, rng):
     assert len(kernels) == 3
 
 
-def test_tuple_keys_and_any_values(backend, x64, rng):
+def test_tuple_keys_and_any_values(without_native, x64, rng):
     """Fractions, compared without dividing."""
     top, bottom = rng.integers(1, 9, (2, 2, 500))
     keys = top.astype(jnp.bfloat16), bottom.astype(np.int64)
@@ -68,7 +68,7 @@ def test_tuple_keys_and_any_values(backend, x64, rng):
     jax.tree.map(assert_equal, jax_scan.mergesort(keys, values, less=less), want)
 
 
-def test_closed_over_tables_under_vmap(backend, rng):
+def test_closed_over_tables_under_vmap(without_native, rng):
     keys, tables = rng.integers(0, 5000, (3, 400), np.int32), np.float32(rng.random((3, 5000)))
 
     def sort(keys, table):
@@ -80,7 +80,7 @@ def test_closed_over_tables_under_vmap(backend, rng):
         assert_equal(jax.jit(jax.vmap(sort, in_axes))(keys, given), want)
 
 
-def test_derivatives_follow_their_elements(backend, rng):
+def test_derivatives_follow_their_elements(without_native, rng):
     keys, weights = np.float32(rng.permutation(300) - 99.25), np.float32(rng.random(300))
 
     def loss(keys, centre):
@@ -104,7 +104,7 @@ BROKEN = {
 
 @pytest.mark.parametrize("name", BROKEN)
 @pytest.mark.parametrize("shape", [(40, 50), (3, 2000)], ids=str)
-def test_a_broken_comparator_gives_some_order(backend, rng, name, shape):
+def test_a_broken_comparator_gives_some_order(without_native, rng, name, shape):
     """Rows of negative keys are compared properly, and must not suffer."""
     keys = rng.integers(0, 999, shape, np.int32)
     keys[1] = -1 - keys[1]

@@ -44,10 +44,14 @@ def test_why_nothing_runs(kernels, monkeypatch):
     assert "because JAX_SCAN_BACKEND=xla" in jax_scan.explain(jax_scan.scan, X, "max")
 
 
-def test_a_platform_without_kernels(monkeypatch):
-    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert "platform cpu has no kernels" in jax_scan.explain(jax_scan.sort, X)
+@pytest.mark.launches_nothing
+def test_on_the_cpu(native):
+    report = jax_scan.explain(everything, X)
+    assert re.findall(r"kernel jax_scan_cpu_(\w+)_v1", report) == ["scan"] * 3 + ["sort"]
+    assert "plain XLA, because the CPU kernels take no comparator" in report
+    assert "plain XLA, because the CPU kernels take only the named operators" in report
+    assert "no complex max" in jax_scan.explain(jax_scan.cummax, X * 1j)
+    assert "platform cpu has no kernel for it" in jax_scan.explain(jax_scan.searchsorted, X[0], X)
 
 
 def test_it_needs_a_function():

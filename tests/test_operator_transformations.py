@@ -19,7 +19,7 @@ from benchmarks.operators import STYLES
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (2, 2), (1, 0), (None, 2)], ids=str)
-def test_vmap(backend, rng, in_axes):
+def test_vmap(without_native, rng, in_axes):
     a, b = maps(rng, (3, 70, 4))
     a = np.broadcast_to(a[:1], a.shape) if in_axes[0] is None else a
     given = [
@@ -27,10 +27,10 @@ def test_vmap(backend, rng, in_axes):
     ]
     got = jax.vmap(lambda *xs: jax_scan.associative_scan(mirrored, xs), in_axes)(*given)
     assert_all_equal(got, reference.serial(mirrored, (a, b), 1))
-    assert len(backend) <= 1
+    assert len(without_native) <= 1
 
 
-def test_vmap_of_a_closed_over_value_and_of_resets(backend, rng):
+def test_vmap_of_a_closed_over_value_and_of_resets(without_native, rng):
     x, weights = rng.integers(0, 2**32, 90, np.uint32), np.uint32([2, 4, 6])
     resets = rng.random((3, 90)) < 0.1
 
@@ -98,7 +98,7 @@ def _decay(rate):
     return lambda p, q: (p[0] + q[0], p[1] * jnp.exp(-rate * q[0]) + q[1])
 
 
-def test_second_derivatives_of_everything(backend, x64, rng):
+def test_second_derivatives_of_everything(without_native, x64, rng):
     reset = np.arange(7) == 4
 
     def scans(times, x, rate, start, matrices):
@@ -112,7 +112,7 @@ def test_second_derivatives_of_everything(backend, x64, rng):
     check_grads(jax.jit(scans), arguments, 2, modes=["rev"])
 
 
-def test_a_nan_stays_in_its_run(backend, rng):
+def test_a_nan_stays_in_its_run(without_native, rng):
     x, reset = np.float32(rng.random((9, 2, 2))), np.arange(9) % 3 == 0
     x[4] = np.nan
 
@@ -124,7 +124,7 @@ def test_a_nan_stays_in_its_run(backend, rng):
         assert np.isnan(gradient).reshape(3, -1).any(1).tolist() == [False, True, False]
 
 
-def test_custom_derivatives_are_kept(backend):
+def test_custom_derivatives_are_kept(without_native):
     @jax.custom_jvp
     def doubling(x):
         return x
@@ -144,7 +144,7 @@ def test_custom_derivatives_are_kept(backend):
         assert jax.grad(last)(jnp.ones(2)).tolist() == [1, want]
 
 
-def test_a_custom_derivative_may_couple_more_than_its_function(backend, rng):
+def test_a_custom_derivative_may_couple_more_than_its_function(without_native, rng):
     @jax.custom_jvp
     def surrogate(hard, soft):
         return hard
@@ -179,7 +179,7 @@ def test_a_custom_derivative_like_its_function_stays_on_the_kernels(kernels):
     assert "scan_adjoint_float32" in kernel_names(kernels)
 
 
-def test_discarded_applications_leave_no_nan(backend):
+def test_discarded_applications_leave_no_nan(without_native):
     """The operator has no derivative at (0, 0), where it would meet itself or the init."""
     reset = np.array([False, False, True, False])
 
@@ -200,7 +200,7 @@ def test_an_explicit_mesh_may_split_a_coupled_axis(kernels, rng):
     assert_equal(got, reference.serial(lambda p, q: (p[0] @ q[0],), (x,))[0])
 
 
-def test_a_linear_operator_transposes(backend):
+def test_a_linear_operator_transposes(without_native):
     filled = np.array([True, False, False, True, False])
 
     def fill(x):
@@ -212,7 +212,7 @@ def test_a_linear_operator_transposes(backend):
     assert got.tolist() == [3, 0, 0, 7, 0]
 
 
-def test_an_exclusive_recurrence_in_disguise_transposes(backend):
+def test_an_exclusive_recurrence_in_disguise_transposes(without_native):
     def states(b):
         options = {"init": (1, 0), "exclusive": True}
         return jax_scan.scan((jnp.full(3, 2.0), b), STYLES["Mamba"].operator(jnp), **options)[1]
@@ -221,7 +221,7 @@ def test_an_exclusive_recurrence_in_disguise_transposes(backend):
     assert jax.linear_transpose(states, jnp.ones(3))(jnp.ones(3))[0].tolist() == [3, 1, 0]
 
 
-def test_remat_and_control_flow(backend, rng):
+def test_remat_and_control_flow(without_native, rng):
     x = np.float32(rng.random((2, 9, 2, 2)))
 
     def total(scan, x):
@@ -255,7 +255,7 @@ def test_symbolic_sizes(kernels, rng):
     assert kernel_names(kernels)[:2] == ["scan_tuples", "scan_tree"]
 
 
-def test_no_tracer_leaks(backend):
+def test_no_tracer_leaks(without_native):
     with jax.checking_leaks():
         got = jax.jit(lambda w: jax_scan.scan(jnp.ones(3), lambda a, b: a + b + w * a * b))(1.0)
     assert got.tolist() == [1, 3, 7]

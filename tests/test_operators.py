@@ -99,7 +99,7 @@ def test_an_operator_never_sees_padding(each_kernel, monkeypatch):
 
 @pytest.mark.parametrize("exclusive", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_init_and_runs(backend, rng, exclusive, reverse):
+def test_init_and_runs(without_native, rng, exclusive, reverse):
     leaves, init = maps(rng, (500, 3)), (np.uint32(5), np.uint32([1, 2, 3]))
     keys, options = reference.runs(rng, (500,)), {"reverse": reverse, "exclusive": exclusive}
     changes = np.diff(keys, **{"append" if reverse else "prepend": -1}) != 0
@@ -116,7 +116,7 @@ def test_init_and_runs(backend, rng, exclusive, reverse):
     check(jax_scan.scan_by_key(pair, leaves, mirrored, axis=0, init=init, **options), changes)
 
 
-def test_runs_of_coupled_leaves_of_different_ranks(backend, rng):
+def test_runs_of_coupled_leaves_of_different_ranks(without_native, rng):
     style, reset = STYLES["DEER"], rng.random(200) < 0.05
     leaves = style.inputs(rng, 200)
     got = jax_scan.scan(leaves, style.operator(jnp), axis=0, reset=reset)
@@ -124,7 +124,7 @@ def test_runs_of_coupled_leaves_of_different_ranks(backend, rng):
         assert_close(x, y)
 
 
-def test_leaves_may_have_the_axis_in_different_places(backend, rng):
+def test_leaves_may_have_the_axis_in_different_places(without_native, rng):
     def shared_factor(p, q):
         return p[0] * q[0], p[0][None] * q[1] + p[1]
 
@@ -134,7 +134,7 @@ def test_leaves_may_have_the_axis_in_different_places(backend, rng):
     assert_all_equal(got, (want[0][0], want[1]))
 
 
-def test_the_drop_in_counts_a_negative_axis_in_the_first_leaf(backend, rng):
+def test_the_drop_in_counts_a_negative_axis_in_the_first_leaf(without_native, rng):
     a, b = maps(rng, (2, 9, 9))
     got = jax_scan.associative_scan(
         lambda p, q: (p[0] * q[0], p[0][..., None] * q[1] + p[1]), (a[..., 0], b), axis=-1
@@ -245,7 +245,7 @@ def test_a_real_gate_on_a_complex_state(kernels):
     assert kernel_names(kernels) == ["scan_affine_complex64"]
 
 
-def test_gates_that_overflow_leave_a_zero_state_alone(backend):
+def test_gates_that_overflow_leave_a_zero_state_alone(without_native):
     a, b = np.full(8, 1e20, np.float32), np.float32([0] * 7 + [1])
     assert_equal(jax_scan.associative_scan(STYLES["Mamba"].operator(jnp), (a, b))[1], b)
 
@@ -280,7 +280,7 @@ def test_equal_operators_share_a_kernel(kernels):
     assert kernels[2].source == kernels[0].source
 
 
-def test_eager_calls_follow_their_constants(backend):
+def test_eager_calls_follow_their_constants(without_native):
     def last(step, n):
         return jax_scan.associative_scan(lambda a, b: a + b + step, jnp.zeros((n, 3)))[-1].tolist()
 
@@ -288,10 +288,10 @@ def test_eager_calls_follow_their_constants(backend):
     assert last(step, 4) == [3] * 3
     step[:] = 100
     assert last(np.ones((1, 3), np.float32), 5) == [4] * 3
-    earlier = len(backend)
+    earlier = len(without_native)
     for value in 1.0, 2.0, 3.0:  # JAX's arrays are operands
         assert last(jnp.array(value), 5) == [4 * value] * 3
-    assert len(backend) - earlier <= 1
+    assert len(without_native) - earlier <= 1
 
 
 @pytest.mark.launches_nothing

@@ -33,7 +33,7 @@ def test_sum_of_every_type(kernels, x64, rng, dtype):
         *[("logaddexp", "float32"), ("logaddexp", "float64"), ("logaddexp", "complex64")],
     ],
 )
-def test_operators_by_key(backend, x64, rng, op, dtype):
+def test_operators_by_key(without_native, x64, rng, op, dtype):
     n = 1100
     x, keys = reference.scan_input(rng, (2, n), dtype, op), reference.runs(rng, (2, n))
     check(jax_scan.scan_by_key(keys, x, op), reference.scan(x, op, keys=keys), op)

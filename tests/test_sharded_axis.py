@@ -93,7 +93,7 @@ def test_a_recurrence_and_its_gradient(backend, rng, mode, reverse):
 
 
 @pytest.mark.parametrize(("mode", "reverse"), [("explicit", False), ("shard_map", True)])
-def test_a_function(backend, rng, mode, reverse):
+def test_a_function(without_native, rng, mode, reverse):
     leaves, init = maps(rng, (2, N)), (np.uint32(3), np.uint32(5))
     options = [{}, {"init": init}, {"init": init, "exclusive": True}]
 

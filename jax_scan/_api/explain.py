@@ -10,8 +10,9 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_scan._backends import KERNELS, default_platform, kernels_enabled
+from jax_scan._backends import KERNELS, default_platform, ffi, kernels_enabled
 from jax_scan._backends.cuda import custom_call
+from jax_scan._operators import Unsupported
 from jax_scan._primitives import (
     adjoint_p,
     combine_p,
@@ -92,13 +93,18 @@ def _paths(equation: Any) -> Iterator[str]:
     elif not kernels_enabled():
         yield "plain XLA, because JAX_SCAN_BACKEND=xla"
     elif not kernels:
-        yield f"plain XLA, because platform {default_platform()} has no kernels"
+        yield f"plain XLA, because platform {default_platform()} has no kernel for it"
     elif any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
     else:
         avals = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
-        with custom_call.rehearsal() as plans:
-            lowered = jax.make_jaxpr(functools.partial(kernels, **equation.params))(*avals)
+        try:
+            with custom_call.rehearsal() as plans:
+                lowered = jax.make_jaxpr(functools.partial(kernels, **equation.params))(*avals)
+        except Unsupported as obstacle:
+            yield f"plain XLA, because {obstacle}"
+            return
+        yield from (f"kernel {target}" for target in ffi.targets_in(lowered.jaxpr))
         for plan, scratch_bytes in plans:
             names = ", ".join(plan.program.kernels)
             yield f"kernel {names}: {_tile(plan.tuning)}; scratch {scratch_bytes} bytes"

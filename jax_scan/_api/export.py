@@ -2,7 +2,8 @@
 
 import jax
 
-from jax_scan._backends.cuda.custom_call import TARGETS
+from jax_scan._backends import cpu
+from jax_scan._backends.cuda import custom_call
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -11,4 +12,5 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     JAX asks for them because it cannot vouch that a custom call will stay compatible. These do.
     Import jax_scan in the process that runs the export.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
+    targets = *custom_call.TARGETS, *cpu.TARGETS
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

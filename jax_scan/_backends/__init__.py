@@ -1,5 +1,6 @@
-"""What a primitive lowers to: CUDA kernels on NVIDIA GPUs, plain XLA elsewhere."""
+"""What a primitive lowers to: kernels on NVIDIA GPUs and on CPUs, and plain XLA elsewhere."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -10,22 +11,23 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_scan._backends.cuda import devices
+from jax_scan._backends import setting
 from jax_scan._backends.cuda.custom_call import Plan, compile_ahead, rehearsal
+from jax_scan._operators import Unsupported
 
-# What each primitive lowers to on a platform with kernels.
+# What each primitive lowers to on a platform with kernels. It may raise Unsupported.
 KERNELS: dict[tuple[Primitive, str | None], Callable[..., Any] | None] = {}
 
 
 def kernels_enabled() -> bool:
     """Whether JAX_SCAN_BACKEND leaves the kernels on."""
-    setting = os.environ.get("JAX_SCAN_BACKEND", "")
-    if setting not in ("", "xla"):
+    chosen = os.environ.get("JAX_SCAN_BACKEND", "")
+    if chosen not in ("", "xla"):
         raise ValueError(
-            f"JAX_SCAN_BACKEND={setting!r} is not a back end; set it to 'xla' to turn the kernels "
+            f"JAX_SCAN_BACKEND={chosen!r} is not a back end; set it to 'xla' to turn the kernels "
             "off, or unset it"
         )
-    return not setting
+    return not chosen
 
 
 def default_platform() -> str:
@@ -42,8 +44,11 @@ def _plans(
     """In the order of lowering: a call's own plans, then those of the primitives that it binds."""
     if kernels := KERNELS.get((primitive, platform)):
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        with rehearsal() as own:
-            jaxpr = jax.make_jaxpr(functools.partial(kernels, **params))(*shapes)
+        try:
+            with rehearsal() as own:
+                jaxpr = jax.make_jaxpr(functools.partial(kernels, **params))(*shapes)
+        except Unsupported:
+            return
         yield from (plan for plan, _ in own)
         for call in jaxpr.eqns:
             yield from _plans(call.primitive, platform, [x.aval for x in call.invars], call.params)
@@ -58,31 +63,28 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
         compile_ahead(_plans(primitive, default_platform(), operands, params))
 
 
-def _is_partitioned(axis_context: Any) -> bool:
-    if mesh := getattr(axis_context, "mesh", None):  # inside shard_map
-        return any(n > 1 for name, n in mesh.shape.items() if name not in axis_context.manual_axes)
-    return getattr(axis_context, "num_devices", 1) > 1
-
-
 def register_lowering(
     primitive: Primitive,
     plain: Callable[..., Any],
     kernels: Callable[..., Any] | None = None,
     platform: str | None = None,
 ) -> None:
-    """Lowers `primitive` by tracing `kernels` if it is given and enabled, else `plain`."""
+    """Lowers `primitive` by tracing `kernels` if they are on and cover the call, else `plain`."""
 
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        chosen = kernels if kernels_enabled() and kernels else plain
-        module = ctx.module_context
-        exported = module.lowering_parameters.for_export
-        with devices.lowering(exported=exported, partitioned=_is_partitioned(module.axis_context)):
-            if chosen is kernels:  # a call of several kernels compiles them all at once
-                plans = _plans(primitive, platform, ctx.avals_in, params)
-                compile_ahead(itertools.islice(plans, 1, None))
-            # A new function each time, as JAX may cache its trace, which depends on the above.
-            traced = functools.partial(chosen, **params)
+        def lower(function: Callable[..., Any]) -> Any:
+            # A new function each time, as JAX may cache its trace, which depends on the setting.
+            traced = functools.partial(function, **params)
             return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
+
+        if kernels_enabled() and kernels:
+            with setting.of(ctx.module_context), contextlib.suppress(Unsupported):
+                # A call of several kernels compiles them all at once.
+                compile_ahead(
+                    itertools.islice(_plans(primitive, platform, ctx.avals_in, params), 1, None)
+                )
+                return lower(kernels)
+        return lower(plain)
 
     KERNELS[primitive, platform] = kernels
     mlir.register_lowering(primitive, rule, platform=platform)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import ScanForm, fuses_cast
-from jax_scan._operators.dtypes import C_TYPES, accumulator
+from jax_scan._operators.dtypes import accumulator, is_native
 
 
 def cast(x: Any, dtype: np.dtype) -> jax.Array:
@@ -118,7 +118,7 @@ def is_nonzero(x: jax.Array) -> jax.Array:
 def total_order(x: jax.Array) -> jax.Array:
     """Unsigned integers that order as top-k orders `x`."""
     name = x.dtype.name
-    if name not in C_TYPES and not name.startswith("float8"):  # under a byte, and without NaNs
+    if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
         x = x.astype(accumulator(x.dtype))
     bits = _bits(x)
     sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)

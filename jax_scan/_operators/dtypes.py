@@ -26,3 +26,13 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 def words(dtype: np.dtype) -> int:
     """The 4-byte words that one element takes in a state."""
     return max(dtype.itemsize // 4, 1)
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """Whether the kernels can read and write `dtype`."""
+    return dtype.name in C_TYPES
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """`dtype`, or if the kernels lack it, a type of theirs that holds each of its values."""
+    return dtype if is_native(dtype) else accumulator(dtype)

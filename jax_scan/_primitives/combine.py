@@ -138,6 +138,12 @@ def in_xla(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
     return (by_known_scans if all(op.known) else xla.combine)(*flat, op=op, form=form)
 
 
+def _on_cpu(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
+    if not all(op.known):
+        raise Unsupported("the CPU kernels take only the named operators and recurrences")
+    return by_known_scans(*flat, op=op, form=form)
+
+
 def _batch(
     axis_data: Any,
     flat: Sequence[jax.Array],
@@ -184,3 +190,4 @@ batching.fancy_primitive_batchers[combine_p] = _batch
 partial_eval.dce_rules[combine_p] = _drop_unused
 register_lowering(combine_p, in_xla)
 register_lowering(combine_p, in_xla, on_kernels, platform="cuda")
+register_lowering(combine_p, in_xla, _on_cpu, platform="cpu")

@@ -131,6 +131,7 @@ ad.primitive_jvps[tangent_p] = functools.partial(_jvp_by_parts, tangent_by_parts
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 register_lowering(tangent_p, tangent_by_parts)
 register_lowering(tangent_p, tangent_by_parts, tangent_by_parts, platform="cuda")
+register_lowering(tangent_p, tangent_by_parts, tangent_by_parts, platform="cpu")
 
 adjoint_p.def_abstract_eval(
     lambda x, *_, form, has_result: [x] * (has_result + ("state" in form.operands))
@@ -139,3 +140,4 @@ ad.primitive_jvps[adjoint_p] = functools.partial(_jvp_by_parts, adjoint_by_parts
 ad.primitive_transposes[adjoint_p] = _adjoint_transpose
 register_lowering(adjoint_p, adjoint_by_parts)
 register_lowering(adjoint_p, adjoint_by_parts, cuda.adjoint, platform="cuda")
+register_lowering(adjoint_p, adjoint_by_parts, adjoint_by_parts, platform="cpu")

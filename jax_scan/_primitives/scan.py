@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends import cpu, cuda, register_lowering, xla
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._primitives.common import (
     batch_together,
@@ -74,3 +74,4 @@ def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
 scan_p.def_abstract_eval(_abstract_eval)
 register_lowering(scan_p, xla.scan)
 register_lowering(scan_p, xla.scan, cuda.scan, platform="cuda")
+register_lowering(scan_p, xla.scan, cpu.scan, platform="cpu")

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends import cpu, cuda, register_lowering, xla
 from jax_scan._backends.arrays import index_dtype, permute
 from jax_scan._backends.forms import SortForm, split_closed_over
 from jax_scan._operators import Traced, Unsupported
@@ -165,3 +165,4 @@ ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
 register_lowering(sort_p, xla.sort)
 register_lowering(sort_p, xla.sort, cuda.sort, platform="cuda")
+register_lowering(sort_p, xla.sort, cpu.sort, platform="cpu")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jax_scan._backends import cuda, register_lowering, xla_selection
+from jax_scan._backends import cpu, cuda, register_lowering, xla_selection
 from jax_scan._backends.arrays import permute, unshard
 from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
 
@@ -46,3 +46,4 @@ batching.fancy_primitive_batchers[top_k_p] = _batch
 ad.primitive_jvps[top_k_p] = _jvp
 register_lowering(top_k_p, xla_selection.top_k)
 register_lowering(top_k_p, xla_selection.top_k, cuda.top_k, platform="cuda")
+register_lowering(top_k_p, xla_selection.top_k, cpu.top_k, platform="cpu")

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from jax_scan import _launcher
-from jax_scan._backends import cuda, register_lowering, xla, xla_selection
+from jax_scan._backends import KERNELS, cuda, register_lowering, xla, xla_selection
 from jax_scan._backends.cuda import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.program import Program, size_in_bytes
 from jax_scan._primitives import (
@@ -41,6 +41,7 @@ _LOWERINGS = [
     (compact_p, xla_selection.compact, cuda.compact),
     (search_p, xla_selection.search, cuda.search),
 ]
+_NATIVE = {primitive: KERNELS.get((primitive, "cpu")) for primitive, *_ in _LOWERINGS}
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing"]
 
 
@@ -112,4 +113,4 @@ def install(patch):
 
 def uninstall():
     for primitive, plain, _ in _LOWERINGS:
-        register_lowering(primitive, plain, platform="cpu")
+        register_lowering(primitive, plain, _NATIVE[primitive], platform="cpu")

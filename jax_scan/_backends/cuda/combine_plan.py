@@ -4,10 +4,11 @@ import dataclasses
 
 import jax
 
+from jax_scan._backends import setting
 from jax_scan._backends.arrays import with_batch_of
-from jax_scan._backends.cuda import bands, custom_call, devices, tree_plan, tuple_plan
+from jax_scan._backends.cuda import bands, custom_call, tree_plan, tuple_plan
 from jax_scan._backends.cuda.combine_job import Job
-from jax_scan._backends.cuda.ffi import Buffer
+from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.fields import FieldView
 from jax_scan._backends.forms import CombineForm, split_closed_over
 from jax_scan._operators import Traced
@@ -28,7 +29,7 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     axes = [form.axes[i] for i in state] + [None] * len(tables)
     triples = zip(arrays, operands, axes, strict=True)
     views = [FieldView.of(array, x.shape, axis, lanes) for array, x, axis in triples]
-    if devices.is_partitioned():
+    if setting.is_partitioned():
         views = [dataclasses.replace(view, rows=views[0].shape[:-2]) for view in views]
     results = {leaf: analysis.results[leaf] for leaf in state}
     for leaf in state:  # so that a recurrence gives the same, whichever leaves are wanted

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax_scan._backends.arrays import is_nonzero
 from jax_scan._backends.cuda import custom_call, devices
 from jax_scan._backends.cuda.custom_call import Plan
-from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.cuda.program import Program, Value, address, dimension
 from jax_scan._backends.cuda.sizes import (
     KIB,
@@ -21,9 +20,10 @@ from jax_scan._backends.cuda.sizes import (
     ceil_power_of_two,
     product,
 )
-from jax_scan._backends.cuda.source import Entry, generate, is_native
+from jax_scan._backends.cuda.source import Entry, generate
+from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import CompactForm
-from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.dtypes import C_TYPES, is_native
 
 _UNIT_BYTES = 32
 

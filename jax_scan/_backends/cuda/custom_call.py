@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scan import _launcher
-from jax_scan._backends.cuda import cache, compiler, devices, ffi
-from jax_scan._backends.cuda.ffi import Buffer
+from jax_scan._backends import ffi
+from jax_scan._backends.cuda import cache, compiler, devices
 from jax_scan._backends.cuda.program import Program, Value, address, size_in_bytes
+from jax_scan._backends.ffi import Buffer
 
 # One handler serves all; the names tell them apart in a profile. Stored programs refer to these
 # names, so each stays registered for good, with the same attributes.
@@ -139,8 +140,6 @@ def emit(
     aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
     written += [operands[operand] for operand in aliases]
     batch_axes = len(rows) if batch_axes is None else batch_axes
-    batches = {x.shape[:batch_axes] for x, _ in operands if x.ndim >= batch_axes}
-    batch_axes *= len(batches) == 1
     outputs = ffi.call(plan.target, operands, written, aliases, batch_axes, _attributes(plan))
     return list(outputs[: len(results)])
 

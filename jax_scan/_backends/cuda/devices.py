@@ -1,12 +1,10 @@
 """The GPUs that a plan must run on."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 from jax_scan import _launcher
+from jax_scan._backends import setting
 
 OLDEST_ARCHITECTURE = 75
 _RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it asks for
@@ -46,28 +44,9 @@ class Target:
 # Within the limits of the least supported GPU, and otherwise tuned for an H100.
 PORTABLE = Target((), multiprocessors=132, shared_bytes=64 * 1024, tuned_bytes=227 * 1024)
 
-_is_exported = contextvars.ContextVar("is_exported", default=False)
-_is_partitioned = contextvars.ContextVar("is_partitioned", default=False)
-
-
-@contextlib.contextmanager
-def lowering(*, exported: bool, partitioned: bool) -> Iterator[None]:
-    """Tells the planners about the program that is being lowered."""
-    tokens = _is_exported.set(exported), _is_partitioned.set(partitioned)
-    try:
-        yield
-    finally:
-        for token in tokens:
-            token.var.reset(token)
-
-
-def is_partitioned() -> bool:
-    """Whether XLA may split a call among devices. It does so only if no operand is broadcast."""
-    return _is_partitioned.get()
-
 
 def target() -> Target:
-    return PORTABLE if _is_exported.get() else visible()
+    return PORTABLE if setting.is_exported() else visible()
 
 
 @functools.cache

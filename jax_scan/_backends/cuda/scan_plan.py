@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_scan._backends import setting
 from jax_scan._backends.arrays import with_batch_of
-from jax_scan._backends.cuda import bands, custom_call, devices
+from jax_scan._backends.cuda import bands, custom_call
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Value, address
 from jax_scan._backends.cuda.scan_access import Access
 from jax_scan._backends.cuda.scan_kernel import ScanKernel
 from jax_scan._backends.cuda.scan_tile import Footprint, Stage
-from jax_scan._backends.cuda.source import native
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._operators import AFFINE, NAMED, accumulator
-from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.dtypes import C_TYPES, native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
         return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
     operands, dtype = [array.astype(native(array.dtype)) for array in flat], native(form.dtype)
-    if devices.is_partitioned():
+    if setting.is_partitioned():
         batch = [i for i in range(x.ndim) if i != form.axis]
         operands = [with_batch_of(x, array, batch) for array in operands]
     job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))

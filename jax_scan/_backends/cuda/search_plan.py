@@ -10,7 +10,6 @@ from jax import lax
 
 from jax_scan._backends.cuda import custom_call, devices, search_tuning
 from jax_scan._backends.cuda.custom_call import Plan
-from jax_scan._backends.cuda.ffi import Buffer
 from jax_scan._backends.cuda.program import (
     Program,
     Value,
@@ -21,9 +20,10 @@ from jax_scan._backends.cuda.program import (
 )
 from jax_scan._backends.cuda.search_tuning import NODE_BITS, SearchTuning
 from jax_scan._backends.cuda.sizes import Expected, ceil_div, product
-from jax_scan._backends.cuda.source import Entry, generate, native
+from jax_scan._backends.cuda.source import Entry, generate
+from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import SearchForm
-from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.dtypes import C_TYPES, native
 
 _QUERIES, _TABLES, _RESULTS, _INDEX = range(4)  # the buffers
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jax_scan._backends import setting
 from jax_scan._backends.arrays import index_dtype, permute, unshard
 from jax_scan._backends.cuda import (
     bands,
@@ -22,10 +23,10 @@ from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.sizes import Expected
 from jax_scan._backends.cuda.sort_job import Job
 from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning
-from jax_scan._backends.cuda.source import is_native, native
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm, split_closed_over
 from jax_scan._operators import Traced
+from jax_scan._operators.dtypes import is_native, native
 
 # Of the keys, and of the payloads, in one call. Wider ones would make its tiles too small.
 _MOST_BYTES, _MOST_ARRAYS = 16, 8
@@ -87,7 +88,7 @@ def _sort_in_two(operands: Sequence[jax.Array], major: int, form: SortForm) -> l
 
 def _call(job: Job, operands: list[jax.Array], tables: list[jax.Array]) -> list[jax.Array]:
     n = operands[0].shape[job.form.axis]
-    if tables and operands[0].ndim == 2 and devices.is_partitioned():  # see custom_call.call
+    if tables and operands[0].ndim == 2 and setting.is_partitioned():  # see custom_call.call
         job = dataclasses.replace(job, form=dataclasses.replace(job.form, axis=job.form.axis + 1))
         return [y[0] for y in _call(job, [x[None] for x in operands], tables)]
     run = functools.partial(_run, job, operands, tables)

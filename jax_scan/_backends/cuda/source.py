@@ -4,20 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from jax_scan._operators.dtypes import C_TYPES, accumulator
-
-
-def is_native(dtype: np.dtype) -> bool:
-    """Whether the kernels can read and write `dtype`."""
-    return dtype.name in C_TYPES
-
-
-def native(dtype: np.dtype) -> np.dtype:
-    """`dtype`, or if the kernels lack it, a type of theirs that holds each of its values."""
-    return dtype if is_native(dtype) else accumulator(dtype)
-
 
 class Entry(NamedTuple):
     """A kernel, which calls one method of the device-level class."""

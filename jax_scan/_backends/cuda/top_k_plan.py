@@ -16,11 +16,11 @@ from jax_scan._backends.cuda import bands, custom_call, devices, sort_plan, top_
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.sizes import LINE_BYTES, Actual, Expected, ceil_div, floor_power_of_two
-from jax_scan._backends.cuda.source import Entry, generate, is_native
+from jax_scan._backends.cuda.source import Entry, generate
 from jax_scan._backends.cuda.top_k_tuning import NetworkTuning, TreeTopKTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm
-from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.dtypes import C_TYPES, is_native
 
 _INDEX = np.dtype(np.int32)
 _SCRATCH = 3  # the buffer after x and the two results

@@ -40,14 +40,21 @@ def call(
     batch_axes: int,
     attributes: dict[str, Any],
 ) -> list[jax.Array]:
-    """Every buffer starts with the same `batch_axes` axes, or else has fewer axes than that.
+    """XLA may split the first `batch_axes` axes of each buffer that has so many.
 
-    XLA splits the former alike, and gives each device the whole of the latter. A batch axis of
-    size 1 does not broadcast: all devices but the first would get padding.
+    It gives each device the whole of any other buffer. If an operand is broadcast along a batch
+    axis the call is not split, since all devices but the first would get padding.
     """
+    batch_axes *= len({x.shape[:batch_axes] for x, _ in operands if x.ndim >= batch_axes}) == 1
     shapes = [Buffer(jax.ShapeDtypeStruct(y.shape, y.dtype), layout) for y, layout in results]
     described = _Call(target, [x.layout for x in operands], shapes, aliases, batch_axes, attributes)
     return _call_p.bind(*(x.array for x in operands), call=described)
+
+
+def targets_in(jaxpr: Any) -> list[str]:
+    return [
+        equation.params["call"].target for equation in jaxpr.eqns if equation.primitive is _call_p
+    ]
 
 
 def _abstract_eval(first: Any, *_: Any, call: _Call) -> list[Any]:

@@ -1,0 +1,95 @@
+"""Times jax_scan on the CPU, beside a copy, JAX and NumPy, and checks its answers against JAX."""
+
+import argparse
+import functools
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_scan
+
+ROUNDS, LEAST_SECONDS = 9, 0.02
+
+# A function, a shape, and the function's second argument: an axis, or k.
+CASES = [
+    ("cumsum", (2**24,), 0),
+    ("cumsum", (2048, 2048), 0),
+    ("cumsum", (20, 32000), 1),
+    ("argsort", (2**20,), 0),
+    ("argsort", (20, 32000), 1),
+    ("argsort", (8, 4000, 8), 1),
+    ("argsort", (4096, 256), 1),
+    ("sort", (2**20,), 0),
+    ("top_k", (64, 131072), 50),
+    ("cumsum", (100,), 0),
+    ("argsort", (100,), 0),
+    ("sort", (100,), 0),
+    ("top_k", (100,), 5),
+]
+
+
+def milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Medians of wall-clock time. The contenders take turns, so that they share the noise."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < LEAST_SECONDS or not count:
+                call()
+                count += 1
+            times[name].append(1e3 * elapsed / count)
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def contenders(name: str, x: np.ndarray, argument: int) -> dict[str, Callable[[], Any]]:
+    def compiled(function: Callable[..., Any]) -> Callable[[], Any]:
+        run, array = jax.jit(lambda x: function(x, argument)), jnp.asarray(x)
+        return lambda: jax.block_until_ready(run(array))
+
+    stock = getattr(jax.lax if name == "top_k" else jnp, name)
+    calls = {"jax_scan": compiled(getattr(jax_scan, name)), "copy": x.copy, "JAX": compiled(stock)}
+    if name != "top_k":
+        calls["NumPy"] = functools.partial(getattr(np, name), x, argument)
+    if "sort" in name:
+        calls["NumPy, stable"] = functools.partial(calls["NumPy"], kind="stable")
+    return calls
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="time only the cases that match")
+    pattern = parser.parse_args().pattern
+    jax.config.update("jax_platforms", "cpu")
+    if "kernel" not in jax_scan.explain(jax_scan.cumsum, np.ones(1)):
+        sys.exit("jax_scan's kernels are off; unset JAX_SCAN_BACKEND")
+
+    columns = "jax_scan", "copy", "JAX", "NumPy", "NumPy, stable"
+    print(f"{os.cpu_count()} cores; JAX {jax.__version__}, NumPy {np.__version__}.\n")
+    print(f"| case | {' | '.join(columns)} | speed-up |\n|---|{'--:|' * (len(columns) + 1)}")
+    for name, shape, argument in CASES:
+        if not re.search(pattern, title := f"{name} {shape} {argument}"):
+            continue
+        calls = contenders(
+            name, np.random.default_rng(0).standard_normal(shape, np.float32), argument
+        )
+        got, want = (np.asarray(calls[library]()) for library in ("jax_scan", "JAX"))
+        if abs(got - want).max() > 1e-4 * abs(want).max() * (name == "cumsum"):
+            sys.exit(f"{title}: jax_scan's answer differs from JAX's")
+        times = milliseconds(calls)
+        cells = [f"{times[column]:.3g}" if column in times else "" for column in columns]
+        print(
+            f"| {title} | {' | '.join(cells)} | {times['JAX'] / times['jax_scan']:.1f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,291 @@
+// Sorts each row as records of rank and position, and gathers the results by those positions.
+// Several keys take a stable sort each, from the least significant.
+#include "sort.h"
+
+#include <memory>
+#include <tuple>
+
+#include "radix_sort.h"
+#include "sort_keys.h"
+
+namespace jax_scan {
+namespace {
+
+constexpr i64 kBlock = 512;  // records that are made at a time, in the first-level cache
+
+// Uninitialised, unlike a vector's.
+template <class T>
+std::unique_ptr<T[]> allocate(i64 count) {
+  std::unique_ptr<T[]> memory(new T[count]);
+  prefer_huge_pages(memory.get(), count * sizeof(T));
+  return memory;
+}
+
+// One row's sort by one key: where its records come from, and where they go.
+template <class Word>
+struct Pass {
+  const SortCall& call;
+  const SortKey& key;
+  i64 row;
+  const Word* order;  // the positions as the less significant keys left them, or null
+  Word* next_order;   // null if this key is the most significant
+
+  i64 size() const { return key.array.n; }
+  i64 wanted() const { return call.moves.empty() ? call.indices.n : call.moves[0].to.n; }
+
+  void read(i64 first, i64 count, Record<Word>* records) const {
+    with_bits(key.array.item_bytes(), [&](auto bits) {
+      using Bits = decltype(bits);
+      if constexpr (sizeof(Bits) <= sizeof(Word)) {
+        const Order<Bits> keys(key);
+        const Bits* row_keys = key.array.template row<const Bits>(row);
+        const auto fill = [=](auto position_of, auto stride) {
+          for (i64 i = 0; i < count; ++i) {
+            const i64 position = position_of(first + i);
+            records[i] = {keys.rank(row_keys[position * stride]), Word(position)};
+          }
+        };
+        if (order || key.array.inner > 1) {
+          fill([this](i64 i) { return order ? i64(order[i]) : i; }, key.array.inner);
+        } else {
+          vectorised([&] { fill([](i64 i) { return i; }, std::true_type{}); });
+        }
+      }
+    });
+  }
+
+  // Calls visit(records, count) for each block of a stretch of the row.
+  template <class Visit>
+  void for_each_block(i64 first, i64 end, Visit visit) const {
+    Record<Word> records[kBlock];
+    for (; first < end; first += kBlock) {
+      read(first, std::min(kBlock, end - first), records);
+      visit(records, std::min(kBlock, end - first));
+    }
+  }
+
+  // Takes the sorted records from place `first` on.
+  void write(i64 first, i64 count, const Record<Word>* records) const {
+    if (next_order) {
+      for (i64 i = 0; i < count; ++i) next_order[first + i] = records[i].position;
+      return;
+    }
+    count = std::min(count, wanted() - first);
+    if (count <= 0) return;
+    const i64 inner = key.array.inner, stride = call.flipped ? -inner : inner;
+    const auto put = [&](const Array& result, auto value_of) {
+      auto* out = result.row<decltype(value_of(*records))>(row);
+      out += (call.flipped ? size() - 1 - first : first) * inner;
+      for (i64 i = 0; i < count; ++i) out[i * stride] = value_of(records[i]);
+    };
+    const auto gather = [&](const SortCall::Move& move, auto item) {
+      using T = decltype(item);
+      const T* from = move.from.row<const T>(row);
+      if constexpr (std::is_integral_v<T> && sizeof(T) <= sizeof(Word)) {
+        if (move.from.data == key.array.data && move.from.type == key.array.type) {
+          return put(move.to, [=, keys = Order<T>(key)](Record<Word> record) {
+            return keys.is_shared(record.rank) ? from[record.position * inner]
+                                               : keys.bits(record.rank);
+          });
+        }
+      }
+      put(move.to, [=](Record<Word> record) { return from[record.position * inner]; });
+    };
+
+    for (const SortCall::Move& move : call.moves) {
+      if (move.from.item_bytes() == 16) {
+        gather(move, Record<u64>{});
+      } else {
+        with_bits(move.from.item_bytes(), [&](auto bits) { gather(move, bits); });
+      }
+    }
+    if (!call.indices.data) return;
+    with_bits(call.indices.item_bytes(), [&](auto bits) {
+      put(call.indices, [](Record<Word> record) { return decltype(bits)(record.position); });
+    });
+  }
+};
+
+// Sorts rows one after another, with the help of any threads that it is given.
+template <class Word>
+class RowSorter {
+  using Item = Record<Word>;
+
+ public:
+  RowSorter(const SortCall& call, const Threads& threads) : call_(call), threads_(threads) {}
+
+  void sort(i64 row) {
+    const i64 n = call_.keys[0].array.n, keys = call_.keys.size();
+    if (keys > 1 && !orders_) orders_ = allocate<Word>(2 * n);
+    for (i64 key = keys - 1; key >= 0; --key) {
+      const Word* order = key + 1 < keys ? &orders_[(key + 1) % 2 * n] : nullptr;
+      const Pass<Word> pass{call_, call_.keys[key], row, order,
+                            key ? &orders_[key % 2 * n] : nullptr};
+      if (pass.wanted() <= n / 8) {
+        select(pass);
+      } else if (n > 2 * tuning.piece) {
+        sort_in_buckets(pass);
+      } else {
+        if (!records_) records_ = allocate<Item>(2 * n);
+        pass.read(0, n, records_.get());
+        pass.write(0, n, sorted(records_.get(), &records_[n], n));
+      }
+    }
+  }
+
+ private:
+  static const Item* sorted(Item* records, Item* spare, i64 count) {
+    vectorised([&] { records = radix_sort(records, spare, count); });
+    return records;
+  }
+
+  // Calls work(index, first, end) for each of `count` equal stretches of a row.
+  template <class Work>
+  void for_each_stretch(const Pass<Word>& pass, i64 count, Work work) const {
+    const i64 length = ceil_div(pass.size(), count);
+    threads_.run(count,
+                 [&](i64 i) { work(i, i * length, std::min((i + 1) * length, pass.size())); });
+  }
+
+  // Parts the row by its ranks' leading bits, into buckets that usually fit in a core's cache.
+  void sort_in_buckets(const Pass<Word>& pass) {
+    constexpr int kBucketBits = 12, kBuckets = 1 << kBucketBits;
+    const i64 n = pass.size(), stretches = std::min(threads_.count(), ceil_div(n, tuning.piece));
+    std::vector<Range<Word>> ranges(stretches);
+    for_each_stretch(pass, stretches, [&](i64 i, i64 first, i64 end) {
+      pass.for_each_block(first, end, [&](const Item* records, i64 count) {
+        vectorised([&] { ranges[i].include(records, count); });
+      });
+    });
+    Range<Word> range;
+    for (const auto [low, high] : ranges)
+      range = {std::min(range.low, low), std::max(range.high, high)};
+    const int shift = std::max(range.bits() - kBucketBits, 0);
+
+    std::vector<i64> slots(stretches * kBuckets);
+    const auto for_each_record = [&](auto visit) {
+      for_each_stretch(pass, stretches, [&](i64 i, i64 first, i64 end) {
+        pass.for_each_block(
+            first, end,
+            [=, own = &slots[i * kBuckets], low = range.low](const Item* records, i64 count) {
+              for (i64 j = 0; j < count; ++j)
+                visit(records[j], own[(records[j].rank - low) >> shift]);
+            });
+      });
+    };
+    for_each_record([](Item, i64& count) { ++count; });
+
+    // A task takes adjacent buckets, until it has enough records.
+    std::vector<i64> borders{0}, tasks{0};
+    for (i64 bucket = 0, sum = 0; bucket < kBuckets; ++bucket) {
+      for (i64 i = 0; i < stretches; ++i) sum += std::exchange(slots[i * kBuckets + bucket], sum);
+      if (sum == borders.back()) continue;
+      borders.push_back(sum);
+      if (sum == n || sum - borders[tasks.back()] >= tuning.piece)
+        tasks.push_back(borders.size() - 1);
+    }
+    if (!records_) records_ = allocate<Item>(n);
+    for_each_record([all = records_.get()](Item record, i64& slot) { all[slot++] = record; });
+
+    threads_.run(tasks.size() - 1, [&](i64 task) {
+      const i64 *begin = &borders[tasks[task]], *end = &borders[tasks[task + 1]];
+      i64 largest = 0;
+      for (const i64* at = begin; at < end; ++at) largest = std::max(largest, at[1] - at[0]);
+      const auto spare = allocate<Item>(shift > 0 ? largest : 0);
+      for (const i64* at = begin; at < end && *at < pass.wanted(); ++at) {
+        Item* bucket = &records_[*at];
+        pass.write(*at, at[1] - *at, shift > 0 ? sorted(bucket, spare.get(), at[1] - *at) : bucket);
+      }
+    });
+  }
+
+  // Each stretch lists the records that beat the last of its best so far, in their own order.
+  void select(const Pass<Word>& pass) {
+    const i64 k = pass.wanted(), n = pass.size();
+    const i64 stretches = std::clamp(n / std::max(8 * k, tuning.piece), i64(1), threads_.count());
+    lists_.resize(stretches);
+    for_each_stretch(pass, stretches, [&](i64 i, i64 first, i64 end) {
+      std::vector<Item>& list = lists_[i];
+      list.clear();
+      std::vector<Word> ranks;
+      bool is_full = false;
+      Word limit = 0;
+      pass.for_each_block(first, end, [&](const Item* records, i64 count) {
+        for (const Item* record = records; record < records + count; ++record) {
+          if (is_full && record->rank >= limit) continue;
+          list.push_back(*record);
+          if (i64(list.size()) == 2 * k + 8) limit = keep_best(list, k, ranks), is_full = true;
+        }
+      });
+    });
+    std::vector<Item>& all = lists_[0];
+    for (i64 i = 1; i < stretches; ++i) all.insert(all.end(), lists_[i].begin(), lists_[i].end());
+    const i64 count = all.size();
+    all.resize(2 * count);
+    pass.write(0, count, sorted(all.data(), all.data() + count, count));
+  }
+
+  // Keeps the first k in sorted order, without reordering them, and returns the last one's rank.
+  static Word keep_best(std::vector<Item>& list, i64 k, std::vector<Word>& ranks) {
+    ranks.clear();
+    for (const Item& record : list) ranks.push_back(record.rank);
+    std::nth_element(ranks.begin(), ranks.begin() + (k - 1), ranks.end());
+    const Word limit = ranks[k - 1];
+    i64 ties = std::count(ranks.begin(), ranks.begin() + k, limit), kept = 0;
+    for (const Item record : list) {
+      list[kept] = record;
+      kept += record.rank < limit || (record.rank == limit && ties-- > 0);
+    }
+    list.resize(kept);
+    return limit;
+  }
+
+  const SortCall& call_;
+  const Threads& threads_;
+  std::unique_ptr<Item[]> records_;
+  std::unique_ptr<Word[]> orders_;
+  std::vector<std::vector<Item>> lists_;
+};
+
+template <class Word>
+void sort_rows(const SortCall& call, const Threads& threads) {
+  const Array& keys = call.keys[0].array;
+  const auto sort_some = [&](i64 first, i64 end, const Threads& helpers) {
+    RowSorter<Word> sorter(call, helpers);
+    for (i64 row = first; row < end; ++row) sorter.sort(row);
+  };
+  if (keys.n > 2 * tuning.piece && keys.rows() < 4 * threads.count()) {
+    return sort_some(0, keys.rows(), threads);
+  }
+  // Strided rows share cache lines with their neighbours, which other threads should not write.
+  const i64 together = std::min({keys.inner, i64(16), ceil_div(keys.rows(), threads.count())});
+  const i64 share = ceil_div(tuning.piece / 4, keys.n * together) * together;
+  threads.run(ceil_div(keys.rows(), share), [&](i64 task) {
+    sort_some(task * share, std::min((task + 1) * share, keys.rows()), Threads());
+  });
+}
+
+}  // namespace
+
+void sort(const SortCall& call, const Threads& threads) {
+  expect(!call.keys.empty());
+  const Array &first = call.keys[0].array,
+              &result = call.moves.empty() ? call.indices : call.moves[0].to;
+  if (!result.data || result.rows() * result.n == 0) return;
+  const auto expect_rows = [&](const Array& array, i64 n) {
+    expect(std::tie(array.outer, array.n, array.inner) == std::tie(first.outer, n, first.inner));
+  };
+  expect(result.n == first.n || (result.n < first.n && call.keys.size() == 1 && !call.flipped));
+  bool is_wide = first.n >> 32;
+  for (const SortKey& key : call.keys) {
+    expect_rows(key.array, first.n);
+    is_wide |= key.array.item_bytes() > 4;
+  }
+  for (const auto& [from, to] : call.moves) {
+    expect_rows(from, first.n), expect_rows(to, result.n), expect(from.type == to.type);
+  }
+  if (call.indices.data) expect_rows(call.indices, result.n);
+  is_wide ? sort_rows<u64>(call, threads) : sort_rows<u32>(call, threads);
+}
+
+}  // namespace jax_scan

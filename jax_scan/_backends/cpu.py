@@ -1,0 +1,116 @@
+"""The CPU back end: fits a call to the handlers in cpu/, which are compiled at install."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scan import _cpu
+from jax_scan._backends import ffi, setting
+from jax_scan._backends.arrays import heads, index_dtype, permute, total_order, with_batch_of
+from jax_scan._backends.ffi import Buffer
+from jax_scan._backends.forms import ScanForm, SortForm
+from jax_scan._operators import Traced, Unsupported, accumulator
+from jax_scan._operators.dtypes import is_native, native
+
+# Stored programs refer to these names, so each stays registered for good, with the same attributes.
+SCAN, SORT = TARGETS = "jax_scan_cpu_scan_v1", "jax_scan_cpu_sort_v1"
+
+for _target, _handler in (SCAN, _cpu.scan_handler()), (SORT, _cpu.sort_handler()):
+    jax.ffi.register_ffi_target(_target, _handler, platform="cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)
+
+
+def _call(
+    target: str,
+    operands: Sequence[jax.Array],
+    dtypes: Sequence[np.dtype],
+    axis: int,
+    length: Any,
+    **attributes: Any,
+) -> list[jax.Array]:
+    """Each result has the first operand's shape, with `length` along `axis`."""
+    first, along = operands[0], axis
+    if setting.is_partitioned():  # XLA splits only leading axes, and only if none is broadcast
+        along, batch = first.ndim - 1, [i for i in range(first.ndim) if i != axis]
+        operands = [jnp.moveaxis(with_batch_of(first, x, batch), axis, along) for x in operands]
+    shape = (*operands[0].shape[:along], length, *operands[0].shape[along + 1 :])
+    results = [Buffer.plain(jax.ShapeDtypeStruct(shape, dtype)) for dtype in dtypes]
+    attributes["axis"] = np.int64(along)
+    outputs = ffi.call(target, list(map(Buffer.plain, operands)), results, {}, along, attributes)
+    return [jnp.moveaxis(y, along, axis) for y in outputs]
+
+
+def _whole_or_absent(x: jax.Array, operand: jax.Array, axis: int) -> jax.Array:
+    """A handler broadcasts along all the axes before `axis` or none, and likewise after it."""
+    for side in range(axis), range(axis + 1, x.ndim):
+        if any(operand.shape[i] != 1 for i in side):
+            operand = with_batch_of(x, operand, side)
+    return operand
+
+
+def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
+    """Implements the scan primitive. XLA widens narrow types, and finds where keys change."""
+    x, gate, marks, init, _ = form.unpack(flat)
+    if form.dtype.kind == "c" and form.op in ("min", "max", "logaddexp"):
+        raise Unsupported(f"the CPU kernels have no complex {form.op}")
+    if x.size == 0:
+        return x.astype(form.dtype)
+    wide = np.dtype(np.int32) if form.dtype == np.bool_ else accumulator(form.dtype)
+    x, gate, init = (y if y is None else y.astype(form.dtype).astype(wide) for y in (x, gate, init))
+    starts = marks if marks is None or form.cuts == "starts" else heads(x, marks, form)
+    others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
+    flags = {"has_starts": starts is not None, "has_init": init is not None}
+    flags |= {"exclusive": form.exclusive, "reverse": form.reverse}
+    (y,) = _call(SCAN, [x, *others], [wide], form.axis, x.shape[form.axis], op=form.op, **flags)
+    return y.astype(form.dtype)
+
+
+def _sort(
+    operands: Sequence[jax.Array], form: SortForm, moved: Sequence[int], length: Any, *, total: bool
+) -> list[jax.Array]:
+    dtypes = [operands[i].dtype for i in moved]
+    dtypes += [] if form.index_dtype is None else [form.index_dtype]
+    lists = {"descending": np.array(form.descending, np.int64), "moved": np.array(moved, np.int64)}
+    return _call(
+        SORT, operands, dtypes, form.axis, length, total=total, flipped=form.flipped, **lists
+    )
+
+
+def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.Array]:
+    """Implements the sort primitive."""
+    if less:
+        raise Unsupported("the CPU kernels take no comparator")
+    axis, n = form.axis, operands[0].shape[form.axis]
+    arrays, descending, places = [], [], {}  # `places` says where each operand is among `arrays`
+    for i, (key, down) in enumerate(zip(operands, form.descending, strict=False)):
+        parts = [key.real, key.imag] if jnp.iscomplexobj(key) else [key.astype(native(key.dtype))]
+        places |= {i: len(arrays)} if parts[0].dtype == key.dtype else {}
+        arrays, descending = arrays + parts, descending + [down] * len(parts)
+
+    # The handler moves the types that it knows. XLA gathers the rest by the indices.
+    moved = form.moved(range(len(operands)))
+    fused = [i for i in moved if is_native(operands[i].dtype)]
+    for i in fused:
+        if places.setdefault(i, len(arrays)) == len(arrays):
+            arrays.append(operands[i])
+    indices = form.index_dtype
+    if fused != moved or (indices is not None and not is_native(indices)):
+        indices = index_dtype(n)
+    direct = SortForm(axis, tuple(descending), indices, flipped=form.flipped)
+    outputs = _sort(arrays, direct, [places[i] for i in fused], n, total=False)
+    results = [
+        outputs[fused.index(i)] if i in fused else permute(operands[i], outputs[-1], axis)
+        for i in moved
+    ]
+    return results if form.index_dtype is None else [*results, outputs[-1].astype(form.index_dtype)]
+
+
+def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+    """Implements the top-k primitive."""
+    if not is_native(x.dtype):
+        _, indices = top_k(total_order(x), k=k, axis=axis)
+        return [permute(x, indices, axis), indices]
+    return _sort([x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k, total=True)
