@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "array.h"
 
@@ -54,7 +56,7 @@ struct Affine : Operator<T> {
   static T fold(T state, T x, T gate) {
     // A product of gates can overflow while the state is still zero, and must leave it so.
     if constexpr (std::is_floating_point_v<T>) {
-      if (std::isinf(gate) && state == 0) gate = 0;
+      gate = (std::abs(gate) > std::numeric_limits<T>::max()) & (state == 0) ? 0 : gate;
     }
     return gate * state + x;
   }
@@ -65,12 +67,13 @@ template <class T, bool kGreatest>
 struct Extreme : Operator<T> {
   static constexpr bool kIsExact = true;
   static T fold(T a, T b, T) {
+    const T chosen = (a != a) | (kGreatest ? b < a : a < b) ? a : b;
     if constexpr (std::is_floating_point_v<T>) {
       using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
       const Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
-      if (a == b) return bit_cast<T>(kGreatest ? x & y : x | y);
+      return a == b ? bit_cast<T>(kGreatest ? x & y : x | y) : chosen;
     }
-    return a != a || (kGreatest ? b < a : a < b) ? a : b;
+    return chosen;
   }
 };
 template <class T>
@@ -78,13 +81,28 @@ using Min = Extreme<T, false>;
 template <class T>
 using Max = Extreme<T, true>;
 
-// Like a sum, it would stall in single precision. What each step adds needs no more than that.
+// log(exp(high) * (1 + rest)). In this form no step waits for the last one's exp or log, and a long
+// sum does not stall.
 template <class T>
-struct LogAddExp : Operator<T, double> {
-  static double fold(double a, double b, double) {
-    // The gap is NaN for equal infinities, where the sum is the answer, and for a NaN, likewise.
-    const T gap = std::abs(a - b);
-    return gap != gap ? a + b : (a < b ? b : a) + std::log1p(std::exp(-gap));
+struct LogSum {
+  T high = 0;
+  double rest = 0;
+
+  LogSum() = default;
+  explicit LogSum(T x) : high(x) {}
+  explicit operator T() const {
+    if constexpr (sizeof(T) == 8) return high + std::log1p(rest);
+    return high + (rest < 1e-8 ? rest : std::log(1 + rest));  // as exact, and much faster
+  }
+};
+
+template <class T>
+struct LogAddExp : Operator<T, LogSum<T>> {
+  static LogSum<T> fold(LogSum<T> a, LogSum<T> b, LogSum<T>) {
+    if (a.high < b.high || b.high != b.high) std::swap(a, b);
+    // Equal infinities have no difference.
+    a.rest += (a.high == b.high ? 1 : std::exp(double(b.high) - a.high)) * (1 + b.rest);
+    return a;
   }
 };
 

@@ -55,16 +55,20 @@ class Scan {
   }
 
  private:
-  Tile tile_at(i64 strip, i64 link) const {
-    const i64 slice = kColumns == 1 ? strip : strip / across_;
-    const i64 step = link * steps_, column = (strip - slice * across_) * width_;
-    return {slice, step, column, std::min(steps_, call_.x.n - step),
-            kColumns == 1 ? 1 : std::min(width_, call_.x.inner - column)};
+  // If a strip is a whole slice in one tile, the tile takes up to `most` of them.
+  Tile tile_at(i64 strip, i64 link, i64 most) const {
+    const i64 slice = strip / across_, step = link * steps_, column = strip % across_ * width_;
+    return {slice,
+            step,
+            column,
+            links_ == 1 && across_ == 1 ? most : 1,
+            std::min(steps_, call_.x.n - step),
+            std::min(width_, call_.x.inner - column)};
   }
 
-  // Other loops wait for each step, so wider vectors would only lengthen the build.
+  // Other loops do not vectorise, so wider vectors would only lengthen the build.
   __attribute__((noinline)) void work(const Task& task) const {
-    if constexpr (kColumns > 1 ? sizeof(Value) <= 8 : std::is_same_v<Op, Add<float>>) {
+    if constexpr (kColumns > 1 ? std::is_arithmetic_v<Value> : std::is_same_v<Op, Add<float>>) {
       vectorised([&] { scan_tiles(task); });
     } else {
       scan_tiles(task);
@@ -73,9 +77,10 @@ class Scan {
 
   void scan_tiles(const Task& task) const {
     Walker<Op, kColumns> walker;
-    for (i64 strip = task.first_strip; strip < task.end_strip; ++strip) {
+    Tile tile{};
+    for (i64 strip = task.first_strip; strip < task.end_strip; strip += tile.slices) {
       for (i64 link = task.first_link; link < task.end_link; ++link) {
-        const Tile tile = tile_at(strip, link);
+        tile = tile_at(strip, link, task.end_strip - strip);
         if (task.relay) {
           pass_on(walker, tile, link, *task.relay);
         } else if (link > 0) {

@@ -1,4 +1,4 @@
-// Walks a tile: some steps of adjacent columns of one slice. Steps count in the direction of
+// Walks a tile: some steps of adjacent columns. Steps count in the direction of
 // travel.
 //
 // A float sum is monotone because each result is the carry into its tile plus the tile's own sum so
@@ -12,23 +12,24 @@ namespace jax_scan {
 
 struct Tile {
   i64 slice, step, column;
-  i64 steps, columns;
+  i64 slices, steps, columns;  // several slices are each whole
 };
 
 // An operand from a tile's first item on. A broadcast axis has a stride of 0.
 template <class T>
 struct Cursor {
   T* first;
-  i64 step_stride, column_stride;
+  i64 slice_stride, step_stride, column_stride;
 
   Cursor(const Array& array, const Tile& tile, bool reverse)
       : first(static_cast<T*>(array.data)),
+        slice_stride(array.outer > 1 ? array.n * array.inner : 0),
         step_stride(array.n == 1 ? 0
                     : reverse    ? -array.inner
                                  : array.inner),
         column_stride(array.inner > 1) {
     if (!first) return;
-    first += (array.outer > 1) * tile.slice * array.n * array.inner + tile.column * column_stride;
+    first += tile.slice * slice_stride + tile.column * column_stride;
     first += (reverse ? tile.step - (array.n - 1) : tile.step) * step_stride;
   }
 
@@ -66,21 +67,24 @@ class Walker {
   void scan(const ScanCall& call, const Tile& tile) { walk<true>(call, tile); }
 
  private:
-  static Value zero() { return -Value{}; }  // adding +0 would change a -0
+  static Value zero() {
+    if constexpr (Op::kIsFloatSum) return -Value{};  // adding +0 would change a -0
+    return {};
+  }
 
   template <bool kWrite>
   void walk(const ScanCall& call, const Tile& tile) {
-    const Cursor<const T> x(call.x, tile, call.reverse), gates(call.gate, tile, call.reverse);
-    const Cursor<const T> inits(call.init, tile, false);
-    const Cursor<const u8> starts(call.starts, tile, call.reverse);
-    const Cursor<T> results(call.result, tile, call.reverse);
+    Cursor<const T> x(call.x, tile, call.reverse), gates(call.gate, tile, call.reverse);
+    Cursor<const T> inits(call.init, tile, false);
+    Cursor<const u8> starts(call.starts, tile, call.reverse);
+    Cursor<T> results(call.result, tile, call.reverse);
     const i64 columns = kColumns == 1 ? 1 : tile.columns;
     const bool exclusive = call.exclusive;
     const auto gate_at = [&](i64 step, i64 column) {
       return Op::kHasGate ? Value(gates.at(step, column)) : Value{};
     };
 
-    const auto continue_run = [&](i64 step, i64 column) {
+    const auto continue_run = [&](i64 step, i64 column, bool exclusive) {
       const Value before = value(column), gate = gate_at(step, column);
       running_[column] = Op::fold(running_[column], Value(x.at(step)[column]), gate);
       if constexpr (kWrite) results.at(step)[column] = T(exclusive ? before : value(column));
@@ -96,20 +100,28 @@ class Walker {
       if constexpr (kWrite) results.at(step)[column] = T(exclusive ? init : running_[column]);
     };
 
-    i64 step = 0;
-    for (; step < (starts.first ? tile.steps : 1); ++step) {
-      for (i64 column = 0; column < columns; ++column) {
-        const bool is_start = tile.step + step == 0 || (starts.first && starts.at(step, column));
-        is_start || (!kWrite && step == 0) ? begin(step, column, is_start)
-                                           : continue_run(step, column);
+    for (i64 slice = 0; slice < tile.slices; ++slice) {
+      i64 step = 0;
+      for (; step < (starts.first ? tile.steps : 1); ++step) {
+        for (i64 column = 0; column < columns; ++column) {
+          const bool is_start = tile.step + step == 0 || (starts.first && starts.at(step, column));
+          is_start || (!kWrite && step == 0) ? begin(step, column, is_start)
+                                             : continue_run(step, column, exclusive);
+        }
       }
-    }
-    if constexpr (kColumns == 1 && std::is_same_v<Op, Add<float>>) {
-      step = call.reverse ? sum_by_fours<kWrite, true>(x, results, step, tile.steps, exclusive)
-                          : sum_by_fours<kWrite, false>(x, results, step, tile.steps, exclusive);
-    }
-    for (; step < tile.steps; ++step) {
-      for (i64 column = 0; column < columns; ++column) continue_run(step, column);
+      if constexpr (kColumns == 1 && std::is_same_v<Op, Add<float>>) {
+        step = call.reverse ? sum_by_fours<kWrite, true>(x, results, step, tile.steps, exclusive)
+                            : sum_by_fours<kWrite, false>(x, results, step, tile.steps, exclusive);
+      }
+      // Without a branch in them, these vectorise.
+      for (; kWrite && exclusive && step < tile.steps; ++step) {
+        for (i64 column = 0; column < columns; ++column) continue_run(step, column, true);
+      }
+      for (; step < tile.steps; ++step) {
+        for (i64 column = 0; column < columns; ++column) continue_run(step, column, false);
+      }
+      [](auto&... cursors) { ((cursors.first += cursors.slice_stride), ...); }(x, gates, inits,
+                                                                               starts, results);
     }
   }
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <tuple>
 
-#include "radix_sort.h"
+#include "record_sort.h"
 #include "sort_keys.h"
 
 namespace jax_scan {
@@ -128,23 +128,17 @@ class RowSorter {
       } else {
         if (!records_) records_ = allocate<Item>(2 * n);
         pass.read(0, n, records_.get());
-        pass.write(0, n, sorted(records_.get(), &records_[n], n));
+        pass.write(0, n, sort_records(records_.get(), &records_[n], n));
       }
     }
   }
 
  private:
-  static const Item* sorted(Item* records, Item* spare, i64 count) {
-    vectorised([&] { records = radix_sort(records, spare, count); });
-    return records;
-  }
-
   // Calls work(index, first, end) for each of `count` equal stretches of a row.
   template <class Work>
   void for_each_stretch(const Pass<Word>& pass, i64 count, Work work) const {
-    const i64 length = ceil_div(pass.size(), count);
     threads_.run(count,
-                 [&](i64 i) { work(i, i * length, std::min((i + 1) * length, pass.size())); });
+                 [&](i64 i) { work(i, pass.size() * i / count, pass.size() * (i + 1) / count); });
   }
 
   // Parts the row by its ranks' leading bits, into buckets that usually fit in a core's cache.
@@ -194,57 +188,52 @@ class RowSorter {
       const auto spare = allocate<Item>(shift > 0 ? largest : 0);
       for (const i64* at = begin; at < end && *at < pass.wanted(); ++at) {
         Item* bucket = &records_[*at];
-        pass.write(*at, at[1] - *at, shift > 0 ? sorted(bucket, spare.get(), at[1] - *at) : bucket);
+        pass.write(*at, at[1] - *at,
+                   shift > 0 ? sort_records(bucket, spare.get(), at[1] - *at) : bucket);
       }
     });
   }
 
-  // Each stretch lists the records that beat the last of its best so far, in their own order.
+  // Each stretch finds its own best k, which are then sorted together.
   void select(const Pass<Word>& pass) {
-    const i64 k = pass.wanted(), n = pass.size();
-    const i64 stretches = std::clamp(n / std::max(8 * k, tuning.piece), i64(1), threads_.count());
-    lists_.resize(stretches);
+    const i64 k = pass.wanted(), most = pass.size() / std::max(8 * k, tuning.piece);
+    const i64 stretches = most > 1 ? std::min(most, threads_.count()) : 1,
+              room = 2 * (2 * k + kBlock);
+    if (!records_) records_ = allocate<Item>(stretches * room);
+    Item* lists = records_.get();
+    if (stretches == 1) return pass.write(0, k, best_of(pass, 0, pass.size(), lists));
+    const auto all = allocate<Item>(2 * stretches * k);
     for_each_stretch(pass, stretches, [&](i64 i, i64 first, i64 end) {
-      std::vector<Item>& list = lists_[i];
-      list.clear();
-      std::vector<Word> ranks;
-      bool is_full = false;
-      Word limit = 0;
-      pass.for_each_block(first, end, [&](const Item* records, i64 count) {
-        for (const Item* record = records; record < records + count; ++record) {
-          if (is_full && record->rank >= limit) continue;
-          list.push_back(*record);
-          if (i64(list.size()) == 2 * k + 8) limit = keep_best(list, k, ranks), is_full = true;
-        }
-      });
+      std::copy_n(best_of(pass, first, end, lists + i * room), k, &all[i * k]);
     });
-    std::vector<Item>& all = lists_[0];
-    for (i64 i = 1; i < stretches; ++i) all.insert(all.end(), lists_[i].begin(), lists_[i].end());
-    const i64 count = all.size();
-    all.resize(2 * count);
-    pass.write(0, count, sorted(all.data(), all.data() + count, count));
+    pass.write(0, k, sort_records(all.get(), &all[stretches * k], stretches * k));
   }
 
-  // Keeps the first k in sorted order, without reordering them, and returns the last one's rank.
-  static Word keep_best(std::vector<Item>& list, i64 k, std::vector<Word>& ranks) {
-    ranks.clear();
-    for (const Item& record : list) ranks.push_back(record.rank);
-    std::nth_element(ranks.begin(), ranks.begin() + (k - 1), ranks.end());
-    const Word limit = ranks[k - 1];
-    i64 ties = std::count(ranks.begin(), ranks.begin() + k, limit), kept = 0;
-    for (const Item record : list) {
-      list[kept] = record;
-      kept += record.rank < limit || (record.rank == limit && ties-- > 0);
+  // Lists the records that beat the k-th best so far, and now and then sorts the list and cuts it.
+  // Blocks start short, so that there is soon one to beat.
+  static const Item* best_of(const Pass<Word>& pass, i64 first, i64 end, Item* list) {
+    const i64 k = pass.wanted();
+    Item block[kBlock], *spare = list + 2 * k + kBlock;
+    i64 size = 0;
+    bool has_limit = false;
+    for (i64 length = 16; first < end; first += length, length = std::min(4 * length, kBlock)) {
+      length = std::min(length, end - first);
+      pass.read(first, length, has_limit ? block : list + size);
+      const Word limit = has_limit ? list[k - 1].rank : 0;
+      if (!has_limit) size += length;
+      for (i64 i = 0; has_limit && i < length; ++i)
+        list[size] = block[i], size += block[i].rank < limit;
+      if (size < 2 * k && first + length < end) continue;
+      if (sort_records(list, spare, size) == spare) std::swap(list, spare);
+      size = k, has_limit = true;
     }
-    list.resize(kept);
-    return limit;
+    return list;
   }
 
   const SortCall& call_;
   const Threads& threads_;
   std::unique_ptr<Item[]> records_;
   std::unique_ptr<Word[]> orders_;
-  std::vector<std::vector<Item>> lists_;
 };
 
 template <class Word>

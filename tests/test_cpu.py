@@ -1,4 +1,4 @@
-"""What is particular to the CPU kernels. The `backend` fixture runs the common tests on them too."""
+"""What is particular to the CPU kernels. The `backend` fixture gives them the common tests."""
 
 import itertools
 import re

@@ -59,7 +59,8 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     if x.size == 0:
         return x.astype(form.dtype)
     wide = np.dtype(np.int32) if form.dtype == np.bool_ else accumulator(form.dtype)
-    x, gate, init = (y if y is None else y.astype(form.dtype).astype(wide) for y in (x, gate, init))
+    x = x.astype(form.dtype).astype(wide)
+    gate, init = (y if y is None else y.astype(form.dtype).astype(wide) for y in (gate, init))
     starts = marks if marks is None or form.cuts == "starts" else heads(x, marks, form)
     others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
     flags = {"has_starts": starts is not None, "has_init": init is not None}
@@ -84,7 +85,8 @@ def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.
     if less:
         raise Unsupported("the CPU kernels take no comparator")
     axis, n = form.axis, operands[0].shape[form.axis]
-    arrays, descending, places = [], [], {}  # `places` says where each operand is among `arrays`
+    arrays, descending = list[jax.Array](), list[bool]()
+    places: dict[int, int] = {}  # of the operands, among `arrays`
     for i, (key, down) in enumerate(zip(operands, form.descending, strict=False)):
         parts = [key.real, key.imag] if jnp.iscomplexobj(key) else [key.astype(native(key.dtype))]
         places |= {i: len(arrays)} if parts[0].dtype == key.dtype else {}
