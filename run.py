@@ -3,6 +3,7 @@
 python run.py demo
 python run.py test [pytest's arguments]
 python run.py lint
+python run.py sanitize
 python run.py bench [case patterns] [--all] [--write]
 """
 
@@ -16,7 +17,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-ENVIRONMENT = ROOT / ".venv"
+# The sanitizers need a build of their own.
+ENVIRONMENT = ROOT / ("build/sanitized" if sys.argv[1:2] == ["sanitize"] else ".venv")
 PYTHON = ENVIRONMENT / "bin" / "python"
 
 
@@ -68,10 +70,26 @@ def lint() -> None:
     run(PYTHON.with_name("clang-format"), "--dry-run", "--Werror", *sources)
 
 
+def sanitize() -> None:
+    """Runs the CPU kernels' tests under AddressSanitizer and UBSan, with GCC on Linux."""
+    os.environ["CXXFLAGS"] = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    install(["test"])
+    # Python itself is not instrumented, so the runtime must come first, with the C++ one it wraps.
+    find = [
+        [os.environ.get("CXX", "c++"), f"-print-file-name=lib{name}.so"]
+        for name in ("asan", "stdc++")
+    ]
+    libraries = (subprocess.check_output(command, text=True).strip() for command in find)
+    os.environ.update(LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0")
+    run(PYTHON, "-m", "pytest", "--capture=sys", "-k", "test_cpu or native")
+
+
 def main() -> None:
     task, *arguments = sys.argv[1:] or [""]
-    if task not in ("demo", "test", "lint", "bench"):
+    if task not in ("demo", "test", "lint", "sanitize", "bench"):
         sys.exit(__doc__)
+    if task == "sanitize":
+        return sanitize()
     install(cuda_extras() + ([] if task == "demo" else [task]))
     if task == "lint":
         lint()

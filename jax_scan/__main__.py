@@ -71,10 +71,10 @@ def main() -> int:
     device = jax.devices()[0]
     on_nvidia = "cuda" in device.client.platform_version.lower()
     print(f"Device:   {device.device_kind}, with JAX {jax.__version__}")
-    if on_nvidia and kernels_enabled():
-        print("Back end: jax_scan's CUDA kernels")
+    if kernels_enabled() and (on_nvidia or device.platform == "cpu"):
+        print(f"Back end: jax_scan's {'CUDA' if on_nvidia else 'CPU'} kernels")
     else:
-        reason = "JAX_SCAN_BACKEND=xla" if on_nvidia else "the kernels need an NVIDIA GPU"
+        reason = "no kernels for this device" if kernels_enabled() else "JAX_SCAN_BACKEND=xla"
         print(f"Back end: plain XLA ({reason}), so expect JAX's own speed")
     if not on_nvidia and sees_nvidia_gpu():
         print(
@@ -85,7 +85,7 @@ def main() -> int:
     print(f"\n{'':<18}{'shape':<18}{'jax_scan, ms':>13}{'JAX, ms':>10}{'speed-up':>10}  answers")
     rng, all_agree = np.random.default_rng(0), True
     for name, jobs in JOBS.items():
-        size = 2**16 if not on_nvidia else 2**19 if name == "mergesort" else 2**25
+        size = 2**18 if not on_nvidia else 2**19 if name == "mergesort" else 2**25
         for transform_name, transform in TRANSFORMS.items():
             shape = (64, size // 64) if transform_name == "vmap" else (size,)
             keys = jnp.asarray(np.cumsum(rng.random(shape, np.float32) < 0.01, -1, np.int32))

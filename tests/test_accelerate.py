@@ -133,3 +133,18 @@ def test_sharded_arrays(kernels, mode):
 def test_jax_itself_is_unchanged(kernels):
     accelerate(jnp.median)(X)
     assert "jax_scan" not in jax.jit(jnp.median).lower(X).as_text()
+
+
+def test_a_pallas_kernel_is_left_alone(kernels):
+    from jax.experimental import pallas
+
+    def kernel(x, y):
+        y[...] = jnp.cumsum(x[...])
+
+    def function(x):
+        return jnp.sort(
+            pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+        )
+
+    assert_equal(accelerate(function)(-X), np.sort(np.cumsum(-X)))
+    assert len(kernels) == 1

@@ -19,7 +19,7 @@ def test_the_demo_runs_and_agrees(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(" agree\n") == 9
-    assert ("CUDA kernels" in done.stdout) == (jax.default_backend() == "gpu")
+    assert f"{'CUDA' if jax.default_backend() == 'gpu' else 'CPU'} kernels" in done.stdout
 
 
 def test_the_demo_reports_a_wrong_answer_and_an_idle_gpu(monkeypatch, capsys):

@@ -17,6 +17,7 @@ import stored
 from reference import assert_equal
 
 import jax_scan
+from jax_scan._backends import cpu
 from jax_scan._backends.cuda import bands, compiler, custom_call
 
 
@@ -175,13 +176,14 @@ print([answer, events.count("/jax/compilation_cache/cache_hits")])
 
 @pytest.mark.parametrize("path", sorted(stored.FOLDER.glob("*.gz")), ids=lambda path: path.name)
 def test_an_export_of_an_earlier_release(path, rng):
-    """Without a GPU this shows only that it loads, and names handlers that are still there."""
+    """Without its device this shows only that it loads, and names handlers that are still there."""
     exported = jax.export.deserialize(bytearray(gzip.decompress(path.read_bytes())))
-    x = rng.integers(0, 99, 50001, np.int32)
-    lowered = jax.jit(exported.call).trace(x).lower(lowering_platforms=("cuda",))
+    x, (platform,) = rng.integers(0, 99, 50001, np.int32), exported.platforms
+    lowered = jax.jit(exported.call).trace(x).lower(lowering_platforms=(platform,))
     called = set(re.findall(r"@(jax_scan_\w+_v\d+)", lowered.as_text()))
-    assert len(called) == 4
-    assert called <= set(custom_call.TARGETS)
-    if jax.default_backend() == "gpu":
+    assert called
+    assert called <= set((custom_call if platform == "cuda" else cpu).TARGETS)
+    if platform == "cpu" or jax.default_backend() == "gpu":
         for n in 3, 50001:
-            jax.tree.map(assert_equal, exported.call(x[:n]), stored.expected(x[:n]))
+            placed = jax.device_put(x[:n], jax.devices(platform)[0])
+            jax.tree.map(assert_equal, jax.jit(exported.call)(placed), stored.expected(x[:n]))

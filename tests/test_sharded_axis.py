@@ -143,7 +143,8 @@ def test_the_gradients_of_init_and_of_a_closed_over_value(kernels, rng):
     run = jax.jit(jax.grad(loss, (0, 1)))
     want = jax.tree.map(np.asarray, run(0.5, 0.25, x))
     with jax.set_mesh(mesh_of("explicit")):
-        jax.tree.map(assert_close, run(0.5, 0.25, jax.device_put(x, P("a", "b"))), want)
+        placed = jax.device_put((np.float32(0.5), np.float32(0.25), x), (P(), P(), P("a", "b")))
+        jax.tree.map(assert_close, run(*placed), want)
 
 
 @both_modes
@@ -213,3 +214,65 @@ def test_other_named_axes(kernels, rng, how):
     got, gradient = jax.jit(lambda x: (mapped(x), jax.grad(lambda x: mapped(x).sum())(x)))(x)
     assert_equal(got, products)
     assert_equal(gradient, reference.scan(products.ravel(), reverse=True).reshape(x.shape) * x)
+
+
+def test_a_gate_that_plays_no_part_stays_out_of_the_gradient(backend):
+    """Those at starts are NaN, and the product of the first shard's overflows."""
+    a, b, reset = np.full((3, N), 0.5, np.float32), np.ones((3, N), np.float32), np.arange(N) == 8
+    a[0, 0], a[1, 8], a[2, :5], b[2, :5] = np.nan, np.nan, 1e20, 0
+
+    def gradients(a, b, reset, axis_name=None):
+        def one(a, b, **options):
+            h, pull_back = jax.vjp(
+                lambda a: jax_scan.linear_recurrence(a, b, axis_name=axis_name, **options), a
+            )
+            return pull_back(jnp.ones_like(h))[0]
+
+        return one(a, b)[::2, :], one(a, b, reset=reset)[:2]
+
+    for got in split(gradients, "shard_map", a, b, reset[None])[0]:
+        assert np.isfinite(np.asarray(got)[:, 5:]).all()
+        assert np.isfinite(np.asarray(got)[0]).all()
+
+
+@pytest.mark.parametrize("spec", [P("a"), P("b", "a")], ids=str)
+def test_whole_operands_beside_a_split_one(kernels, rng, spec):
+    x = np.float32(rng.integers(-2, 3, (4, 8)))
+
+    def everything(y):
+        ops = "add", "max", lambda p, q: jnp.where(q > 0, q, p)
+        scans = [jax_scan.scan(y, op, reset=x > 1, init=x[:, 0]) for op in ops]
+        scans += [jax_scan.scan_by_key(y, x, ops[2]), jax_scan.scan(x, ops[2], init=y.sum(1))]
+        return (
+            *scans,
+            jax_scan.linear_recurrence(y, x),
+            jax_scan.linear_recurrence(2, y, reset=x > 1),
+        )
+
+    want = jax.tree.map(np.asarray, jax.jit(everything)(x))
+    with jax.set_mesh(mesh_of("explicit")):
+        jax.tree.map(assert_equal, jax.jit(everything)(jax.device_put(x, spec)), want)
+
+
+def test_a_recurrence_transposes(native):
+    with jax.set_mesh(mesh_of("explicit")):
+        ones = jax.device_put(np.ones(4, np.float32), P("a"))
+        transposed = jax.linear_transpose(lambda b: jax_scan.linear_recurrence(2, b), ones)
+        assert transposed(ones)[0].tolist() == [15, 7, 3, 1]
+
+
+def test_a_repeated_eager_call_compiles_nothing(kernels):
+    x = jax.device_put(np.int32([1, 0, 0, 2]), NamedSharding(mesh_of("explicit"), P("a")))
+    counts = []
+    for _ in range(2):
+        with jax.set_mesh(x.sharding.mesh):
+            assert jax_scan.scan(x, lambda p, q: jnp.where(q > 0, q, p)).tolist() == [1, 1, 1, 2]
+        counts.append(len(kernels))
+    assert counts[0] == counts[1]
+
+
+def test_symbolic_sizes_are_refused():
+    sharding = NamedSharding(mesh_of("explicit"), P(None, "a"))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), "f4", sharding=sharding)
+    with pytest.raises(ValueError, match="symbolic sizes"):
+        jax.eval_shape(jax_scan.scan, spec)

@@ -157,6 +157,9 @@ def test_a_selection_along_a_sharded_axis_is_of_the_whole(kernels, rng, mode):
         split = jax.device_put(x, P("a"))
         assert jax_scan.flatnonzero(split).tolist() == np.flatnonzero(x).tolist()
         assert jax_scan.searchsorted(split, split).tolist() == np.searchsorted(x, x).tolist()
+        assert jax_scan.flatnonzero(split[None]).tolist() == np.flatnonzero(x).tolist()
+        order = jax.device_put(np.arange(40)[::-1], P("b"))
+        assert jax_scan.searchsorted(-split, -1, sorter=order) == (x == 2).sum()
         try:
             jax.eval_shape(lambda x: jax.lax.top_k(x, 2), split)
         except Exception as error:

@@ -23,6 +23,30 @@ _CUMULATIVE = {
     lax.cumlogsumexp_p: "logaddexp",
 }
 
+# The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
+_ENTERED = frozenset(
+    {
+        "jit",
+        "closed_call",
+        "eval_jaxpr",
+        "scan",
+        "while",
+        "cond",
+        "remat2",
+        "checkpoint",
+        "shard_map",
+        "run_state",
+    }
+    | {
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_vmap_call",
+        "custom_linear_solve",
+        "linear_call",
+        "remat_opt",
+    }
+)
+
 # JAX caches compiled code by the identity of a jaxpr. None stands for an unchanged one, which as a
 # value would keep its own key alive.
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -76,6 +100,8 @@ def _rewrite(jaxpr: Any) -> Any:
 def _replace(equation: Any, makers: dict[Any, Any]) -> Any:
     """Each of our primitives has the types of the one that it replaces."""
     primitive, params = equation.primitive, equation.params
+    if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
+        return equation
     if primitive in _CUMULATIVE:
         dtype, reverse = equation.invars[0].aval.dtype, params["reverse"]
         form = ScanForm(_CUMULATIVE[primitive], params["axis"], dtype, reverse=reverse)
@@ -86,6 +112,8 @@ def _replace(equation: Any, makers: dict[Any, Any]) -> Any:
         )
     if primitive is lax.sort_p:
         return _replace_sort(equation, makers)
+    if primitive.name not in _ENTERED:
+        return equation
     new = {name: _RULES.get(name, _within)(value) for name, value in params.items()}
     return (
         equation if all(new[name] is params[name] for name in new) else equation.replace(params=new)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._api import sharded
+from jax_scan._api import meshes, sharded
 from jax_scan._api.checks import check_array, check_axis
 from jax_scan._api.scan_arguments import along_axis, bind_checked, like_a_step, with_rank
 from jax_scan._backends.arrays import broadcast_like, cast, delay, heads
@@ -19,6 +19,7 @@ from jax_scan._operators import AFFINE, Unsupported
 from jax_scan._operators.steps import HEAVY_SCOPE
 from jax_scan._primitives import combine
 from jax_scan._primitives.combine import Combine, Leaves
+from jax_scan._primitives.common import shard_together
 
 
 def heavy(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,7 +108,7 @@ def scan_with(
     axes, reverse = [form.axis for form in forms], forms[0].reverse
     n, has_init = leaves[0].shape[axes[0]], inits[0] is not None
     aligned = [along_axis(mark, leaves[0].ndim, axes[0]) for mark in marks]
-    if sharded.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks)):
+    if meshes.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks)):
         return _on_explicit_mesh(function, leaves, marks, inits, forms, axis_name)
     shards = sharded.Shards.of(axis_name, reverse)
     if n == 0 or not (marks or has_init or shards):
@@ -117,10 +118,13 @@ def scan_with(
 
     each = zip(leaves, forms, strict=True)
     by_rank = {(x.ndim, form.axis): _starts(x, marks, form, shards) for x, form in each}
-    starts = [by_rank[x.ndim, axis] for x, axis in zip(leaves, axes, strict=True)]
+    seeds, starts, distinct = [], [], dict[Any, jax.Array]()
+    for i, (x, init, form) in enumerate(zip(leaves, inits, forms, strict=True)):
+        seed = [like_a_step(init, x.ndim, form)] if has_init else []
+        leaves[i], flags, *seed = shard_together([x, by_rank[x.ndim, form.axis], *seed])
+        starts.append(distinct.setdefault((form.axis, jax.typeof(flags)), flags))
+        seeds += [broadcast_like(step, leaves[i]) for step in seed]
     if has_init:
-        given = zip(leaves, inits, forms, strict=True)
-        seeds = [broadcast_like(like_a_step(init, x.ndim, form), x) for x, init, form in given]
         if forms[0].exclusive:
             delayed = map(shards.delay, leaves, axes) if shards else map(delay, leaves, forms)
             firsts, leaves = seeds, list(delayed)
@@ -161,13 +165,13 @@ def _on_explicit_mesh(
     given = zip(leaves, inits, forms, strict=True)
     seeds = [like_a_step(init, x.ndim, form) for x, init, form in given if init is not None]
     arrays, every = leaves + seeds + marks, axes + axes[: len(seeds)] + along
-    names = sharded.within(axis_name, sharded.splitting_axes(arrays, every))
 
-    def of_shard(arrays: Leaves) -> Leaves:
+    def of_piece(arrays: Leaves, name: Hashable) -> Leaves:
         own = list(map(jnp.squeeze, arrays[count : count + len(seeds)], axes)) or inits
+        names = meshes.within(axis_name, name)
         return scan_with(function, arrays[:count], arrays[count + len(seeds) :], own, forms, names)
 
-    return jax.jit(lambda arrays: sharded.on_each_shard(of_shard, arrays, every, count))(arrays)
+    return meshes.on_each_piece(of_piece, arrays, every, count)
 
 
 def _inclusive(function: Combine, leaves: Leaves, axes: Sequence[int], reverse: bool) -> Leaves:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._api import sharded
+from jax_scan._api import meshes, sharded
 from jax_scan._api.checks import PYTHON_SCALARS, broadcasts_to, check_array
 from jax_scan._backends.arrays import cast, delay
 from jax_scan._backends.forms import ScanForm, ScanOperands
@@ -127,14 +127,14 @@ def bind_checked(
     )
     arrays, count = [*operands.present(), *marks], len(operands.names())
     axes = [form.axis] * len(arrays)
-    if not (names := sharded.splitting_axes(arrays, axes)):
+    if not (names := meshes.splitting_axes(arrays, axes)):
         return _bind_local(operands, marks, form, axis_name)
 
-    def of_shard(arrays: list[jax.Array]) -> list[jax.Array]:
+    def of_shard(arrays: list[jax.Array]) -> jax.Array:
         own = ScanOperands.named(operands.names(), arrays[:count])
-        return [_bind_local(own, arrays[count:], form, sharded.within(axis_name, names))]
+        return _bind_local(own, arrays[count:], form, meshes.within(axis_name, names))
 
-    return sharded.on_each_shard(of_shard, arrays, axes, 1)[0]
+    return meshes.on_each_shard(of_shard, arrays, form.axis)
 
 
 def _bind_local(

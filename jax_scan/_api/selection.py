@@ -11,7 +11,7 @@ from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_integer
-from jax_scan._backends.arrays import index_dtype, is_nonzero
+from jax_scan._backends.arrays import index_dtype, is_nonzero, unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 
@@ -67,7 +67,8 @@ def flatnonzero(
     fill_value: ArrayLike | tuple[ArrayLike, ...] | None = None,
 ) -> jax.Array:
     """A drop-in for `jax.numpy.flatnonzero`. Under `jit` or `vmap` it needs a `size`."""
-    a = jnp.ravel(check_array("flatnonzero", "a", a))
+    a = jnp.asarray(check_array("flatnonzero", "a", a))
+    a = unshard(a, range(a.ndim)).ravel()
     return _list_nonzero("flatnonzero", a, size, fill_value)[0]
 
 
@@ -177,7 +178,7 @@ def searchsorted(
 @functools.partial(jax.jit, static_argnames="right", inline=True)
 def _search(a: jax.Array, v: jax.Array, sorter: jax.Array | None, right: bool) -> jax.Array:
     common = jnp.result_type(a, v)
-    a = a if sorter is None else a[sorter]
+    a = a if sorter is None else unshard(a, [0])[unshard(sorter, [0])]
     n = a.shape[0]  # which is itself an answer
     dtype = np.dtype(np.int32) if jax.export.is_symbolic_dim(n) else index_dtype(n + 1)
     return bind_search(a.astype(common), v.astype(common), SearchForm(right, dtype))

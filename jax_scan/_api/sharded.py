@@ -12,59 +12,30 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.arrays import cast, index_dtype
+from jax_scan._api.meshes import names_of
+from jax_scan._backends.arrays import cast, index_dtype, unshard
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._operators import accumulator
 from jax_scan._primitives import bind_scan
 from jax_scan._primitives.combine import Combine, Leaves
-from jax_scan._primitives.common import vary_together
+from jax_scan._primitives.common import shard_together, vary_together
 
 # An inclusive scan of one shard's leaves, afresh wherever any given starts say.
 Inclusive = Callable[[Leaves, Leaves | None], Leaves]
 
 
-def splitting_axes(arrays: Sequence[Any], axes: Sequence[int]) -> Hashable | None:
-    """The axes of an explicit mesh that split the scanned axis of any of `arrays`."""
-    specs = (jax.typeof(x).sharding.spec[axis] for x, axis in zip(arrays, axes, strict=True))
-    return next(filter(None, specs), None)
-
-
-def _names(entry: Any) -> tuple[Hashable, ...]:
-    """Of one entry of a PartitionSpec."""
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-def within(outer: Hashable | None, inner: Hashable) -> Hashable:
-    """The names of a scanned axis whose `outer` shards are split again."""
-    return (*_names(outer), *_names(inner))
-
-
-def on_each_shard(
-    function: Callable[[Leaves], Leaves], arrays: Leaves, axes: Sequence[int], count: int
-) -> Leaves:
-    """Runs `function` in a shard_map over `splitting_axes`. It maps the first `count`."""
-    names = splitting_axes(arrays, axes)
-    manual = set(_names(names))
-    mesh = next(s.mesh for s in (jax.typeof(x).sharding for x in arrays) if any(s.spec))
-
-    def others(entry: Any) -> Any:
-        return tuple(name for name in _names(entry) if name not in manual) or None
-
-    specs, placed = list[jax.P](), []
-    for x, axis in zip(arrays, axes, strict=True):
-        own = None if x.shape[axis] == 1 and len(specs) >= count else names  # it is broadcast
-        spec = [own if i == axis else others(e) for i, e in enumerate(jax.typeof(x).sharding.spec)]
-        placed.append(jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec))))
-        specs.append(jax.P(*(None,) * axis, own))
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=(specs,), out_specs=specs[:count], axis_names=manual
-    )
-    return mapped(placed)
-
-
 def _positions(x: jax.Array, axis: int) -> jax.Array:
     line = [n if i == axis else 1 for i, n in enumerate(x.shape)]
     return lax.broadcasted_iota(index_dtype(x.shape[axis]), line, axis)
+
+
+def _pick(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    """The step at `index`, or the nearest. By halving, as vmap cannot shard such a gather."""
+    while (n := x.shape[axis]) > 1:
+        is_late = index >= n - n // 2
+        late, early = (lax.slice_in_dim(x, i, i + n - n // 2, axis=axis) for i in (n // 2, 0))
+        x, index = jnp.where(is_late, late, early), jnp.where(is_late, index - n // 2, index)
+    return x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +44,17 @@ class Shards:
 
     name: Hashable
     reverse: bool
+    # What an operator sees at a cut in place of the leaves: nothing that has a tangent.
+    stand_in: Callable[[Leaves], Leaves] = lax.stop_gradient
 
     @classmethod
     def of(cls, name: Hashable | None, reverse: bool) -> "Shards | None":
         """None if the axis is in one piece."""
         return None if name is None or lax.axis_size(name) == 1 else cls(name, reverse)
+
+    @property
+    def is_last(self) -> jax.Array:
+        return lax.axis_index(self.name) == (lax.axis_size(self.name) - 1) * (not self.reverse)
 
     @property
     def is_first(self) -> jax.Array:
@@ -96,17 +73,16 @@ class Shards:
         # The usual kind transposes to a reduce-scatter, which JAX 0.11.2 cannot lower beside
         # explicit axes. The other kind needs shard_map's check_vma.
         step, index = vary_together([step, lax.axis_index(self.name)])
-        is_checked = set(_names(self.name)) <= jax.typeof(index).manual_axis_type.varying
+        is_checked = set(names_of(self.name)) <= jax.typeof(index).manual_axis_type.varying
         kind = "invarying" if is_checked else "varying"
-        return lax.all_gather(step, self.name, axis=axis, tiled=True, to=kind)
+        return unshard(lax.all_gather(step, self.name, axis=axis, tiled=True, to=kind), [axis])
 
     def gather_any(self, flags: jax.Array, axis: int) -> jax.Array:
         return self.gather(flags.any(axis, keepdims=True), axis)
 
     def previous(self, gathered: jax.Array, axis: int) -> jax.Array:
         """The first shard gets its own."""
-        index = lax.axis_index(self.name) + (1 if self.reverse else -1)
-        return lax.dynamic_index_in_dim(gathered, index, axis, allow_negative_indices=False)
+        return _pick(gathered, lax.axis_index(self.name) + (1 if self.reverse else -1), axis)
 
     def delay(self, x: jax.Array, axis: int) -> jax.Array:
         """Each step's predecessor. The very first step's is arbitrary."""
@@ -116,6 +92,10 @@ class Shards:
 
     def starts(self, x: jax.Array, marks: Sequence[jax.Array], form: ScanForm) -> jax.Array:
         """Where the whole scan starts afresh. It broadcasts against `x`, and has all its steps."""
+        if any(map(jax.export.is_symbolic_dim, x.shape)):  # JAX would crash as it runs
+            raise ValueError(
+                "JAX cannot export a scan along a sharded axis with symbolic sizes; fix the sizes"
+            )
         axis, n = form.axis, x.shape[form.axis]
         starts = (_positions(x, axis) == (n - 1) * self.reverse) & self.is_first
         for mark in marks:
@@ -124,12 +104,24 @@ class Shards:
             starts |= mark != self.delay(mark, axis) if are_keys else mark
         return starts
 
+    def unless_cut(self, function: Combine, cuts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+        """`function(earlier, later)`, but `later` where cut. A leaf that it passes on is kept.
+
+        At a cut it sees neither `earlier` nor a tangent, so not even a NaN gets into a derivative.
+        """
+        fixed = self.stand_in(later)
+        sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
+        each = zip(cuts, later, function(*sides), sides[1], strict=True)
+        return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
+
     def fold(
         self, function: Combine, cuts: Leaves, earlier: Leaves, leaves: Leaves, axes: Sequence[int]
     ) -> Leaves:
         """`leaves`, with the step `earlier` folded into their first, unless that is cut."""
         heads, firsts = (list(map(self.first, xs, axes)) for xs in (cuts, leaves))
-        each = zip(leaves, _unless_cut(function, heads, earlier, firsts), firsts, axes, strict=True)
+        each = zip(
+            leaves, self.unless_cut(function, heads, earlier, firsts), firsts, axes, strict=True
+        )
         return [x if new is old else self.with_first(x, new, axis) for x, new, old, axis in each]
 
     def scan_twice(
@@ -141,6 +133,7 @@ class Shards:
         axes: Sequence[int],
         *,
         has_runs: bool,
+        totals: Leaves | None = None,
     ) -> Leaves:
         """The whole scan: once for each shard's total, and again from the carry into it."""
         cuts, closed = None, None
@@ -148,20 +141,10 @@ class Shards:
             pairs = {id(x): (x, axis) for x, axis in zip(starts, axes, strict=True)}
             gathered = {key: self.gather_any(*pair) for key, pair in pairs.items()}
             cuts, closed = starts, [gathered[id(x)] for x in starts]
-        totals = list(map(self.gather, map(self.last, inclusive(leaves, cuts), axes), axes))
+        totals = totals or list(map(self.last, inclusive(leaves, cuts), axes))
+        totals = list(map(self.gather, totals, axes))
         carries = list(map(self.previous, inclusive(totals, closed), axes))
         return inclusive(self.fold(function, starts, carries, leaves, axes), cuts)
-
-
-def _unless_cut(function: Combine, cuts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
-    """`function(earlier, later)`, but `later` where cut. A leaf that it passes on stays the same.
-
-    At a cut it sees neither `earlier` nor a tangent, so not even a NaN gets into a derivative.
-    """
-    fixed = lax.stop_gradient(later)
-    sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
-    each = zip(cuts, later, function(*sides), sides[1], strict=True)
-    return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
 
 
 def scan_shard(
@@ -172,8 +155,8 @@ def scan_shard(
         return cast(operands.x, form.dtype)
     wide = accumulator(form.dtype) if jnp.issubdtype(form.dtype, jnp.floating) else form.dtype
     widened = [cast(cast(array, form.dtype), wide) for array in operands.present()]
+    *widened, starts = shard_together([*widened, shards.starts(operands.x, marks, form)])
     x, gate, _, init, _ = ScanOperands.named(operands.names(), widened)
-    starts = shards.starts(x, marks, form)
     local = ScanForm(form.op, form.axis, wide, False, form.reverse, "starts" if marks else None)
     if form.op == "add":
         y = _sum(x, starts, init, local, shards)
@@ -200,7 +183,7 @@ def _sum(x: jax.Array, starts: jax.Array, init: Any, form: ScanForm, shards: Sha
     first = first if init is None or form.cuts else init + first
     each = [jnp.moveaxis(x, axis, 0) for x in (totals, closed)]
     carries = lax.scan(pass_shard, first.squeeze(axis), each, reverse=form.reverse, unroll=16)[1]
-    carry = lax.expand_dims(carries[lax.axis_index(shards.name)], [axis])
+    carry = jnp.moveaxis(_pick(carries, lax.axis_index(shards.name), 0), 0, axis)
     if not form.cuts:
         return carry + y
     is_past_a_start = bind_scan(
@@ -221,19 +204,28 @@ def _other(
         return [bind_scan(steps, ScanForm(form.op, starts.ndim, form.dtype))[..., 0], *later[1:]]
 
     def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
-        marks = cuts[0] if cuts else None
-        steps = cuts[0] if cuts else _positions(leaves[0], form.axis)
-        gates = [jnp.broadcast_arrays(gate, steps)[0] for gate in leaves[1:]]
-        product = dataclasses.replace(form, op="mul")
-        decays = [bind_scan(ScanOperands(gate, marks=marks), product) for gate in gates]
-        return [bind_scan(ScanOperands(*leaves)._replace(marks=marks), form), *decays]
+        operands = ScanOperands(*leaves)._replace(marks=cuts[0] if cuts else None)
+        return [bind_scan(operands, form), *leaves[1:]]
 
+    def decay(gate: jax.Array) -> jax.Array:
+        """A product that goes unused must not overflow or be NaN, or its derivative would be."""
+        is_unused = starts.any(form.axis, keepdims=True) | shards.is_last
+        is_unused, gate = shard_together([jnp.broadcast_arrays(is_unused, starts)[0], gate])
+        product = dataclasses.replace(form, op="mul", cuts=None)
+        return bind_scan(ScanOperands(jnp.where(is_unused, 1, gate)), product)
+
+    shards = dataclasses.replace(shards, stand_in=lambda xs: list(map(jnp.zeros_like, xs)))
     if init is not None:
         seeds, elsewhere = [init, *leaves[1:]], [~starts] * len(leaves)
         if form.cuts:
-            leaves = _unless_cut(join, elsewhere, seeds, leaves)
+            leaves = shards.unless_cut(join, elsewhere, seeds, leaves)
         else:
             leaves = shards.fold(
                 join, elsewhere, list(map(shards.first, seeds, axes)), leaves, axes
             )
-    return shards.scan_twice(join, inclusive, leaves, cuts, axes, has_runs=bool(form.cuts))[0]
+    has_runs = bool(form.cuts)
+    local = [inclusive(leaves, cuts if has_runs else None)[0], *map(decay, leaves[1:])]
+    totals = list(map(shards.last, local, axes))
+    return shards.scan_twice(join, inclusive, leaves, cuts, axes, has_runs=has_runs, totals=totals)[
+        0
+    ]

@@ -1,7 +1,7 @@
 """Exports that earlier releases wrote, which every later one must run. Never rewrite one.
 
 When a custom call gains a name, an attribute or an opcode, add a file, with the oldest supported
-JAX and NVRTC: `python tests/stored/__init__.py NAME`.
+JAX and NVRTC: `python tests/stored/__init__.py PLATFORM VERSION`.
 """
 
 import gzip
@@ -30,6 +30,6 @@ def expected(x):
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # no paths of this machine
     checks, spec = jax_scan.export_checks(), jax.export.symbolic_shape("n")
-    export = jax.export.export(jax.jit(program), platforms=["cuda"], disabled_checks=checks)
-    with (FOLDER / f"{sys.argv[1]}.gz").open("xb") as file:
+    export = jax.export.export(jax.jit(program), platforms=sys.argv[1:2], disabled_checks=checks)
+    with (FOLDER / f"{sys.argv[1]}_{sys.argv[2]}.gz").open("xb") as file:
         file.write(gzip.compress(export(jax.ShapeDtypeStruct(spec, np.int32)).serialize(), mtime=0))
