@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
-#include <thread>
 
 #include "array.h"
 
@@ -50,20 +49,12 @@ class Threads {
     return !pool_ ? 1 : tuning.threads ? tuning.threads : std::max<i64>(pool_->num_threads(), 1);
   }
 
-  // Runs task(0) to task(tasks - 1), and rethrows a failure. Tasks start in order, so one may wait
-  // for an earlier one. The caller works too, and never waits for a thread that has not started,
-  // so a busy pool cannot stall it.
+  // Runs task(0) to task(tasks - 1), and rethrows a failure. The caller works too, and never
+  // waits for a thread that has not started, so a busy pool cannot stall it.
   void run(i64 tasks, const std::function<void(i64)>& task) const;
 
  private:
   ffi::ThreadPool* pool_ = nullptr;
 };
-
-template <class Condition>
-void wait_until(Condition holds) {
-  for (int polls = 0; !holds(); ++polls) {
-    if (polls > 1000) std::this_thread::yield(), polls = 1000;
-  }
-}
 
 }  // namespace jax_scan

@@ -56,7 +56,7 @@ struct Affine : Operator<T> {
   static T fold(T state, T x, T gate) {
     // A product of gates can overflow while the state is still zero, and must leave it so.
     if constexpr (std::is_floating_point_v<T>) {
-      gate = (std::abs(gate) > std::numeric_limits<T>::max()) & (state == 0) ? 0 : gate;
+      gate = ((std::abs(gate) > std::numeric_limits<T>::max()) & (state == 0)) ? 0 : gate;
     }
     return gate * state + x;
   }
@@ -67,7 +67,7 @@ template <class T, bool kGreatest>
 struct Extreme : Operator<T> {
   static constexpr bool kIsExact = true;
   static T fold(T a, T b, T) {
-    const T chosen = (a != a) | (kGreatest ? b < a : a < b) ? a : b;
+    const T chosen = ((a != a) | (kGreatest ? b < a : a < b)) ? a : b;
     if constexpr (std::is_floating_point_v<T>) {
       using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
       const Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);

@@ -2,7 +2,7 @@
 // steps into tiles, whose size depends on the shape alone. So do the results' bits.
 #include "scan.h"
 
-#include <memory>
+#include <vector>
 
 #include "scan_tile.h"
 
@@ -11,22 +11,14 @@ namespace {
 
 constexpr int kMostColumns = 1024;
 constexpr i64 kEnoughStrips = 8;
+constexpr i64 kMostTiles = 32;  // in a task; with fewer, threads would fault on the same huge pages
 
 template <class Op, int kColumns>
 class Scan {
   using Value = typename Op::Value;
 
-  // Passes the carries of one strip from each tile to the next.
-  struct alignas(64) Relay {
-    std::atomic<i64> next_link = 0;
-    Value carries[kColumns] = {};
-  };
-
-  // Whole strips, or one tile and its strip's relay.
-  struct Task {
-    i64 first_strip, end_strip, first_link, end_link;
-    Relay* relay;
-  };
+  // Tiles are numbered along each strip in turn.
+  enum class Phase { kWholeStrips, kReduce, kScanFromCarries };
 
  public:
   explicit Scan(const ScanCall& call)
@@ -37,28 +29,38 @@ class Scan {
         links_(ceil_div(call.x.n, steps_)),
         strips_(call.x.outer * across_) {}
 
-  void run(const Threads& threads) const {
-    // A relay changes how other operators round, so for them the threads must not decide.
+  // Too few strips are scanned in two phases, between which their tiles' totals become carries.
+  void run(const Threads& threads) {
+    // That changes how some operators round, so for them the threads must not decide.
     const bool may_choose = Op::kIsExact || Op::kIsFloatSum;
-    if (links_ > 1 && strips_ < (may_choose ? threads.count() : kEnoughStrips)) {
-      const auto relays = std::make_unique<Relay[]>(strips_);
-      threads.run(strips_ * links_, [&](i64 task) {
-        const i64 strip = task % strips_, link = task / strips_;
-        work({strip, strip + 1, link, link + 1, &relays[strip]});
-      });
-      return;
+    if (links_ == 1 || strips_ >= (may_choose ? threads.count() : kEnoughStrips)) {
+      return share_out(threads, Phase::kWholeStrips, ceil_div(steps_, call_.x.n) * links_);
     }
-    const i64 share = ceil_div(steps_, call_.x.n);
-    threads.run(ceil_div(strips_, share), [&](i64 task) {
-      work({task * share, std::min((task + 1) * share, strips_), 0, links_, nullptr});
-    });
+    spans_.resize(strips_ * links_ * width_);
+    const i64 share = std::min(ceil_div(strips_ * links_, threads.count()), kMostTiles);
+    share_out(threads, Phase::kReduce, share);
+    for (i64 i = width_; i < i64(spans_.size()); ++i) spans_[i].follow(spans_[i - width_]);
+    share_out(threads, Phase::kScanFromCarries, share);
   }
 
  private:
+  void share_out(const Threads& threads, Phase phase, i64 share) {
+    threads.run(ceil_div(strips_ * links_, share), [&](i64 task) {
+      const i64 first = task * share, end = std::min(first + share, strips_ * links_);
+      // Other loops do not vectorise, so wider vectors would only lengthen the build.
+      if constexpr (kColumns > 1 ? std::is_arithmetic_v<Value> : std::is_same_v<Op, Add<float>>) {
+        vectorised([&] { walk_tiles(phase, first, end); });
+      } else {
+        walk_tiles(phase, first, end);
+      }
+    });
+  }
+
   // If a strip is a whole slice in one tile, the tile takes up to `most` of them.
-  Tile tile_at(i64 strip, i64 link, i64 most) const {
-    const i64 slice = strip / across_, step = link * steps_, column = strip % across_ * width_;
-    return {slice,
+  Tile tile_at(i64 number, i64 most) const {
+    const i64 strip = number / links_, step = number % links_ * steps_,
+              column = strip % across_ * width_;
+    return {strip / across_,
             step,
             column,
             links_ == 1 && across_ == 1 ? most : 1,
@@ -66,45 +68,28 @@ class Scan {
             std::min(width_, call_.x.inner - column)};
   }
 
-  // Other loops do not vectorise, so wider vectors would only lengthen the build.
-  __attribute__((noinline)) void work(const Task& task) const {
-    if constexpr (kColumns > 1 ? std::is_arithmetic_v<Value> : std::is_same_v<Op, Add<float>>) {
-      vectorised([&] { scan_tiles(task); });
-    } else {
-      scan_tiles(task);
-    }
-  }
-
-  void scan_tiles(const Task& task) const {
+  void walk_tiles(Phase phase, i64 first, i64 end) {
     Walker<Op, kColumns> walker;
-    Tile tile{};
-    for (i64 strip = task.first_strip; strip < task.end_strip; strip += tile.slices) {
-      for (i64 link = task.first_link; link < task.end_link; ++link) {
-        tile = tile_at(strip, link, task.end_strip - strip);
-        if (task.relay) {
-          pass_on(walker, tile, link, *task.relay);
-        } else if (link > 0) {
-          for (i64 c = 0; c < tile.columns; ++c) walker.start_from(c, walker.value(c));
+    for (i64 number = first; number < end;) {
+      const Tile tile = tile_at(number, end - number);
+      if (phase == Phase::kReduce) {
+        walker.reduce(call_, tile);
+        for (i64 c = 0; c < tile.columns; ++c) spans_[number * width_ + c] = walker.span(c);
+      } else {
+        for (i64 c = 0; tile.step > 0 && c < tile.columns; ++c) {
+          const bool continues = phase == Phase::kWholeStrips;
+          walker.start_from(c,
+                            continues ? walker.value(c) : spans_[(number - 1) * width_ + c].value);
         }
         walker.scan(call_, tile);
       }
+      number += tile.slices;
     }
-  }
-
-  // Hands the carry on before writing anything. The scan then finds the tile in its cache.
-  void pass_on(Walker<Op, kColumns>& walker, const Tile& tile, i64 link, Relay& relay) const {
-    walker.reduce(call_, tile);
-    wait_until([&] { return relay.next_link.load(std::memory_order_acquire) == link; });
-    for (i64 c = 0; c < tile.columns; ++c) {
-      const Value carry = relay.carries[c];
-      relay.carries[c] = walker.after(c, carry);
-      walker.start_from(c, carry);
-    }
-    relay.next_link.store(link + 1, std::memory_order_release);
   }
 
   const ScanCall& call_;
   const i64 across_, width_, steps_, links_, strips_;
+  std::vector<Span<Op>> spans_;  // for each tile and column
 };
 
 template <class T>

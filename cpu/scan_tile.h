@@ -37,6 +37,17 @@ struct Cursor {
   T& at(i64 step, i64 column) const { return at(step)[column * column_stride]; }
 };
 
+// The fold of some steps. If it is closed, a run starts among them, and nothing earlier counts.
+template <class Op>
+struct Span {
+  typename Op::Value value, gate;
+  bool closed;
+
+  void follow(const Span& earlier) {
+    if (!closed) value = Op::fold(earlier.value, value, gate);
+  }
+};
+
 // The running state of up to kColumns. With one, it stays in registers.
 template <class Op, int kColumns>
 class Walker {
@@ -55,13 +66,9 @@ class Walker {
     other_[column] = carry;
   }
 
-  // Folds the tile alone, for `after`.
+  // Folds the tile alone, for `span`.
   void reduce(const ScanCall& call, const Tile& tile) { walk<false>(call, tile); }
-
-  // The carry out of the reduced tile, given the one into it.
-  Value after(i64 column, Value carry) const {
-    return closed_[column] ? value(column) : Op::fold(carry, running_[column], other_[column]);
-  }
+  Span<Op> span(i64 column) const { return {running_[column], other_[column], closed_[column]}; }
 
   // Writes the tile's results. A tile that is not its row's first needs `start_from`.
   void scan(const ScanCall& call, const Tile& tile) { walk<true>(call, tile); }

@@ -18,7 +18,7 @@ import jax_scan
 from jax_scan import _cpu
 from jax_scan._backends import cpu
 
-# With tasks of 256 items: relayed rows, whole rows, short rows, relayed columns, many columns.
+# With tasks of 256 items: shared rows, whole rows, short rows, shared columns, many columns.
 SHAPES = [(2, 1301, 1), (9, 700, 1), (99, 5, 1), (1, 600, 3), (2, 7, 2100)]
 
 
