@@ -76,10 +76,9 @@ def driver():
 def _precompiled_headers():
     """They save a third of a kernel's time. NVRTC's tests show that each header includes enough."""
     paths = HERE / "intrinsics.h", *sorted(compiler.KERNEL_DIR.glob("*.cuh"))
-    includes = "".join(f'#include "{path}"\n' for path in paths)
-    return _build([*_KERNEL_FLAGS, "-x", "c++-header", "-"], includes, ".h.gch").removesuffix(
-        ".gch"
-    )
+    includes = [word for path in paths for word in ("-include", str(path))]
+    flags = [*_KERNEL_FLAGS, *includes, "-x", "c++-header", os.devnull]
+    return _build(flags, suffix=".h.gch").removesuffix(".gch")
 
 
 def _compile_images(source, _):
