@@ -360,7 +360,7 @@ def test_bad_arguments(error, message, call):
 @pytest.mark.parametrize("name", ["S5 with resets", "sum with resets"])  # a functor; a named scan
 def test_the_kernel_of_a_shared_flag_compiles_beside_the_other(kernels, rng, monkeypatch, name):
     ahead = []
-    monkeypatch.setattr(custom_call._BACKGROUND, "submit", lambda *job: ahead.append(job[-1]))
+    monkeypatch.setattr(custom_call._BACKGROUND, "submit", lambda *job: ahead.append(job[-2]))
     jax.clear_caches()
     style = STYLES[name]
     jax_scan.associative_scan(style.operator(jnp), style.inputs(rng, 9))
