@@ -3,9 +3,11 @@
 Kernels run on the GPU if JAX has one, and otherwise in the emulator.
 """
 
+import collections
 import dataclasses
 import os
 import shutil
+import zlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
 if not shutil.which("nvidia-smi"):  # most of the time would go to optimising code that runs once
@@ -98,7 +100,31 @@ def on_gpu():
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "emulated: runs its kernels on the CPU even beside a GPU")
+    config.addinivalue_line("markers", "sampled: too slow to emulate in every case")
     config.addinivalue_line("markers", "launches_nothing: no kernel may run")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps the same third of a sampled test's cases on each back end, unless there is a GPU."""
+    if config.getoption("all") or on_gpu():
+        return
+    groups = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            params = item.callspec.params
+            path = params.get("backend") or params.get("without_native")
+            if path != "native":  # those compile nothing
+                groups[item.function, path].append(item)
+    dropped = set()
+    for cases in groups.values():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        dropped.update(cases[(len(cases) + 2) // 3 :])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):
@@ -147,7 +173,8 @@ def _run_on(path, request, patch):
     expected = path != "xla" and not request.node.get_closest_marker("launches_nothing")
     if emulated:
         emulator.uninstall()
-        assert (emulator.launch_count() > launches) == expected
+        # Not the converse: an earlier test's other devices may still be launching.
+        assert emulator.launch_count() > launches or not expected
     assert bool(plans) == expected
 
 

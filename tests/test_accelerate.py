@@ -15,7 +15,7 @@ from test_sharded_batch import COLLECTIVE, mesh_of
 from jax_scan import accelerate, explain
 
 X = np.float32([3, 1, 4, 1.5, 5, 9, 2, 6])
-STOCK = r"stablehlo\.(sort|reduce_window)|chlo\.top_k"
+STOCK = r"stablehlo\.(sort|reduce_window)|chlo\.(top_k|scan)"
 
 
 def check(function, *arguments, compare=assert_equal, under=lambda f: f):

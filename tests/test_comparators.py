@@ -28,6 +28,7 @@ def positions(keys, axis):
     [(2, 0, 1), (3, 1, 1), (70, 3, 1), (9, 20, 5), (2, 192, 1), (2, 193, 3), (1, 2000, 1)],
     ids=str,
 )
+@pytest.mark.sampled
 def test_it_is_stable(request, without_native, rng, shape, descending):
     if 0 in shape:
         request.applymarker(pytest.mark.launches_nothing)
@@ -104,6 +105,7 @@ BROKEN = {
 
 @pytest.mark.parametrize("name", BROKEN)
 @pytest.mark.parametrize("shape", [(40, 50), (3, 2000)], ids=str)
+@pytest.mark.sampled
 def test_a_broken_comparator_gives_some_order(without_native, rng, name, shape):
     """Rows of negative keys are compared properly, and must not suffer."""
     keys = rng.integers(0, 999, shape, np.int32)

@@ -35,6 +35,7 @@ def check_first_order(rng, function, plain, *primals):
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
+@pytest.mark.sampled
 def test_scan(backend, x64, rng, op):
     x = rng.normal(1, 0.1, (2, 300))
     check_first_order(rng, lambda x: jax_scan.scan(x, op), lambda x: reference.scan(x, op), x)
@@ -42,6 +43,7 @@ def test_scan(backend, x64, rng, op):
 
 @pytest.mark.parametrize(("exclusive", "reverse"), [(False, True), (True, False)])
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
+@pytest.mark.sampled
 def test_keys_and_init(kernels, x64, rng, op, exclusive, reverse):
     x, keys = rng.normal(1, 0.1, (200, 2)), reference.runs(rng, (200, 2), 0)
     options = {"axis": 0, "exclusive": exclusive, "reverse": reverse}
@@ -61,6 +63,7 @@ def test_complex(kernels, x64, rng, op):
 
 
 @pytest.mark.parametrize("op", ["add", "mul", "max", "logaddexp"])
+@pytest.mark.sampled
 def test_second_order(backend, x64, rng, op):
     keys = np.array([0, 0, 0, 1, 1, 2, 2, 2, 2])
     function = jax.jit(lambda x, init: jax_scan.scan_by_key(keys, x, op, init=init))
@@ -68,6 +71,7 @@ def test_second_order(backend, x64, rng, op):
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
+@pytest.mark.sampled
 def test_resets(backend, x64, rng, op):
     options = {"axis": 0, "reset": rng.random((60, 1)) < 0.2, "reverse": op in ("mul", "min")}
     check_first_order(
@@ -89,6 +93,7 @@ def test_resets(backend, x64, rng, op):
         ((), "cr", False),
     ],
 )
+@pytest.mark.sampled
 def test_recurrence(backend, x64, rng, gates, kinds, resets):
     a, b = (
         rng.uniform(-0.7, 0.7, shape) * (1 + 1j if kind == "c" else 1)
@@ -110,6 +115,7 @@ def test_recurrence(backend, x64, rng, gates, kinds, resets):
 
 
 @pytest.mark.parametrize("resets", [False, True])
+@pytest.mark.sampled
 def test_recurrence_to_second_order(backend, x64, rng, resets):
     reset = np.arange(7) == 3 if resets else None
     function = jax.jit(lambda a, b, init: jax_scan.linear_recurrence(a, b, init=init, reset=reset))
@@ -154,6 +160,7 @@ def test_awkward_points(backend, op, x, weights, want):
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
+@pytest.mark.sampled
 def test_a_nan_stays_in_its_run(backend, op):
     keys, clean = np.array([0, 0, 1, 1, 2, 2]), np.float32([1, 2, 3, 4, 5, 6])
 

@@ -48,6 +48,7 @@ def test_signatures(ours, theirs, name):
         (2.5, {}),
     ],
 )
+@pytest.mark.sampled
 def test_numpy_style(backend, name, x, options):
     assert_follows(getattr(jax_scan, name)(x, **options), getattr(jnp, name)(x, **options))
 
@@ -63,6 +64,7 @@ def test_numpy_style(backend, name, x, options):
         (np.arange(1, 7, dtype=np.float16).reshape(2, 3), {"axis": -1, "include_initial": True}),
     ],
 )
+@pytest.mark.sampled
 def test_array_api_style(backend, name, x, options):
     assert_follows(getattr(jax_scan, name)(x, **options), getattr(jnp, name)(x, **options))
 
@@ -89,6 +91,7 @@ def test_the_initial_value_of_nothing(backend):
         ("cumlogsumexp", "logaddexp"),
     ],
 )
+@pytest.mark.sampled
 def test_lax_style(backend, rng, name, op, reverse):
     x = reference.scan_input(rng, (40, 3), "float32", op)
     function = getattr(jax_scan.lax, name)

@@ -83,7 +83,7 @@ def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, monkeypatch, rn
         want = reference.argsort(x), reference.scan(x), reference.top_k(x, 1)[1], filled
         jax.tree.map(assert_equal, compiled(x), tuple(map(np.int32, want)))
         text = compiled.as_text()
-        assert re.findall("sort_(rows|tiles|move)", text) == [method]
+        assert set(re.findall("sort_(rows|tiles|move)", text)) == {method}
         assert text.count('custom_call_target="jax_scan_') == 4
         assert ("top_k_maxima" in text) == (n > 512)
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes

@@ -85,6 +85,7 @@ WHOLE_NUMBERS = "bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "u
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.sampled
 def test_integers(tuned, x64, dtype):
     own = unary(lax.neg, lax.sign, jnp.abs, lax.population_count, lax.clz, lambda x: x**3)
     functions = [*ARITHMETIC, *BITWISE, *SHIFTS, *own, jnp.floor_divide, jnp.mod]
@@ -97,6 +98,7 @@ def test_booleans(tuned):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.sampled
 def test_floats(tuned, x64, dtype):
     bits = f"int{jnp.finfo(dtype).bits}"
     own = unary(
@@ -173,6 +175,7 @@ ARRAY_FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", ARRAY_FUNCTIONS)
+@pytest.mark.sampled
 def test_small_arrays(tuned, rng, name):
     """Small integers, so that every sum is exact. Some indices are out of range."""
     x, y = rng.integers(-2, 3, (2, 60, 3, 3)).astype(np.float32)
@@ -200,6 +203,7 @@ LINEAR_ALGEBRA = {
 
 
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
+@pytest.mark.sampled
 def test_linear_algebra(tuned, rng, name):
     a = np.float32(np.linalg.qr(rng.normal(size=(40, 4, 4)))[0] * rng.uniform(1, 2, (40, 1, 4)))
     b = np.float32(rng.normal(size=(40, 4, 2)))
@@ -243,6 +247,7 @@ def random_function(rng):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled
 def test_random_operators(tuned, seed):
     rng = np.random.default_rng(seed)
     xs, ys = ([rng.integers(-99, 99, (50, 2, 2)).astype(t) for t in "bi"] for _ in range(2))

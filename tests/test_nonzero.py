@@ -31,6 +31,7 @@ def test_lengths_densities_and_sizes(kernels, rng, n):
 @pytest.mark.parametrize(
     "dtype", ["int8", "bfloat16", "float32", "uint64", "complex128", "float8_e4m3fn", "int4"]
 )
+@pytest.mark.sampled
 def test_dtypes(without_native, x64, rng, dtype):
     x = reference.sort_input(rng, (3, 1501), dtype)  # NaNs count, and -0 does not
     x[rng.random(x.shape) < 0.5] = 0
@@ -49,6 +50,7 @@ def test_several_axes(without_native, rng):
 
 
 @pytest.mark.parametrize("name", ["nonzero", "flatnonzero", "argwhere"])
+@pytest.mark.sampled
 def test_it_gives_what_jax_does(without_native, name):
     fills = [None, -2, 0.5, np.int8(3), True, jnp.float16(2)]
     fills += [(1, 2), (1, 2.5)] * (name == "nonzero")

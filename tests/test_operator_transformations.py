@@ -19,6 +19,7 @@ from benchmarks.operators import STYLES
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (2, 2), (1, 0), (None, 2)], ids=str)
+@pytest.mark.sampled
 def test_vmap(without_native, rng, in_axes):
     a, b = maps(rng, (3, 70, 4))
     a = np.broadcast_to(a[:1], a.shape) if in_axes[0] is None else a
@@ -69,6 +70,7 @@ ON_KERNELS = ["S5 with resets", "LinOSS", "scalar Kalman", "diffusion"]
 
 @pytest.mark.parametrize("name", [*ON_KERNELS, "DEER", "HMM filter"])
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled
 def test_derivatives(kernels, x64, rng, name, reverse):
     style, n = STYLES[name], 70 if name in ON_KERNELS else 5
     xs, directions, cotangents = (list(style.inputs(rng, n)) for _ in range(3))

@@ -62,6 +62,7 @@ def test_styles(tuned, rng, name):
 @pytest.mark.parametrize(
     "shape", [(3, 2, 1), (40, 5, 3), (2, 1001, 1), (1, 300, 7), (2, 130, 70)], ids=str
 )
+@pytest.mark.sampled
 def test_any_axis(each_kernel, rng, shape, reverse):
     leaves = maps(rng, shape)
     got = jax_scan.associative_scan(mirrored, leaves, reverse, axis=-2)
@@ -99,6 +100,7 @@ def test_an_operator_never_sees_padding(each_kernel, monkeypatch):
 
 @pytest.mark.parametrize("exclusive", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled
 def test_init_and_runs(without_native, rng, exclusive, reverse):
     leaves, init = maps(rng, (500, 3)), (np.uint32(5), np.uint32([1, 2, 3]))
     keys, options = reference.runs(rng, (500,)), {"reverse": reverse, "exclusive": exclusive}
@@ -211,6 +213,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.sampled
 def test_named_operators_in_disguise(kernels, rng, name):
     op, dtype = KNOWN[name]
     x = reference.scan_input(rng, (300, 3), dtype, name)

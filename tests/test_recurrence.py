@@ -42,6 +42,7 @@ def test_types(backend, x64, rng, dtype):
         ("int8", "int32", "int32"),
     ],
 )
+@pytest.mark.sampled
 def test_promotion(backend, rng, gate, value, result):
     a = reference.scan_input(rng, 300, gate, "mul")
     b = rng.integers(-3, 4, 300).astype(jnp.dtype(value))
@@ -57,6 +58,7 @@ def test_a_python_gate_is_weak(backend):
 @pytest.mark.parametrize("steps", [1, 50])
 @pytest.mark.parametrize("outer", [(1, 1, 1), (2, 3, 2), (2, 1, 2), (1, 3, 1)], ids=str)
 @pytest.mark.parametrize("inner", [(1, 1), (5, 4), (5, 1), (1, 4)], ids=str)
+@pytest.mark.sampled
 def test_gates_broadcast_without_a_copy(kernels, rng, outer, steps, inner):
     a = rng.integers(0, 2**32, (*outer, steps, *inner), np.uint32) | 1
     b = rng.integers(0, 2**32, (2, 3, 2, 50, 5, 4), np.uint32)

@@ -11,6 +11,7 @@ import jax_scan
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32", "complex128"])
+@pytest.mark.sampled
 def test_keys_compare_as_numbers(backend, x64, rng, dtype):
     keys = np.repeat(reference.sort_input(rng, 300, dtype), 3)
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -43,6 +44,7 @@ def test_tuple_keys(backend, rng, reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.sampled
 def test_reset(backend, rng, exclusive, reverse):
     x, reset = reference.scan_input(rng, (900, 3), "float32"), rng.random((900, 3)) < 0.01
     options = {"axis": 0, "reset": reset, "exclusive": exclusive, "reverse": reverse}

@@ -18,6 +18,7 @@ def check(got, want, op):
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES)
+@pytest.mark.sampled
 def test_sum_of_every_type(kernels, x64, rng, dtype):
     x = reference.scan_input(rng, (2, 2503), dtype)
     assert_equal(jax_scan.scan(x), reference.scan(x))
@@ -33,6 +34,7 @@ def test_sum_of_every_type(kernels, x64, rng, dtype):
         *[("logaddexp", "float32"), ("logaddexp", "float64"), ("logaddexp", "complex64")],
     ],
 )
+@pytest.mark.sampled
 def test_operators_by_key(without_native, x64, rng, op, dtype):
     n = 1100
     x, keys = reference.scan_input(rng, (2, n), dtype, op), reference.runs(rng, (2, n))
@@ -56,6 +58,7 @@ def test_operators_by_key(without_native, x64, rng, op, dtype):
         ("xor", "uint32", 0),
     ],
 )
+@pytest.mark.sampled
 def test_exclusive_starts_from_the_identity(backend, rng, op, dtype, identity):
     x = reference.scan_input(rng, (150, 17), dtype, op)
     want = reference.scan(x, op, axis=0, init=identity, exclusive=True)
@@ -65,6 +68,7 @@ def test_exclusive_starts_from_the_identity(backend, rng, op, dtype, identity):
 @pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.sampled
 def test_traced_init(backend, rng, keyed, reverse, exclusive):
     x = reference.scan_input(rng, (2, 400, 3), "float32")
     keys = reference.runs(rng, x.shape, 1, length=90) if keyed else None
@@ -96,6 +100,7 @@ def test_traced_init(backend, rng, keyed, reverse, exclusive):
         ("float16", "complex64"),
     ],
 )
+@pytest.mark.sampled
 def test_dtype_casts_first(backend, x64, rng, source, target):
     x = (rng.integers(0, 3, 1500) * rng.integers(0, 160, 1500) / 4).astype(jnp.dtype(source))
     assert_equal(jax_scan.scan(x, dtype=target), reference.scan(x.astype(jnp.dtype(target))))

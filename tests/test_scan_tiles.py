@@ -62,6 +62,7 @@ EVERY_TILE = pytest.mark.parametrize(
 
 @pytest.mark.parametrize(("reverse", "resets"), [(False, True), (True, False)])
 @EVERY_TILE
+@pytest.mark.sampled
 def test_order_of_operands(kernels, monkeypatch, rng, tuning, reverse, resets):
     """Affine maps do not commute, and on integers they compose exactly."""
     for shape in shapes(monkeypatch, tuning):
@@ -74,6 +75,7 @@ def test_order_of_operands(kernels, monkeypatch, rng, tuning, reverse, resets):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("regime", CHAINED)
+@pytest.mark.sampled
 def test_keys_across_tiles(kernels, monkeypatch, rng, regime, reverse):
     for shape in shapes(monkeypatch, CHAINED[regime])[-4:]:
         x = reference.scan_input(rng, shape, "float32")
@@ -85,6 +87,7 @@ def test_keys_across_tiles(kernels, monkeypatch, rng, regime, reverse):
 
 @pytest.mark.parametrize(("reverse", "resets"), [(False, False), (True, True)])
 @EVERY_TILE
+@pytest.mark.sampled
 def test_backward_pass(kernels, monkeypatch, rng, tuning, reverse, resets):
     """It reads the gate from one neighbouring tile, and the state from the other."""
     for shape in shapes(monkeypatch, tuning)[-3:]:
@@ -102,6 +105,7 @@ def test_backward_pass(kernels, monkeypatch, rng, tuning, reverse, resets):
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "complex128"])
 @pytest.mark.parametrize("regime", ["rows", "narrow", "wide", "ragged"])
+@pytest.mark.sampled
 def test_every_alignment(kernels, x64, monkeypatch, rng, regime, dtype):
     tuning = CHAINED[regime]
     for inner in use(monkeypatch, tuning):
@@ -126,6 +130,7 @@ TUNED_SHAPES = [
 
 
 @pytest.mark.parametrize("shape", TUNED_SHAPES, ids=str)
+@pytest.mark.sampled
 def test_tuned_tiles(tuned, rng, shape):
     x = rng.integers(0, 50, shape).astype(np.float32)
     assert_equal(jax_scan.cumsum(x, 1), np.cumsum(x, 1))

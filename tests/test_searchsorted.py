@@ -28,6 +28,7 @@ def check_rows(tables, queries, side="left"):
     "dtype",
     ["bool", "int8", "uint64", "bfloat16", "float32", "float64", "complex64", "float8_e5m2"],
 )
+@pytest.mark.sampled
 def test_dtypes(without_native, x64, rng, dtype, side):
     """Tables with and without the NaNs and infinities that the queries have."""
     keys = reference.sort_input(rng, (3, 300), dtype)

@@ -43,6 +43,7 @@ both_modes = pytest.mark.parametrize("mode", ["explicit", "shard_map"])
 
 
 @pytest.mark.parametrize("op", reference.OPERATORS)
+@pytest.mark.sampled
 def test_each_operator(kernels, rng, op):
     x = reference.scan_input(rng, (2, N), "float32" if op == "logaddexp" else "int32", op)
     got, _ = split(functools.partial(jax_scan.scan, op=op), "shard_map", x)
@@ -51,6 +52,7 @@ def test_each_operator(kernels, rng, op):
 
 @pytest.mark.parametrize(("mode", "reverse"), [("explicit", False), ("shard_map", True)])
 @pytest.mark.parametrize("op", ["add", "max"])
+@pytest.mark.sampled
 def test_options(backend, rng, op, mode, reverse):
     x, init = reference.scan_input(rng, (2, N, 3), "float32"), np.float32([1, -200, 90])
     options = [{}, {"init": init}, {"init": init, "exclusive": True}]
@@ -70,6 +72,7 @@ def test_options(backend, rng, op, mode, reverse):
 
 
 @pytest.mark.parametrize(("mode", "reverse"), [("explicit", True), ("shard_map", False)])
+@pytest.mark.sampled
 def test_a_recurrence_and_its_gradient(backend, rng, mode, reverse):
     a, b, cotangent = reference.scan_input(rng, (3, 2, N), "float32", "mul")
 
@@ -93,6 +96,7 @@ def test_a_recurrence_and_its_gradient(backend, rng, mode, reverse):
 
 
 @pytest.mark.parametrize(("mode", "reverse"), [("explicit", False), ("shard_map", True)])
+@pytest.mark.sampled
 def test_a_function(without_native, rng, mode, reverse):
     leaves, init = maps(rng, (2, N)), (np.uint32(3), np.uint32(5))
     options = [{}, {"init": init}, {"init": init, "exclusive": True}]
@@ -112,6 +116,7 @@ def test_a_function(without_native, rng, mode, reverse):
 
 
 @both_modes
+@pytest.mark.sampled
 def test_gradients_are_those_of_one_device(kernels, rng, mode):
     """Ties, zeros and infinities lie on borders. No NaN leaves its run, nor reaches `rate`."""
     x = np.float32(rng.integers(0, 3, (2, N)))
@@ -148,6 +153,7 @@ def test_the_gradients_of_init_and_of_a_closed_over_value(kernels, rng):
 
 
 @both_modes
+@pytest.mark.sampled
 def test_the_bytes_exchanged_do_not_grow_with_the_length(kernels, mode):
     def everything(x, axis_name):
         def total(x):
@@ -236,6 +242,7 @@ def test_a_gate_that_plays_no_part_stays_out_of_the_gradient(backend):
 
 
 @pytest.mark.parametrize("spec", [P("a"), P("b", "a")], ids=str)
+@pytest.mark.sampled
 def test_whole_operands_beside_a_split_one(kernels, rng, spec):
     x = np.float32(rng.integers(-2, 3, (4, 8)))
 

@@ -31,6 +31,7 @@ def check_tuple_keys(rng, shape, dtypes, descending):
 
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("dtype", reference.DTYPES)
+@pytest.mark.sampled
 def test_every_type(each_sort, x64, rng, dtype, descending):
     check_mergesort(reference.sort_input(rng, (3, 600), dtype), descending=descending)
 
@@ -149,6 +150,7 @@ def test_unused_results_are_not_written(kernels):
     ],
 )
 @pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.sampled
 def test_drop_ins_follow_jax(backend, function, options, wide):
     with jax.enable_x64(wide):
         x = jnp.where(np.array([[True, False, True], [False, False, True]]), 1.0, -2.0)

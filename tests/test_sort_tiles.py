@@ -30,6 +30,7 @@ def check_argsort(keys, axis=-1):
 
 
 @pytest.mark.parametrize("inner", [1, 3])
+@pytest.mark.sampled
 def test_merge_borders(kernels, monkeypatch, rng, inner):
     tuning = MergeTuning(threads=128, team=128, items=3, merge_threads=64, record_words=2)
     use(monkeypatch, tuning)
@@ -73,6 +74,7 @@ def test_tiles_that_span_the_inner_axis(kernels, monkeypatch, rng, team, n):
 
 @pytest.mark.parametrize("dtype", ["int8", "float32", "complex128"])
 @pytest.mark.parametrize("each_sort", ["radix"], indirect=True)
+@pytest.mark.sampled
 def test_a_narrow_inner_axis_is_transposed_by_a_kernel(each_sort, x64, rng, dtype):
     check_mergesort(reference.sort_input(rng, (2, 3, 611, 1, 5), dtype), axis=2)
     assert {"sort_to_rows", "sort_from_rows"} <= {p.program.kernels[0] for p in each_sort}

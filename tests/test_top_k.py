@@ -71,6 +71,7 @@ def test_trees_of_each_height(kernels, monkeypatch, rng, n, k):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "uint32", "int64", "float64"])
+@pytest.mark.sampled
 def test_dtypes(each_method, x64, rng, dtype):
     check(reference.sort_input(rng, (3, 1000), dtype), 5)
 

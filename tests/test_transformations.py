@@ -34,6 +34,7 @@ def batched(rng, shape, axis, high):
         ((1, 1, 0), ()),
     ],
 )
+@pytest.mark.sampled
 def test_vmap_of_scan(backend, rng, in_axes, init_shape):
     shapes = [(50, 4), (50, 4), init_shape]
     check_vmap(
