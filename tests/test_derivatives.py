@@ -154,6 +154,7 @@ def test_only_init_moves(backend, op):
         ("min", [np.inf, 2, 3], [1, 1, 1], [1, 2, 0]),
     ],
 )
+@pytest.mark.sampled
 def test_awkward_points(backend, op, x, weights, want):
     _, pull_back = jax.vjp(lambda x: jax_scan.scan(x, op), np.float32(x))
     assert_equal(pull_back(np.float32(weights))[0], np.float32(want))

@@ -17,6 +17,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("name", sorted(name for name, text in TEXTS.items() if ">>>" in text))
+@pytest.mark.sampled
 def test_examples(name):
     known = {**vars(jax_scan), "jax": jax, "jnp": jnp, "jax_scan": jax_scan}
     examples = doctest.DocTestParser().get_doctest(TEXTS[name], known, name, None, 0)

@@ -121,6 +121,7 @@ def test_the_maths_library(tuned, x64, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.sampled
 def test_complex_numbers(tuned, x64, dtype):
     values = np.array([1, 1j, -2 + 0.5j, 0.6 - 0.81j, 3 + 40j, -1e-3 - 7j], dtype)
     own = unary(lax.neg, lax.abs, lax.exp, lax.log, lax.conj, lax.real, lax.imag, lambda x: x**-2)

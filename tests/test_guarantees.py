@@ -30,6 +30,7 @@ def worst_error(sums, x):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.sampled
 def test_repeatable_and_monotone(kernels, rng, shape):
     x = weights(rng, shape)
     first = jax_scan.cumsum(x, 1)
@@ -51,6 +52,7 @@ def test_other_floats_are_monotone(kernels, x64, rng, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES[::3], ids=str)
+@pytest.mark.sampled
 def test_recurrences_and_their_gradients_repeat(kernels, rng, shape):
     a, b = rng.uniform(0.999, 1.001, (2, *shape)).astype(np.float32)
     run = jax.jit(

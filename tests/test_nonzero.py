@@ -21,6 +21,7 @@ def check_rows(x, size, fill=-1):
 
 
 @pytest.mark.parametrize("n", [1, 33, 4095, 4096, 4097, 100001])
+@pytest.mark.sampled
 def test_lengths_densities_and_sizes(kernels, rng, n):
     """Each row's results lie just after the last's, so one written past `size` would show."""
     x = rng.random((5, n)) < np.array([[0.3], [0], [1], [0.001], [0.97]])

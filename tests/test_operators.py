@@ -178,6 +178,7 @@ def test_coupled_axes_in_any_place(kernels, rng, layout):
 
 @pytest.mark.parametrize("kind", ["constant", "traced"])
 @pytest.mark.parametrize("shape", [(), (1, 6), (1, 2000)], ids=str)
+@pytest.mark.sampled
 def test_closed_over_values(each_kernel, rng, shape, kind):
     x = rng.integers(0, 2**32, (70, (6, *shape)[-1]), np.uint32)
     weight = np.array(rng.integers(0, 2**31, shape, np.uint32) * 2)

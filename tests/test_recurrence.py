@@ -22,6 +22,7 @@ def test_operands_are_in_order(backend):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64", "complex128"])
+@pytest.mark.sampled
 def test_types(backend, x64, rng, dtype):
     a, b = rng.uniform(-1, 1, (2, 2, 700))
     if dtype.startswith("complex"):

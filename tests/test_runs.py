@@ -33,6 +33,7 @@ def test_a_broadcast_nan_key_is_many_runs(backend):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled
 def test_tuple_keys(backend, rng, reverse):
     x = reference.scan_input(rng, (3, 400), "int32")
     first, second = reference.runs(rng, x.shape), reference.runs(rng, 400).astype(np.float32)
@@ -76,6 +77,7 @@ def test_nothing_crosses_a_run(backend):
 
 
 @pytest.mark.parametrize("gates", [(6,), (1,)])
+@pytest.mark.sampled
 def test_nothing_crosses_a_reset_in_a_recurrence(backend, gates):
     reset, outside = np.arange(6) % 2 == 0, np.array([0, 1, 4, 5])
 

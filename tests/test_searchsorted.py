@@ -56,6 +56,7 @@ def test_neighbouring_floats_differ(kernels):
         (1, 5000, 1, "probes"),
     ],
 )
+@pytest.mark.sampled
 def test_sizes(kernels, rng, rows, n, count, way):
     tables = in_order(rng.integers(0, 2 * n, (rows, n), np.int32))
     queries = rng.integers(-1, 2 * n + 1, (rows, count), np.int32)

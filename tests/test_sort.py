@@ -40,6 +40,7 @@ def test_every_type(each_sort, x64, rng, dtype, descending):
 @pytest.mark.parametrize(
     "dtype", ["int32", "float32", "complex64", "float8_e5m2", "float8_e4m3fnuz", "int4", "int2"]
 )
+@pytest.mark.sampled
 def test_argsort(backend, rng, dtype, descending):
     keys = reference.sort_input(rng, (3, 210, 2), dtype)
     want = reference.argsort(keys, 1, descending).astype(np.int32)
@@ -58,11 +59,13 @@ def test_argsort(backend, rng, dtype, descending):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_tuple_keys(backend, x64, rng, dtypes, descending):
     check_tuple_keys(rng, (2, 400), dtypes, descending)
 
 
 @pytest.mark.parametrize("dtypes", [("uint8", "float32", "int16"), ("complex64", "bool")], ids=str)
+@pytest.mark.sampled
 def test_tuple_keys_by_each_method(each_sort, rng, dtypes):
     check_tuple_keys(rng, (2, 1100), dtypes, [i == 1 for i in range(len(dtypes))])
 
@@ -103,6 +106,7 @@ def test_zeros_and_nans(backend):
     check_zeros_and_nans()
 
 
+@pytest.mark.sampled
 def test_zeros_and_nans_by_each_method(each_sort):
     check_zeros_and_nans()
 

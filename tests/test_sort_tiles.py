@@ -49,12 +49,14 @@ def test_thread_network(kernels, monkeypatch, items):
 
 
 @pytest.mark.parametrize("n", [1, 33, 300, 511, 512, 513, 768, 3585])
+@pytest.mark.sampled
 def test_lengths(each_sort, rng, n):
     """Random bits make every digit even, so the radix sorts rank quickly."""
     check_argsort(rng.integers(0, 2**32, (3, n), np.uint32))
 
 
 @pytest.mark.parametrize("shape", [(9, 20, 5), (2, 700, 3)], ids=str)
+@pytest.mark.sampled
 def test_a_flipped_sort_on_any_axis(each_sort, rng, shape):
     for keys in reference.sort_input(rng, shape, "float32"), np.float32(rng.random(shape[:2])):
         want = np.take_along_axis(keys, reference.argsort(keys, 1), 1)[:, ::-1]
@@ -62,6 +64,7 @@ def test_a_flipped_sort_on_any_axis(each_sort, rng, shape):
 
 
 @pytest.mark.parametrize(("team", "n"), [(1, 7), (4, 19)])
+@pytest.mark.sampled
 def test_tiles_that_span_the_inner_axis(kernels, monkeypatch, rng, team, n):
     items = n if team == 1 else 5
     use(monkeypatch, MergeTuning(64, team, items, 0, record_words=2, length=n, spans=True))
@@ -91,6 +94,7 @@ def test_transposed_keys_are_scratch_but_the_callers_survive(each_sort, rng):
     assert any(plan.overwrites for plan in each_sort)
 
 
+@pytest.mark.sampled
 def test_rows_skip_different_digits(each_sort, x64, rng):
     """Row r varies in the digits that are the bits of r."""
     masks = [sum(255 << 8 * digit for digit in range(4) if row >> digit & 1) for row in range(16)]
@@ -144,6 +148,7 @@ TUNED_SHAPES = [
 
 
 @pytest.mark.parametrize("shape", TUNED_SHAPES, ids=str)
+@pytest.mark.sampled
 def test_tuned_tiles(tuned, rng, shape):
     check_argsort(rng.normal(size=shape).astype(np.float32), 1)
 

@@ -59,6 +59,7 @@ def test_payloads_and_subnormals_order_by_their_bits(each_method):
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (100, 2), (777, 13)])
+@pytest.mark.sampled
 def test_patterns(each_method, rng, n, k):
     check(patterns(rng, n), k)
 
@@ -77,6 +78,7 @@ def test_dtypes(each_method, x64, rng, dtype):
 
 
 @pytest.mark.parametrize("shape", [(2, 30, 70), (2, 9001, 3)], ids=str)
+@pytest.mark.sampled
 def test_any_axis(each_method, rng, shape):
     check(rng.normal(size=shape).astype(np.float16), 3, axis=1)
 
