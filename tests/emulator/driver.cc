@@ -1,9 +1,9 @@
 // Stands in for libcuda. A module is a shared library, and its image is that library's path.
 #include <dlfcn.h>
 
-#include <cstdint>
 #include <atomic>
 #include <cfenv>
+#include <cstdint>
 #include <cstring>
 #include <mutex>
 #include <string>
