@@ -90,7 +90,8 @@ def main() -> None:
         sys.exit(__doc__)
     if task == "sanitize":
         return sanitize()
-    install(cuda_extras() + ([] if task == "demo" else [task]))
+    # Each install compiles the extensions, so lint also brings what the tests after it need.
+    install(cuda_extras() + {"demo": [], "lint": ["lint", "test"]}.get(task, [task]))
     if task == "lint":
         lint()
     elif task == "test":

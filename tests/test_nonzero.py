@@ -54,7 +54,7 @@ def test_several_axes(without_native, rng):
 @pytest.mark.sampled
 def test_it_gives_what_jax_does(without_native, name):
     fills = [None, -2, 0.5, np.int8(3), True, jnp.float16(2)]
-    fills += [(1, 2), (1, 2.5)] * (name == "nonzero")
+    fills += [(1, 2), (1.5, 2.5)] * (name == "nonzero")
     for options in {}, {"size": 2}, *({"size": 5, "fill_value": fill} for fill in fills):
         got, want = (getattr(module, name)(MATRIX, **options) for module in (jax_scan, jnp))
         jax.tree.map(assert_equal, got, want)
