@@ -10,12 +10,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
+from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import bind_checked, check_operator
 from jax_scan._api.scans import scan_array
 from jax_scan._backends.forms import ScanForm
 from jax_scan._operators import NAMED
 
 
+@dispatched("a")
 def cumsum(
     a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
 ) -> jax.Array:
@@ -26,6 +28,7 @@ def cumsum(
     return _as_numpy("cumsum", "add", a, axis, dtype, out)
 
 
+@dispatched("a")
 def cumprod(
     a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
 ) -> jax.Array:
@@ -33,6 +36,7 @@ def cumprod(
     return _as_numpy("cumprod", "mul", a, axis, dtype, out)
 
 
+@dispatched("x")
 def cumulative_sum(
     x: ArrayLike,
     /,
@@ -51,6 +55,7 @@ def cumulative_sum(
     return _as_array_api("cumulative_sum", "add", x, axis, dtype, include_initial)
 
 
+@dispatched("x")
 def cumulative_prod(
     x: ArrayLike,
     /,
@@ -64,26 +69,31 @@ def cumulative_prod(
     return _as_array_api("cumulative_prod", "mul", x, axis, dtype, include_initial)
 
 
+@dispatched("operand")
 def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> jax.Array:
     """A drop-in for `jax.lax.cummax`. Of tied elements, the latest takes the whole derivative."""
     return _as_lax("cummax", "max", operand, axis, reverse)
 
 
+@dispatched("operand")
 def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> jax.Array:
     """A drop-in for `jax.lax.cummin`. Of tied elements, the latest takes the whole derivative."""
     return _as_lax("cummin", "min", operand, axis, reverse)
 
 
+@dispatched("operand")
 def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> jax.Array:
     """A drop-in for `jax.lax.cumlogsumexp`. Integers give the default float type."""
     return _as_lax("cumlogsumexp", "logaddexp", operand, axis, reverse)
 
 
+@dispatched("operand")
 def lax_cumsum(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> jax.Array:
     """A drop-in for `jax.lax.cumsum`."""
     return _as_lax("lax.cumsum", "add", operand, axis, reverse)
 
 
+@dispatched("operand")
 def lax_cumprod(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> jax.Array:
     """A drop-in for `jax.lax.cumprod`."""
     return _as_lax("lax.cumprod", "mul", operand, axis, reverse)

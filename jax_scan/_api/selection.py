@@ -11,6 +11,7 @@ from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_integer
+from jax_scan._api.dispatch import dispatched
 from jax_scan._backends.arrays import index_dtype, is_nonzero, unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
@@ -18,6 +19,7 @@ from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
 
 
+@dispatched("operand")
 def top_k(
     operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True
 ) -> tuple[jax.Array, jax.Array]:
@@ -140,6 +142,7 @@ def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -
     )
 
 
+@dispatched("a", "v", "sorter")
 def searchsorted(
     a: ArrayLike,
     v: ArrayLike,

@@ -11,12 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag, check_integer
+from jax_scan._api.dispatch import dispatched
 from jax_scan._api.sorts import check_same_shapes, check_sort_keys, sort_with
 from jax_scan._backends.arrays import index_dtype
 from jax_scan._backends.forms import SortForm
 from jax_scan._primitives import bind_sort
 
 
+@dispatched("a")
 def sort(
     a: ArrayLike,
     axis: int | None = -1,
@@ -35,6 +37,7 @@ def sort(
     return sort_with([a], SortForm(axis, flipped=flipped))[0]
 
 
+@dispatched("a")
 def argsort(
     a: ArrayLike,
     axis: int | None = -1,
@@ -59,6 +62,7 @@ def argsort(
     return _argsort([a], SortForm(axis, (descending,), dtype))
 
 
+@dispatched("keys")
 def lexsort(
     keys: ArrayLike | Sequence[ArrayLike], axis: int = -1, *, batch_size: int = 16
 ) -> jax.Array:
@@ -77,6 +81,7 @@ def lexsort(
     return _argsort(arrays, SortForm(axis, (False,) * len(arrays), dtype))
 
 
+@dispatched("operand")
 def lax_sort(
     operand: ArrayLike | Sequence[ArrayLike],
     dimension: int = -1,
@@ -89,6 +94,7 @@ def lax_sort(
     return _sort_operands("sort", (operand,), dimension, num_keys)[0]
 
 
+@dispatched("keys", "values")
 def sort_key_val(
     keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
 ) -> tuple[jax.Array, jax.Array]:
