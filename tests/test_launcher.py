@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import emulator
 import jax
 import numpy as np
 import pytest
@@ -62,3 +63,25 @@ def test_the_first_image_that_loads_is_used(kernels, monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(custom_call, "compile_images", lambda *s: [b"junk", *compile_images(*s)])
     assert jax_scan.cumsum(X)[-1] == X.size
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("gpu", "driver", "error", "message"),
+    [
+        (90, 12080, 200, r"up to 12\.8.*update the NVIDIA driver or install jax_scan's cuda12"),
+        (80, 13000, 209, "for another GPU than sm_80, compile it again"),
+        (70, 12080, 209, "is sm_70, and the kernels need sm_75; set JAX_SCAN_BACKEND=xla"),
+        (90, 13000, 2, "RESOURCE_EXHAUSTED: jax_scan: .* lower XLA_PYTHON_CLIENT_MEM_FRACTION"),
+    ],
+    ids=["old driver", "other GPU", "old GPU", "no memory"],
+)
+def test_a_refused_module_names_the_remedy(kernels, gpu, driver, error, message):
+    x = np.ones(error, np.int16)  # which no other test has loaded
+    emulator.driver().pretend(gpu, driver, error)
+    try:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            jax_scan.scan(x, "xor", reverse=gpu == 70, exclusive=gpu == 80).block_until_ready()
+    finally:
+        emulator.driver().pretend(90, 13000, 0)
+    assert jax_scan.cumsum(x)[-1] == x.size

@@ -55,6 +55,8 @@ ffi::Error with_kernels(const Driver& (*open)(), Stream stream, const ffi::Dicti
     const Driver::Scope scope(driver, context);
     action(driver, load_kernels(driver, context, code_of(attributes)));
     return ffi::Error::Success();
+  } catch (const OutOfMemory& error) {
+    return {ffi::ErrorCode::kResourceExhausted, std::string("jax_scan: ") + error.what()};
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jax_scan: ") + error.what());
   }

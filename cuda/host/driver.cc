@@ -2,10 +2,10 @@
 
 #include <dlfcn.h>
 
-#include <stdexcept>
-
 namespace jax_scan {
 namespace {
+
+constexpr int kOutOfMemory = 2;  // a CUresult
 
 // Values of CUdevice_attribute and CUfunction_attribute.
 constexpr int kMultiprocessorCount = 16;
@@ -22,8 +22,12 @@ void Driver::call(const Entry<Params...>& entry, Args... args) const {
   if (status == 0) return;
   const char* reason = nullptr;
   error_string_.function(status, &reason);
-  throw std::runtime_error(std::string(entry.name) + " failed with CUDA error " +
-                           std::to_string(status) + ": " + (reason ? reason : "unknown error"));
+  const std::string message = std::string(entry.name) + " failed with CUDA error " +
+                              std::to_string(status) + ": " + (reason ? reason : "unknown error");
+  if (status != kOutOfMemory) throw std::runtime_error(message);
+  throw OutOfMemory(message +
+                    "; kernels need some GPU memory outside JAX's pool, so lower "
+                    "XLA_PYTHON_CLIENT_MEM_FRACTION, or stop other programs on this GPU");
 }
 
 Driver::Driver(const std::string& library) {
@@ -37,7 +41,7 @@ Driver::Driver(const std::string& library) {
     }
   };
   [&](auto&... entries) { (find(entries), ...); }(
-      init_, error_string_, device_count_, device_, device_attribute_, stream_context_,
+      init_, error_string_, version_, device_count_, device_, device_attribute_, stream_context_,
       context_device_, push_context_, pop_context_, load_module_, module_function_,
       set_function_attribute_, fill_, launch_);
   call(init_, 0u);
@@ -48,10 +52,20 @@ const Driver& Driver::system() {
   return driver;
 }
 
-int Driver::attribute(int device, int which) const {
-  int value;
-  call(device_attribute_, &value, which, device);
-  return value;
+int Driver::version() const {
+  int version;
+  call(version_, &version);
+  return version;
+}
+
+DeviceInfo Driver::describe(int device) const {
+  const auto attribute = [&](int which) {
+    int value;
+    call(device_attribute_, &value, which, device);
+    return value;
+  };
+  return {10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor),
+          attribute(kMultiprocessorCount), attribute(kSharedBytesOptIn)};
 }
 
 std::vector<DeviceInfo> Driver::devices() const {
@@ -61,9 +75,7 @@ std::vector<DeviceInfo> Driver::devices() const {
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     int device;
     call(device_, &device, ordinal);
-    found.push_back({10 * attribute(device, kCapabilityMajor) + attribute(device, kCapabilityMinor),
-                     attribute(device, kMultiprocessorCount),
-                     attribute(device, kSharedBytesOptIn)});
+    found.push_back(describe(device));
   }
   return found;
 }
@@ -72,6 +84,12 @@ Context Driver::context_of(Stream stream) const {
   Context context;
   call(stream_context_, stream, &context);
   return context;
+}
+
+DeviceInfo Driver::current_device() const {
+  int device;
+  call(context_device_, &device);
+  return describe(device);
 }
 
 Module Driver::load_module(const std::string& image) const {
@@ -85,10 +103,7 @@ Function Driver::load_function(Module module, const std::string& name) const {
   call(module_function_, &function, module, name.c_str());
   // Raised once, to the device's maximum: changing it per launch would race between threads.
   // Kernels therefore declare no static shared memory.
-  int device;
-  call(context_device_, &device);
-  call(set_function_attribute_, function, kMaxDynamicSharedBytes,
-       attribute(device, kSharedBytesOptIn));
+  call(set_function_attribute_, function, kMaxDynamicSharedBytes, current_device().shared_bytes);
   return function;
 }
 

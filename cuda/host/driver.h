@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,10 @@ struct DeviceInfo {
   int shared_bytes;  // the most that one block may ask for
 };
 
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Every failure is a std::runtime_error that names the call and the driver's reason.
 class Driver {
  public:
@@ -28,10 +33,12 @@ class Driver {
   // NVIDIA's driver, opened on first use.
   static const Driver& system();
 
+  int version() const;  // the newest CUDA that it runs; 12080 for 12.8
   std::vector<DeviceInfo> devices() const;
   Context context_of(Stream stream) const;
 
   // These act in the current context.
+  DeviceInfo current_device() const;
   Module load_module(const std::string& image) const;
   Function load_function(Module module, const std::string& name) const;
   void fill(Stream stream, uint64_t address, uint8_t value, size_t bytes) const;
@@ -58,10 +65,11 @@ class Driver {
 
   template <class... Params, class... Args>
   void call(const Entry<Params...>& entry, Args... args) const;
-  int attribute(int device, int which) const;
+  DeviceInfo describe(int device) const;
 
   Entry<unsigned> init_{"cuInit"};
   Entry<int, const char**> error_string_{"cuGetErrorString"};
+  Entry<int*> version_{"cuDriverGetVersion"};
   Entry<int*> device_count_{"cuDeviceGetCount"};
   Entry<int*, int> device_{"cuDeviceGet"};
   Entry<int*, int, int> device_attribute_{"cuDeviceGetAttribute"};

@@ -9,6 +9,23 @@
 namespace jax_scan {
 namespace {
 
+constexpr int kOldestArchitecture = 75;
+
+// For code that did not load. The driver's errors do not tell these causes apart.
+std::string remedy(const Driver& driver) {
+  const int architecture = driver.current_device().architecture, version = driver.version();
+  const std::string gpu = "sm_" + std::to_string(architecture);
+  if (architecture < kOldestArchitecture) {
+    return "this GPU is " + gpu + ", and the kernels need sm_" +
+           std::to_string(kOldestArchitecture) + "; set JAX_SCAN_BACKEND=xla to run without them";
+  }
+  const std::string major = std::to_string(version / 1000);
+  return "this driver runs CUDA up to " + major + "." + std::to_string(version % 1000 / 10) +
+         ", so if NVRTC is newer, update the NVIDIA driver or install jax_scan's cuda" + major +
+         " extra; if this program was exported or cached for another GPU than " + gpu +
+         ", compile it again on this one";
+}
+
 Module load_first_accepted(const Driver& driver, const Code& code) {
   std::string reasons;
   size_t offset = 0;
@@ -16,13 +33,13 @@ Module load_first_accepted(const Driver& driver, const Code& code) {
     try {
       // The copy aligns a cubin and terminates PTX.
       return driver.load_module(std::string(code.images.substr(offset, code.image_sizes[i])));
+    } catch (const OutOfMemory&) {
+      throw;
     } catch (const std::runtime_error& error) {
       reasons += std::string(error.what()) + "; ";
     }
   }
-  throw std::runtime_error(reasons +
-                           "if this program was exported or cached for another GPU, compile it "
-                           "again on this one; otherwise update the NVIDIA driver");
+  throw std::runtime_error(reasons + remedy(driver));
 }
 
 // Each context has a lock of its own. Loading may wait for its GPU to finish a collective, which

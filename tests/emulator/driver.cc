@@ -12,14 +12,14 @@
 
 namespace {
 
-constexpr int kFailed = 999;
+constexpr int kFailed = 999, kCapabilityMajor = 75;
 
 std::mutex one_grid_at_a_time;  // XLA runs host devices on threads of their own
 thread_local const char* reason = "";
 long launches = 0;
 std::atomic<long> loads = 0;
 char contexts[2];
-int gpu = 0;
+int gpu = 0, architecture = 90, version = 13000, refusal = 0;
 
 int outcome(const char* failure) {
   if (failure) reason = failure;
@@ -35,12 +35,19 @@ long launch_count() { return launches; }
 long load_count() { return loads; }
 // Which of two GPUs the streams belong to.
 void choose_gpu(int ordinal) { gpu = ordinal; }
+// What the GPU and the driver say they are, and any error with which they refuse every module.
+void pretend(int gpu_is, int driver_is, int error) {
+  architecture = gpu_is, version = driver_is, refusal = error;
+}
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = reason, 0; }
+int cuDriverGetVersion(int* value) { return *value = version, 0; }
 int cuDeviceGetCount(int* count) { return *count = 0, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
-int cuDeviceGetAttribute(int* value, int, int) { return *value = 0, 0; }
+int cuDeviceGetAttribute(int* value, int which, int) {
+  return *value = which == kCapabilityMajor ? architecture / 10 : 0, 0;
+}
 int cuStreamGetCtx(void*, void** context) { return *context = contexts + gpu, 0; }
 int cuCtxGetDevice(int* device) { return *device = 0, 0; }
 int cuCtxPushCurrent_v2(void*) { return 0; }
@@ -48,6 +55,7 @@ int cuCtxPopCurrent_v2(void**) { return 0; }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
 
 int cuModuleLoadData(void** module, const char* path) {
+  if (refusal) return reason = "refused", refusal;
   ++loads;
   *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   return outcome(*module ? nullptr : dlerror());
