@@ -1,4 +1,4 @@
-"""NVRTC and the disk cache. None of this needs a GPU."""
+"""NVRTC, and the names under which its code is cached. None of this needs a GPU."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ def cold_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
     compiler.compile_image.cache_clear()
     jax.clear_caches()
-    yield tmp_path / "cache"
+    yield
     jax.clear_caches()
 
 
@@ -84,7 +84,7 @@ def test_an_old_gpu_is_refused(monkeypatch):
         devices.visible.__wrapped__()
 
 
-def test_the_cache_is_keyed_by_all_that_matters(monkeypatch, cold_cache):
+def test_the_cache_is_keyed_by_all_that_matters(monkeypatch):
     built = []
     monkeypatch.setattr(compiler, "_build", lambda *what: built.append(what) or b"image")
     compile_anew = compiler.compile_image.__wrapped__
@@ -92,16 +92,4 @@ def test_the_cache_is_keyed_by_all_that_matters(monkeypatch, cold_cache):
         assert compile_anew(source, architecture) == b"image"
     monkeypatch.setattr(compiler, "headers", lambda: {"common.cuh": b"changed"})
     compile_anew("a", 90)
-    assert len(built) == len(list(cold_cache.iterdir())) == 4
-
-
-def test_a_damaged_entry_is_rebuilt(cold_cache):
-    cache.fetch("key", lambda: b"first")
-    (cold_cache / "key").write_bytes((cold_cache / "key").read_bytes()[:-1])
-    assert cache.fetch("key", lambda: b"second") == b"second"
-    assert cache.fetch("key", lambda: b"third") == b"second"
-
-
-def test_an_unusable_folder_costs_only_time(cold_cache):
-    cold_cache.write_text("a file, not a folder")
-    assert cache.fetch("key", lambda: b"image") == b"image"
+    assert len(built) == len(list(cache.directory().iterdir())) == 4
