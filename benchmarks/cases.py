@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import lax
 
-from benchmarks import cub, operators
+from benchmarks import cub, operators, plain
 
 Shape = tuple[int, ...]
 Call = Callable[[], object] | None
@@ -20,41 +18,12 @@ Call = Callable[[], object] | None
 
 @dataclasses.dataclass
 class Case:
-    needs: str  # the function of jax_scan that it times
     inputs: list[torch.Tensor]
     job: Callable[..., Any]  # of a library (jax_scan or STOCK) and the inputs as JAX arrays
     moved_bytes: int  # the least that it must read and write
     torch: Call = None
     cub: tuple[Call, ...] = ()  # the fastest counts
     cub_is_guide: bool = False  # CUB does an easier job
-
-
-def _affine(p: Any, q: Any) -> Any:
-    return p[0] * q[0], q[0] * p[1] + q[1]
-
-
-def _stock_by_key(keys: jax.Array, x: jax.Array) -> jax.Array:
-    def combine(p: Any, q: Any) -> Any:
-        return p[0] | q[0], jnp.where(q[0], q[1], p[1] + q[1])
-
-    heads = jnp.concatenate([jnp.ones(1, bool), keys[1:] != keys[:-1]])
-    return lax.associative_scan(combine, (heads, x))[1]
-
-
-def _stock_recurrence(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
-    return lax.associative_scan(_affine, jnp.broadcast_arrays(a, b), axis=axis)[1]
-
-
-# Plain JAX, under jax_scan's names.
-STOCK = types.SimpleNamespace(
-    **{name: getattr(jnp, name) for name in ("cumsum", "cumprod", "sort", "argsort", "lexsort")},
-    **{name: getattr(jnp, name) for name in ("nonzero", "searchsorted")},
-    **{name: getattr(lax, name) for name in ("cumlogsumexp", "associative_scan", "top_k")},
-    accelerate=lambda fun: fun,
-    scan_by_key=_stock_by_key,
-    linear_recurrence=_stock_recurrence,
-    mergesort=lambda x, less: jnp.sort(x),  # JAX takes no comparator
-)
 
 
 def _random(shape: Shape, dtype: str = "float32") -> torch.Tensor:
@@ -75,7 +44,7 @@ def _with_vjp(function: Callable[..., Any], *arguments: jax.Array) -> Any:
 
 def cumsum(shape: Shape, axis: int, dtype: str = "float32") -> Case:
     x = _random(shape, dtype)
-    case = Case("cumsum", [x], lambda lib, x: lib.cumsum(x, axis=axis), 2 * x.nbytes)
+    case = Case([x], lambda lib, x: lib.cumsum(x, axis=axis), 2 * x.nbytes)
     case.torch = lambda: torch.cumsum(x, axis, dtype=x.dtype)
     if axis == len(shape) - 1:
         names = f"sum_{dtype}", f"sum_{dtype}_other"
@@ -85,7 +54,7 @@ def cumsum(shape: Shape, axis: int, dtype: str = "float32") -> Case:
 
 def cumlogsumexp(shape: Shape, axis: int) -> Case:
     x = _random(shape)
-    case = Case("cumlogsumexp", [x], lambda lib, x: lib.cumlogsumexp(x, axis=axis), 2 * x.nbytes)
+    case = Case([x], lambda lib, x: lib.cumlogsumexp(x, axis=axis), 2 * x.nbytes)
     case.torch = lambda: torch.logcumsumexp(x, axis)
     return case
 
@@ -95,13 +64,13 @@ def cumprod_vjp(shape: Shape, axis: int) -> Case:
         return _with_vjp(lambda x: lib.cumprod(x, axis=axis), *arguments)
 
     x = 1 + _random(shape) / 100
-    return Case("cumprod", [x, _random(shape)], job, 6 * x.nbytes)
+    return Case([x, _random(shape)], job, 6 * x.nbytes)
 
 
 def by_key(n: int, run: int) -> Case:
     x = _random((n,))
     keys = torch.cumsum(torch.rand(n, device="cuda") < 1 / run, 0, dtype=torch.int32)
-    case = Case("scan_by_key", [keys, x], lambda lib, k, x: lib.scan_by_key(k, x), 3 * x.nbytes)
+    case = Case([keys, x], lambda lib, k, x: lib.scan_by_key(k, x), 3 * x.nbytes)
     case.cub = (cub.peer("sum_by_key", x, keys),)
     return case
 
@@ -110,7 +79,7 @@ def _recurrence(a: torch.Tensor, b: torch.Tensor, axis: int, passes: int) -> Cas
     def job(lib: Any, a: jax.Array, b: jax.Array) -> jax.Array:
         return lib.linear_recurrence(a, b, axis=axis)
 
-    return Case("linear_recurrence", [a, b], job, passes * b.nbytes)
+    return Case([a, b], job, passes * b.nbytes)
 
 
 def recurrence(shape: Shape, axis: int, dtype: str = "float32") -> Case:
@@ -126,15 +95,15 @@ def recurrence_vjp(shape: Shape, axis: int) -> Case:
         return _with_vjp(lambda a, b: lib.linear_recurrence(a, b, axis=axis), *arguments)
 
     inputs = [_gates(shape), _random(shape), _random(shape)]
-    return Case("linear_recurrence", inputs, job, 8 * inputs[0].nbytes)
+    return Case(inputs, job, 8 * inputs[0].nbytes)
 
 
 def assoc_affine(shape: Shape, axis: int) -> Case:
     def job(lib: Any, *pair: jax.Array) -> Any:
-        return lib.associative_scan(_affine, pair, axis=axis)
+        return lib.associative_scan(plain.affine, pair, axis=axis)
 
     inputs = [_gates(shape), _random(shape)]
-    return Case("associative_scan", inputs, job, 4 * inputs[0].nbytes)
+    return Case(inputs, job, 4 * inputs[0].nbytes)
 
 
 def assoc_matmul(n: int, size: int) -> Case:
@@ -142,7 +111,7 @@ def assoc_matmul(n: int, size: int) -> Case:
         return lib.associative_scan(lambda p, q: jnp.matmul(p, q, precision="highest"), matrices)
 
     stochastic = torch.softmax(_random((n, size, size)), -1)
-    return Case("associative_scan", [stochastic], job, 2 * stochastic.nbytes)
+    return Case([stochastic], job, 2 * stochastic.nbytes)
 
 
 def _of_style(style: operators.Style, n: int) -> Case:
@@ -152,7 +121,7 @@ def _of_style(style: operators.Style, n: int) -> Case:
         with jax.default_matmul_precision("highest"):  # as the kernels compute
             return lib.associative_scan(style.operator(jnp), leaves, style.reverse)
 
-    return Case("associative_scan", leaves, job, 2 * sum(x.nbytes for x in leaves))
+    return Case(leaves, job, 2 * sum(x.nbytes for x in leaves))
 
 
 def assoc_kalman(n: int) -> Case:
@@ -169,7 +138,7 @@ def style(name: str, n: int) -> Case:
 
 def argsort(shape: Shape, axis: int, dtype: str = "float32") -> Case:
     x = _random(shape, dtype)
-    case = Case("argsort", [x], lambda lib, x: lib.argsort(x, axis=axis), x.nbytes + 4 * x.numel())
+    case = Case([x], lambda lib, x: lib.argsort(x, axis=axis), x.nbytes + 4 * x.numel())
     case.torch = lambda: torch.argsort(x, dim=axis, stable=True)
     if axis == len(shape) - 1 and dtype == "float32":  # CUB is not charged for making the indices
         indices = torch.zeros(shape, dtype=torch.int32, device="cuda")
@@ -179,7 +148,7 @@ def argsort(shape: Shape, axis: int, dtype: str = "float32") -> Case:
 
 def sort(shape: Shape, axis: int) -> Case:
     x = _random(shape)
-    case = Case("sort", [x], lambda lib, x: lib.sort(x, axis=axis), 2 * x.nbytes)
+    case = Case([x], lambda lib, x: lib.sort(x, axis=axis), 2 * x.nbytes)
     case.torch = lambda: torch.sort(x, dim=axis, stable=True)
     case.cub = (cub.peer("sort_keys", x),) if len(shape) == 1 else ()
     return case
@@ -190,17 +159,17 @@ def mergesort_less(n: int) -> Case:
         return lib.mergesort(x, less=lambda a, b: a < b)
 
     x = _random((n,))
-    return Case("mergesort:less", [x], job, 2 * x.nbytes, cub=(cub.peer("merge_keys", x),))
+    return Case([x], job, 2 * x.nbytes, cub=(cub.peer("merge_keys", x),))
 
 
 def lexsort(n: int) -> Case:
     inputs = [_random((n,)), _random((n,), "int32")]
-    return Case("lexsort", inputs, lambda lib, *keys: lib.lexsort(keys), 12 * n)
+    return Case(inputs, lambda lib, *keys: lib.lexsort(keys), 12 * n)
 
 
 def top_k(shape: Shape, k: int) -> Case:
     x = _random(shape)
-    case = Case("top_k", [x], lambda lib, x: lib.top_k(x, k), x.nbytes, lambda: torch.topk(x, k))
+    case = Case([x], lambda lib, x: lib.top_k(x, k), x.nbytes, lambda: torch.topk(x, k))
     if x.numel() == shape[-1]:  # unsorted, and with any choice among ties
         case.cub = (cub.peer("top_k_unsorted", x, _random((k,), "int32"), rows=k),)
         case.cub_is_guide = True
@@ -209,7 +178,7 @@ def top_k(shape: Shape, k: int) -> Case:
 
 def nonzero(n: int) -> Case:
     mask = torch.rand(n, device="cuda") < 0.25
-    case = Case("nonzero", [mask], lambda lib, x: lib.nonzero(x, size=n // 2), 3 * n)
+    case = Case([mask], lambda lib, x: lib.nonzero(x, size=n // 2), 3 * n)
     case.torch = lambda: torch.nonzero_static(mask, size=n // 2)
     return case
 
@@ -217,14 +186,14 @@ def nonzero(n: int) -> Case:
 def searchsorted(n: int, count: int) -> Case:
     table, queries = _random((n,)).sort().values, _random((count,))
     moved_bytes = table.nbytes + 2 * queries.nbytes
-    case = Case("searchsorted", [table, queries], lambda lib, *x: lib.searchsorted(*x), moved_bytes)
+    case = Case([table, queries], lambda lib, *x: lib.searchsorted(*x), moved_bytes)
     case.torch = lambda: torch.searchsorted(table, queries, out_int32=True)
     return case
 
 
 def accelerate_median(shape: Shape, axis: int | None) -> Case:
     x = _random(shape)
-    return Case("accelerate", [x], lambda lib, x: lib.accelerate(jnp.median)(x, axis), x.nbytes)
+    return Case([x], lambda lib, x: lib.accelerate(jnp.median)(x, axis), x.nbytes)
 
 
 def accelerate_unique(n: int) -> Case:
@@ -232,7 +201,7 @@ def accelerate_unique(n: int) -> Case:
         return lib.accelerate(jnp.unique)(x, size=n)
 
     x = torch.randint(2**31 - 1, (n,), device="cuda", dtype=torch.int32)
-    return Case("accelerate", [x], job, 2 * x.nbytes)
+    return Case([x], job, 2 * x.nbytes)
 
 
 THIN_SORTS = [

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_scan
-from benchmarks.__main__ import agrees
 from benchmarks.clock import device_microseconds
+from benchmarks.plain import agrees
 
 SHAPES = (1, 2**24 + 1), (1, 50_000_000), (1, 2**27), (64, 2**19), (4096, 8192)
 
@@ -47,7 +47,7 @@ def main() -> None:
         ).serialize()
         exported, cells = jax.jit(jax.export.deserialize(stored).call), []
         for arrays in inputs:
-            if not all(jax.tree.leaves(jax.tree.map(agrees, fixed(*arrays), exported(*arrays)))):
+            if not agrees(fixed(*arrays), exported(*arrays)):
                 sys.exit(f"{name}: the export's answer differs at shape {arrays[0].shape}")
             ours, usual = (
                 device_microseconds(lambda run=run, xs=arrays: jax.block_until_ready(run(*xs)))

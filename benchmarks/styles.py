@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 import jax_scan
 from benchmarks import cases
-from benchmarks.__main__ import agrees, figure
 from benchmarks.clock import device_microseconds
+from benchmarks.measure import figure
 from benchmarks.operators import STYLES
+from benchmarks.plain import agrees
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def main() -> None:
     print("| style | kernels | jax_scan | JAX | speed-up |\n|---|---|--:|--:|--:|")
     for name, arrays, futures in rows:
         runs = [future.result() for future in futures]
-        if not all(map(agrees, runs[1](*arrays), runs[0](*arrays))):
+        if not agrees(runs[1](*arrays), runs[0](*arrays)):
             wrong.append(name)
             continue
         report = jax_scan.explain(cases.style(name, 2).job, jax_scan, *arrays)

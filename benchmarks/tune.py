@@ -18,9 +18,9 @@ from unittest import mock
 import jax
 
 import jax_scan
-from benchmarks.__main__ import time_library
 from benchmarks.cases import CASES, name_of
 from benchmarks.clock import copy_microseconds
+from benchmarks.measure import time_library
 from jax_scan._backends.cuda import (
     compact_plan,
     scan_tuning,
