@@ -106,6 +106,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+    parser.addoption("--soak-calls", type=int, help="how many calls the soak makes")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -172,7 +173,6 @@ def _run_on(path, request, patch):
     jax.clear_caches()
     expected = path != "xla" and not request.node.get_closest_marker("launches_nothing")
     if emulated:
-        emulator.uninstall()
         # Not the converse: an earlier test's other devices may still be launching.
         assert emulator.launch_count() > launches or not expected
     assert bool(plans) == expected

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+ARRAYS = (jax.Array, np.ndarray)
 PYTHON_SCALARS = (bool, int, float, complex)
 
 
@@ -16,7 +17,7 @@ def check_array(function: str, name: str, value: Any, *, numeric: bool = True) -
     """Returns `value` as something that `jax.jit` takes as one array."""
     if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):
         value = value.__jax_array__()
-    if not isinstance(value, (jax.Array, np.ndarray, np.generic, *PYTHON_SCALARS)):
+    if not isinstance(value, (*ARRAYS, np.generic, *PYTHON_SCALARS)):
         raise TypeError(
             f"{function}: {name} must be an array or a scalar, but got the {type(value).__name__} "
             f"{reprlib.repr(value)}; convert it with jnp.asarray"

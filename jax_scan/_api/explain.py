@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jax_scan._api.checks import ARRAYS
 from jax_scan._backends import KERNELS, default_platform, ffi, kernels_enabled
 from jax_scan._backends.cuda import custom_call
 from jax_scan._operators import Unsupported
@@ -24,8 +24,6 @@ from jax_scan._primitives import (
     tangent_p,
     top_k_p,
 )
-
-_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -47,7 +45,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         )
         return [y for y in jax.tree.leaves(fun(*args, **kwargs)) if isinstance(y, jax.Array)]
 
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, _ARRAYS)}
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (ARRAYS, jax.ShapeDtypeStruct))}
     with custom_call.rehearsal():
         jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
@@ -59,7 +57,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive is plain_p or (equation.primitive, None) in KERNELS:
+        if equation.primitive is plain_p or equation.primitive in KERNELS:
             yield equation
         elif equation.primitive.name == "custom_linear_solve":  # its other functions do not run
             yield from _our_equations(equation.params["jaxprs"].solve.jaxpr)
@@ -87,7 +85,7 @@ def _title(equation: Any) -> str:
 
 
 def _paths(equation: Any) -> Iterator[str]:
-    kernels = KERNELS.get((equation.primitive, default_platform()))
+    kernels = KERNELS.get(equation.primitive, {}).get(default_platform())
     if equation.primitive is plain_p:
         yield f"plain XLA, because {equation.params['reason']}"
     elif not kernels_enabled():

@@ -60,9 +60,8 @@ def on_each_piece(
     """The same by vmap, whose axis name `function` gets. Unlike there, it may close over arrays."""
     placed = _placed(arrays, axes, count)
     mesh = jax.typeof(placed[0]).sharding.mesh
-    if (
-        jax.sharding.get_abstract_mesh().empty
-    ):  # vmap needs a mesh, and only jit can do without devices
+    # vmap needs a mesh, and only jit can do without devices.
+    if jax.sharding.get_abstract_mesh().empty:
 
         def in_mesh(arrays: Leaves) -> Leaves:
             with jax.sharding.use_abstract_mesh(mesh):

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._api.meshes import names_of
-from jax_scan._backends.arrays import cast, index_dtype, unshard
+from jax_scan._backends.arrays import cast, index_dtype, shift_in, unshard
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._operators import accumulator
 from jax_scan._primitives import bind_scan
-from jax_scan._primitives.combine import Combine, Leaves
+from jax_scan._primitives.combine import Combine, Leaves, unless_cut
 from jax_scan._primitives.common import shard_together, vary_together
 
 # An inclusive scan of one shard's leaves, afresh wherever any given starts say.
@@ -44,8 +44,7 @@ class Shards:
 
     name: Hashable
     reverse: bool
-    # What an operator sees at a cut in place of the leaves: nothing that has a tangent.
-    stand_in: Callable[[Leaves], Leaves] = lax.stop_gradient
+    stand_in: Callable[[Leaves], Leaves] = lax.stop_gradient  # for `unless_cut`
 
     @classmethod
     def of(cls, name: Hashable | None, reverse: bool) -> "Shards | None":
@@ -87,8 +86,7 @@ class Shards:
     def delay(self, x: jax.Array, axis: int) -> jax.Array:
         """Each step's predecessor. The very first step's is arbitrary."""
         edge = self.previous(self.gather(self.last(x, axis), axis), axis)
-        rest = lax.slice_in_dim(x, int(self.reverse), x.shape[axis] - 1 + self.reverse, axis=axis)
-        return lax.concatenate([rest, edge] if self.reverse else [edge, rest], axis)
+        return shift_in(edge, x, axis, self.reverse)
 
     def starts(self, x: jax.Array, marks: Sequence[jax.Array], form: ScanForm) -> jax.Array:
         """Where the whole scan starts afresh. It broadcasts against `x`, and has all its steps."""
@@ -104,24 +102,13 @@ class Shards:
             starts |= mark != self.delay(mark, axis) if are_keys else mark
         return starts
 
-    def unless_cut(self, function: Combine, cuts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
-        """`function(earlier, later)`, but `later` where cut. A leaf that it passes on is kept.
-
-        At a cut it sees neither `earlier` nor a tangent, so not even a NaN gets into a derivative.
-        """
-        fixed = self.stand_in(later)
-        sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
-        each = zip(cuts, later, function(*sides), sides[1], strict=True)
-        return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
-
     def fold(
         self, function: Combine, cuts: Leaves, earlier: Leaves, leaves: Leaves, axes: Sequence[int]
     ) -> Leaves:
         """`leaves`, with the step `earlier` folded into their first, unless that is cut."""
         heads, firsts = (list(map(self.first, xs, axes)) for xs in (cuts, leaves))
-        each = zip(
-            leaves, self.unless_cut(function, heads, earlier, firsts), firsts, axes, strict=True
-        )
+        joined = unless_cut(function, heads, earlier, firsts, self.stand_in)
+        each = zip(leaves, joined, firsts, axes, strict=True)
         return [x if new is old else self.with_first(x, new, axis) for x, new, old, axis in each]
 
     def scan_twice(
@@ -218,7 +205,7 @@ def _other(
     if init is not None:
         seeds, elsewhere = [init, *leaves[1:]], [~starts] * len(leaves)
         if form.cuts:
-            leaves = shards.unless_cut(join, elsewhere, seeds, leaves)
+            leaves = unless_cut(join, elsewhere, seeds, leaves, shards.stand_in)
         else:
             leaves = shards.fold(
                 join, elsewhere, list(map(shards.first, seeds, axes)), leaves, axes
@@ -226,6 +213,5 @@ def _other(
     has_runs = bool(form.cuts)
     local = [inclusive(leaves, cuts if has_runs else None)[0], *map(decay, leaves[1:])]
     totals = list(map(shards.last, local, axes))
-    return shards.scan_twice(join, inclusive, leaves, cuts, axes, has_runs=has_runs, totals=totals)[
-        0
-    ]
+    ys = shards.scan_twice(join, inclusive, leaves, cuts, axes, has_runs=has_runs, totals=totals)
+    return ys[0]

@@ -15,8 +15,8 @@ from jax_scan._backends import setting
 from jax_scan._backends.cuda.custom_call import Plan, compile_ahead, rehearsal
 from jax_scan._operators import Unsupported
 
-# What each primitive lowers to on a platform with kernels. It may raise Unsupported.
-KERNELS: dict[tuple[Primitive, str | None], Callable[..., Any] | None] = {}
+# What each primitive lowers to, by platform, where it has kernels. They may raise Unsupported.
+KERNELS: dict[Primitive, dict[str | None, Callable[..., Any]]] = {}
 
 
 def kernels_enabled() -> bool:
@@ -42,7 +42,7 @@ def _plans(
     primitive: Primitive, platform: str | None, operands: Sequence[Any], params: dict[str, Any]
 ) -> Iterator[Plan]:
     """In the order of lowering: a call's own plans, then those of the primitives that it binds."""
-    if kernels := KERNELS.get((primitive, platform)):
+    if kernels := KERNELS.get(primitive, {}).get(platform):
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
         try:
             with rehearsal() as own:
@@ -64,27 +64,24 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
 
 
 def register_lowering(
-    primitive: Primitive,
-    plain: Callable[..., Any],
-    kernels: Callable[..., Any] | None = None,
-    platform: str | None = None,
+    primitive: Primitive, plain: Callable[..., Any], **kernels: Callable[..., Any]
 ) -> None:
-    """Lowers `primitive` by tracing `kernels` if they are on and cover the call, else `plain`."""
+    """Lowers by tracing a platform's `kernels` if they are on and cover the call, else `plain`."""
 
-    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
         def lower(function: Callable[..., Any]) -> Any:
             # A new function each time, as JAX may cache its trace, which depends on the setting.
             traced = functools.partial(function, **params)
             return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
 
-        if kernels_enabled() and kernels:
+        if kernels_enabled() and (own := KERNELS[primitive].get(platform)):
             with setting.of(ctx.module_context), contextlib.suppress(Unsupported):
                 # A call of several kernels compiles them all at once.
-                compile_ahead(
-                    itertools.islice(_plans(primitive, platform, ctx.avals_in, params), 1, None)
-                )
-                return lower(kernels)
+                plans = _plans(primitive, platform, ctx.avals_in, params)
+                compile_ahead(itertools.islice(plans, 1, None))
+                return lower(own)
         return lower(plain)
 
-    KERNELS[primitive, platform] = kernels
-    mlir.register_lowering(primitive, rule, platform=platform)
+    KERNELS[primitive] = dict(kernels.items())
+    for platform in None, "cuda", "cpu":
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._backends.forms import ScanForm, fuses_cast
+from jax_scan._backends.forms import ScanForm, SortForm, fuses_cast
 from jax_scan._operators.dtypes import accumulator, is_native
 
 
@@ -66,11 +66,15 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
     """
     if x.shape[form.axis] in (0, 1):
         return x
+    edge = jnp.full_like(lax.slice_in_dim(x, 0, 1, axis=form.axis), fill)
+    return shift_in(edge, x, form.axis, form.reverse)
+
+
+def shift_in(edge: jax.Array, x: jax.Array, axis: int, reverse: bool) -> jax.Array:
+    """The step `edge`, and then all but the last of `x`, in the direction of travel."""
     # Not lax.pad with a negative edge, some fusions of which fault on the GPU in JAX 0.11.2.
-    n, axis = x.shape[form.axis], form.axis
-    rest = lax.slice_in_dim(x, int(form.reverse), n - 1 + form.reverse, axis=axis)
-    edge = jnp.full_like(lax.slice_in_dim(x, 0, 1, axis=axis), fill)
-    return lax.concatenate([rest, edge] if form.reverse else [edge, rest], axis)
+    rest = lax.slice_in_dim(x, int(reverse), x.shape[axis] - 1 + reverse, axis=axis)
+    return lax.concatenate([rest, edge] if reverse else [edge, rest], axis)
 
 
 def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: ScanForm) -> jax.Array:
@@ -144,3 +148,17 @@ def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True)
     return lax.gather(
         x, indices[..., None], numbers, sizes, unique_indices=unique, mode="promise_in_bounds"
     )
+
+
+def in_order(
+    operands: Sequence[jax.Array],
+    form: SortForm,
+    order: jax.Array,
+    done: dict[int, jax.Array] | None = None,
+) -> list[jax.Array]:
+    """A sort's results, from its indices and from the operands that a kernel has already moved."""
+    results = [
+        done[i] if done and i in done else permute(operands[i], order, form.axis)
+        for i in form.moved(range(len(operands)))
+    ]
+    return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]

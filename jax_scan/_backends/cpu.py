@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_scan import _cpu
 from jax_scan._backends import ffi, setting
-from jax_scan._backends.arrays import heads, index_dtype, permute, total_order, with_batch_of
+from jax_scan._backends.arrays import heads, in_order, index_dtype, with_batch_of
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import ScanForm, SortForm
 from jax_scan._operators import Traced, Unsupported, accumulator
@@ -103,16 +103,9 @@ def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.
         indices = index_dtype(n)
     direct = SortForm(axis, tuple(descending), indices, flipped=form.flipped)
     outputs = _sort(arrays, direct, [places[i] for i in fused], n, total=False)
-    results = [
-        outputs[fused.index(i)] if i in fused else permute(operands[i], outputs[-1], axis)
-        for i in moved
-    ]
-    return results if form.index_dtype is None else [*results, outputs[-1].astype(form.index_dtype)]
+    return in_order(operands, form, outputs[-1], dict(zip(fused, outputs, strict=False)))
 
 
 def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
-    if not is_native(x.dtype):
-        _, indices = top_k(total_order(x), k=k, axis=axis)
-        return [permute(x, indices, axis), indices]
     return _sort([x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k, total=True)

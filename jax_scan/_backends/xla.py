@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._backends.arrays import broadcast_like, heads, index_dtype, permute, previous
+from jax_scan._backends.arrays import broadcast_like, heads, in_order, index_dtype, previous
 from jax_scan._backends.forms import CombineForm, ScanForm, SortForm, split_closed_over
 from jax_scan._operators import AFFINE, NAMED, Traced, accumulator
 
@@ -186,8 +186,7 @@ def sort_by(
     less: Callable[..., Any], operands: Sequence[jax.Array], form: SortForm
 ) -> list[jax.Array]:
     order = order_by(less, [lax.stop_gradient(key) for key in operands[: form.key_count]], form)
-    indices = [] if form.index_dtype is None else [order.astype(form.index_dtype)]
-    return [*(permute(x, order, form.axis) for x in form.moved(operands)), *indices]
+    return in_order(operands, form, order)
 
 
 def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.arrays import is_nonzero, permute, total_order
+from jax_scan._backends.arrays import is_nonzero
 from jax_scan._backends.forms import CompactForm, SearchForm
 from jax_scan._backends.xla import sortable
-from jax_scan._operators.dtypes import is_native
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -20,10 +19,7 @@ def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
 
 def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
-    if is_native(x.dtype):
-        return list(lax.top_k(x, k, axis=axis))
-    indices = lax.top_k(total_order(x), k, axis=axis)[1]  # XLA refuses types of under a byte
-    return [permute(x, indices, axis), indices]
+    return list(lax.top_k(x, k, axis=axis))
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int32)
 MOST_SCALARS = 12000  # more would take NVRTC too long
+MOST_ATTEMPTS = 200000  # counting those that repeat or fold; more would take Python too long
 
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _COMMUTATIVE = {"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"}
@@ -92,8 +94,11 @@ class Builder:
 
     def __init__(self) -> None:
         self._made: dict[tuple[Any, ...], Scalar] = {}
+        self._attempts = itertools.count()
 
     def make(self, op: str, dtype: np.dtype, *args: Scalar, value: Any = None) -> Scalar:
+        if next(self._attempts) >= MOST_ATTEMPTS:
+            raise Unsupported(f"it takes over {MOST_ATTEMPTS} scalar operations, repeats included")
         if op in _FOLDED and all(x.op == "constant" and x.dtype.kind in "biu" for x in args):
             with np.errstate(over="ignore"):
                 return self.constant(_FOLDED[op](*(x.known for x in args)), dtype)

@@ -1,7 +1,7 @@
 """Finds an operator's lanes: the axes along which it does the same to independent elements.
 
 Axes that a step maps to one another are tied into a class. Each class has a grain, the greatest
-divisor of all its sizes and slice offsets. An axis then splits into `count` coupled pieces of
+divisor of all its sizes and slice offsets. An axis then splits into coupled pieces of
 `grain` independent lanes. An elementwise axis is one piece, and (4 * P,) sliced into quarters is
 four pieces of P lanes. A class that some step mixes has a grain of 1.
 """
@@ -24,7 +24,7 @@ _MATRIX_OPERATIONS = {"lu", "triangular_solve", "cholesky", "qr"}
 
 
 class Split(NamedTuple):
-    """An axis of `count * grain` elements, whose lane is the faster index."""
+    """An axis of `pieces * grain` elements, whose lane is the faster index."""
 
     lane: int  # names its class
     pieces: int

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
-from jax_scan._operators.ir import MOST_SCALARS, Unsupported
+from jax_scan._operators.ir import MOST_ATTEMPTS, MOST_SCALARS, Unsupported
 
 HEAVY_SCOPE = "jax_scan_heavy"
 
@@ -52,7 +52,7 @@ class Steps:
 
 class _Flattener:
     def __init__(self) -> None:
-        self.numbers = itertools.count()
+        self.numbers, self.attempts = itertools.count(), 0
         self.constants: dict[Value, bytes] = {}
         self.steps: list[Step] = []
         self.is_heavy = False
@@ -94,6 +94,9 @@ class _Flattener:
 
     def call(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
+        self.attempts += 1 + len(jaxpr.eqns)
+        if self.attempts > MOST_ATTEMPTS:
+            raise Unsupported(f"it takes over {MOST_ATTEMPTS} operations, idle ones included")
         constants = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
         values = {var: self.constant(content, var.aval) for var, content in constants}
         values.update(zip(jaxpr.invars, arguments, strict=True))

@@ -69,9 +69,8 @@ class Traced:
     def interned(self) -> "Traced":
         """One object for all functions with equal values, so that eager calls compile once."""
         seen = _first_seen(self.steps, tuple(self.jaxpr.in_avals))
-        if (
-            not seen or flatten(seen[0].jaxpr) != self.steps
-        ):  # its constants are the user's to change
+        # The user may since have changed the first one's constants.
+        if not seen or flatten(seen[0].jaxpr) != self.steps:
             seen[:] = [self]
         return seen[0]
 

@@ -68,6 +68,24 @@ def bind_combine(function: Combine, leaves: Leaves, form: CombineForm) -> Leaves
     return mark_plain([results[i] for i in form.wanted], reason)
 
 
+def unless_cut(
+    function: Combine,
+    cuts: Leaves,
+    earlier: Leaves,
+    later: Leaves,
+    stand_in: Callable[[Leaves], Leaves] = lax.stop_gradient,
+) -> Leaves:
+    """`function(earlier, later)`, but `later` where cut. A leaf that it passes on is kept.
+
+    At a cut it sees only `stand_in(later)`, which has no tangent. So not even a NaN gets from the
+    earlier run, or from the discarded result, into a derivative.
+    """
+    fixed = stand_in(later)
+    sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
+    each = zip(cuts, later, function(*sides), sides[1], strict=True)
+    return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
+
+
 def bind_in_runs(
     function: Combine, leaves: Leaves, starts: Leaves, axes: Sequence[int], reverse: bool
 ) -> Leaves:
@@ -77,13 +95,7 @@ def bind_in_runs(
     own = [count + first.index(owners[id(flags)]) for flags in starts]
 
     def in_runs(earlier: Leaves, later: Leaves) -> Leaves:
-        def unless_cut(instead: Leaves, xs: Leaves) -> Leaves:
-            return list(map(jnp.where, (later[i] for i in own), instead, xs))
-
-        # At a cut the operator sees neither the earlier run nor any tangent. So not even a NaN gets
-        # from that run, or from the discarded result, into a derivative.
-        fixed = lax.stop_gradient(later[:count])
-        joined = unless_cut(later, function(unless_cut(fixed, earlier), unless_cut(fixed, later)))
+        joined = unless_cut(function, [later[i] for i in own], earlier[:count], later[:count])
         return joined + [a | b for a, b in zip(earlier[count:], later[count:], strict=True)]
 
     form = CombineForm(
@@ -188,6 +200,4 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 combine_p.def_abstract_eval(lambda *flat, op, form: [flat[leaf] for leaf in form.wanted])
 batching.fancy_primitive_batchers[combine_p] = _batch
 partial_eval.dce_rules[combine_p] = _drop_unused
-register_lowering(combine_p, in_xla)
-register_lowering(combine_p, in_xla, on_kernels, platform="cuda")
-register_lowering(combine_p, in_xla, _on_cpu, platform="cpu")
+register_lowering(combine_p, in_xla, cuda=on_kernels, cpu=_on_cpu)

@@ -29,7 +29,7 @@ from jax_scan._primitives.combine import (
     by_known_scans,
     combine_p,
 )
-from jax_scan._primitives.common import jvp_of_moved
+from jax_scan._primitives.common import jvp_of_moved, zero_tangent
 from jax_scan._primitives.plain import mark_plain
 from jax_scan._primitives.scan import bind_scan
 
@@ -168,7 +168,7 @@ def _jvp(
     steps, solved = _Linearised(op, form, xs, ys, closed_over), dict[int, jax.Array]()
     for block in blocks:
         solved.update(zip(block, steps.solve(block, steps.push(solved, moved, block)), strict=True))
-    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in ys]
+    zeros = list(map(zero_tangent, ys))
     return [ys[i] for i in form.wanted], [solved.get(i, zeros[i]) for i in form.wanted]
 
 

@@ -39,5 +39,4 @@ def _batch(
 compact_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[compact_p] = _batch
 no_derivative(compact_p)
-register_lowering(compact_p, xla_selection.compact)
-register_lowering(compact_p, xla_selection.compact, cuda.compact, platform="cuda")
+register_lowering(compact_p, xla_selection.compact, cuda=cuda.compact)

@@ -122,22 +122,17 @@ def _jvp_by_parts(
     by_parts: Callable[..., Any], flat: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> Any:
     moved = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
-
     return jvp_of_moved(functools.partial(by_parts, **params), flat, moved)
 
 
 tangent_p.def_abstract_eval(lambda h, *_, **__: h)
 ad.primitive_jvps[tangent_p] = functools.partial(_jvp_by_parts, tangent_by_parts)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
-register_lowering(tangent_p, tangent_by_parts)
-register_lowering(tangent_p, tangent_by_parts, tangent_by_parts, platform="cuda")
-register_lowering(tangent_p, tangent_by_parts, tangent_by_parts, platform="cpu")
+register_lowering(tangent_p, tangent_by_parts, cuda=tangent_by_parts, cpu=tangent_by_parts)
 
 adjoint_p.def_abstract_eval(
     lambda x, *_, form, has_result: [x] * (has_result + ("state" in form.operands))
 )
 ad.primitive_jvps[adjoint_p] = functools.partial(_jvp_by_parts, adjoint_by_parts)
 ad.primitive_transposes[adjoint_p] = _adjoint_transpose
-register_lowering(adjoint_p, adjoint_by_parts)
-register_lowering(adjoint_p, adjoint_by_parts, cuda.adjoint, platform="cuda")
-register_lowering(adjoint_p, adjoint_by_parts, adjoint_by_parts, platform="cpu")
+register_lowering(adjoint_p, adjoint_by_parts, cuda=cuda.adjoint, cpu=adjoint_by_parts)

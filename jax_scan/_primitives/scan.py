@@ -72,6 +72,4 @@ def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
 
 
 scan_p.def_abstract_eval(_abstract_eval)
-register_lowering(scan_p, xla.scan)
-register_lowering(scan_p, xla.scan, cuda.scan, platform="cuda")
-register_lowering(scan_p, xla.scan, cpu.scan, platform="cpu")
+register_lowering(scan_p, xla.scan, cuda=cuda.scan, cpu=cpu.scan)

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from jax_scan._backends.arrays import broadcast_like, filled, heads, previous
 from jax_scan._backends.forms import ScanForm, ScanOperands, fuses_cast
 from jax_scan._operators import AFFINE, accumulator
-from jax_scan._primitives.common import sum_like
+from jax_scan._primitives.common import sum_like, zero_tangent
 from jax_scan._primitives.recurrence import bind_tangent, pull_back, undefined_types
 from jax_scan._primitives.scan import bind_scan, scan_p
 
@@ -110,7 +110,7 @@ def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanF
     )._replace(marks=None)  # results are piecewise constant in the keys
     if not jnp.issubdtype(form.dtype, jnp.inexact) or not tangents.present() or flat[0].size == 0:
         y = bind_scan(primals, form)
-        return y, ad.Zero(jax.typeof(y).to_tangent_aval())
+        return y, zero_tangent(y)
     if form.op == "add" or not form.exclusive:
         return _RULES[form.op](primals, tangents, form)
     y, dy = _RULES[form.op](primals, tangents, dataclasses.replace(form, exclusive=False))

@@ -42,5 +42,4 @@ def _batch(
 search_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[search_p] = _batch
 no_derivative(search_p)
-register_lowering(search_p, xla_selection.search)
-register_lowering(search_p, xla_selection.search, cuda.search, platform="cuda")
+register_lowering(search_p, xla_selection.search, cuda=cuda.search)

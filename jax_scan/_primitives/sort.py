@@ -163,6 +163,4 @@ batching.fancy_primitive_batchers[sort_p] = _batch
 ad.primitive_jvps[sort_p] = _jvp
 ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
-register_lowering(sort_p, xla.sort)
-register_lowering(sort_p, xla.sort, cuda.sort, platform="cuda")
-register_lowering(sort_p, xla.sort, cpu.sort, platform="cpu")
+register_lowering(sort_p, xla.sort, cuda=cuda.sort, cpu=cpu.sort)

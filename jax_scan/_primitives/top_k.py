@@ -1,6 +1,6 @@
 """The top-k primitive, with its rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_selection
-from jax_scan._backends.arrays import permute, unshard
+from jax_scan._backends.arrays import permute, total_order, unshard
+from jax_scan._operators.dtypes import is_native
 from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
 
 top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
@@ -41,9 +42,24 @@ def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, k: Any, axis: in
     return [values, indices], [moved, zero_tangent(indices)]
 
 
+def _for_any_dtype(select: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    """The kernels lack 8-bit floats, and XLA too the types of under a byte. Those go by rank."""
+
+    def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+        if is_native(x.dtype):
+            return select(x, k=k, axis=axis)
+        _, indices = select(total_order(x), k=k, axis=axis)
+        return [permute(x, indices, axis), indices]
+
+    return top_k
+
+
 top_k_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[top_k_p] = _batch
 ad.primitive_jvps[top_k_p] = _jvp
-register_lowering(top_k_p, xla_selection.top_k)
-register_lowering(top_k_p, xla_selection.top_k, cuda.top_k, platform="cuda")
-register_lowering(top_k_p, xla_selection.top_k, cpu.top_k, platform="cpu")
+register_lowering(
+    top_k_p,
+    _for_any_dtype(xla_selection.top_k),
+    cuda=_for_any_dtype(cuda.top_k),
+    cpu=_for_any_dtype(cpu.top_k),
+)

@@ -12,37 +12,14 @@ from pathlib import Path
 import jax
 
 from jax_scan import _launcher
-from jax_scan._backends import KERNELS, cuda, register_lowering, xla, xla_selection
+from jax_scan._backends import KERNELS
 from jax_scan._backends.cuda import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.program import Program, size_in_bytes
-from jax_scan._primitives import (
-    adjoint_p,
-    combine,
-    combine_p,
-    compact_p,
-    scan_p,
-    search_p,
-    sort_p,
-    tangent_p,
-    top_k_p,
-)
-from jax_scan._primitives.recurrence import adjoint_by_parts, tangent_by_parts
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024)
 
-_LOWERINGS = [
-    (scan_p, xla.scan, cuda.scan),
-    (adjoint_p, adjoint_by_parts, cuda.adjoint),
-    (tangent_p, tangent_by_parts, tangent_by_parts),
-    (combine_p, combine.in_xla, combine.on_kernels),
-    (sort_p, xla.sort, cuda.sort),
-    (top_k_p, xla_selection.top_k, cuda.top_k),
-    (compact_p, xla_selection.compact, cuda.compact),
-    (search_p, xla_selection.search, cuda.search),
-]
-_NATIVE = {primitive: KERNELS.get((primitive, "cpu")) for primitive, *_ in _LOWERINGS}
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-pipe"]
 _KERNEL_FLAGS = ["-O0", "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 
@@ -115,14 +92,9 @@ def _register_handlers():
 
 
 def install(patch):
-    """Sends CPU calls down the CUDA path until `uninstall`. `patch` is a pytest.MonkeyPatch."""
+    """Sends CPU calls down the CUDA path, for as long as the pytest.MonkeyPatch lasts."""
     _register_handlers()
     patch.setattr(custom_call, "compile_images", _compile_images)
     patch.setattr(devices, "visible", lambda: H100)
-    for primitive, plain, kernels in _LOWERINGS:
-        register_lowering(primitive, plain, kernels, platform="cpu")
-
-
-def uninstall():
-    for primitive, plain, _ in _LOWERINGS:
-        register_lowering(primitive, plain, _NATIVE[primitive], platform="cpu")
+    for kernels in KERNELS.values():
+        patch.setitem(kernels, "cpu", kernels["cuda"])

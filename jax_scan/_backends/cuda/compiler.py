@@ -25,8 +25,9 @@ def _nvrtc() -> Any:
         _, major, minor = nvrtc.nvrtcVersion()  # the first call opens the library
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
-            "jax_scan compiles its GPU kernels with NVRTC, which did not load. In the project's "
-            "folder run `pip install '.[cuda13]'`, or '.[cuda12]' if JAX uses CUDA 12."
+            "jax_scan compiles its GPU kernels with NVRTC, which did not load. Install jax_scan "
+            "with its cuda13 extra, or cuda12 if JAX uses CUDA 12: in the project's folder, run "
+            "`pip install '.[cuda13]'`."
         ) from error
     # NVRTC 13.0 cannot find its own builtins if JAX's plugin opened it first.
     with contextlib.suppress(ImportError, OSError, RuntimeError, TypeError):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_scan._backends import setting
-from jax_scan._backends.arrays import index_dtype, permute, unshard
+from jax_scan._backends.arrays import in_order, index_dtype, permute, unshard
 from jax_scan._backends.cuda import (
     bands,
     custom_call,
@@ -37,22 +37,20 @@ def sort(
 ) -> list[jax.Array]:
     """Implements the sort primitive. With `total_order`, one real key is in top-k's order."""
     operands, closed_over = split_closed_over(flat, less)
-    first, count = operands[0], form.key_count
-    wanted = [] if form.index_dtype is None else [form.index_dtype]
-    if first.size == 0:
-        return [*form.moved(operands), *(first.astype(bool).astype(dtype) for dtype in wanted)]
+    count = form.key_count
+    if operands[0].size == 0:
+        return in_order(operands, form, operands[0].astype(bool))
     keys = [x.astype(native(x.dtype)) for x in operands[:count]]
-    if not less and (taken := _fitting(keys[::-1])) < count:
-        return _sort_in_two(operands, count - taken, form)
+    if not less and _fitting(keys) < count:
+        return in_order(operands, form, _order_in_stages(keys, form))
 
     # The kernels move what they can. XLA gathers the rest by the indices.
     kept = [i for i in form.kept_keys if is_native(operands[i].dtype)]
     payloads = [i for i in range(count, len(operands)) if is_native(operands[i].dtype)]
     payloads = payloads[: _fitting([operands[i] for i in payloads])]
-    moved, fused = form.moved(range(len(operands))), kept + payloads
-    indices = form.index_dtype
-    if fused != moved or (indices is not None and indices.itemsize < 4):
-        indices = index_dtype(first.shape[form.axis])
+    fused, indices = kept + payloads, form.index_dtype
+    if fused != form.moved(range(len(operands))) or (indices is not None and indices.itemsize < 4):
+        indices = index_dtype(operands[0].shape[form.axis])
     direct = dataclasses.replace(form, kept_keys=tuple(kept), index_dtype=indices)
     key_types, payload_types = [x.dtype for x in keys], [operands[i].dtype for i in payloads]
     analysis = less.analysis if less else None
@@ -60,11 +58,7 @@ def sort(
     tables = less.analysis.arrays_of(closed_over, [0]) if less else []
     tables = [unshard(table, range(table.ndim)) for table in tables]
     outputs = _call(job, keys + [operands[i] for i in payloads], tables)
-    results = [
-        outputs[fused.index(i)] if i in fused else permute(operands[i], outputs[-1], form.axis)
-        for i in moved
-    ]
-    return [*results, *(outputs[-1].astype(dtype) for dtype in wanted)]
+    return in_order(operands, form, outputs[-1], dict(zip(fused, outputs, strict=False)))
 
 
 def _fitting(arrays: Sequence[jax.Array]) -> int:
@@ -73,17 +67,20 @@ def _fitting(arrays: Sequence[jax.Array]) -> int:
     return sum(total <= _MOST_BYTES for total in totals)
 
 
-def _sort_in_two(operands: Sequence[jax.Array], major: int, form: SortForm) -> list[jax.Array]:
-    """Sorts by the keys after the first `major`, and then, stably, by those."""
-    axis, integer = form.axis, index_dtype(operands[0].shape[form.axis])
-    minor_form = SortForm(axis, form.descending[major:], integer)
-    (order,) = sort(*operands[major : form.key_count], form=minor_form)
-    keys = [permute(key, order, axis) for key in operands[:major]]
-    (order,) = sort(
-        *keys, order, form=SortForm(axis, form.descending[:major], flipped=form.flipped)
-    )
-    indices = [] if form.index_dtype is None else [order.astype(form.index_dtype)]
-    return [*(permute(x, order, axis) for x in form.moved(operands)), *indices]
+def _order_in_stages(keys: list[jax.Array], form: SortForm) -> jax.Array:
+    """Sorts stably by a few keys at a time, from the least significant."""
+    axis, stop, order = form.axis, len(keys), None
+    while stop:
+        start = stop - _fitting(keys[:stop][::-1])
+        stage = SortForm(axis, form.descending[start:stop], flipped=form.flipped and not start)
+        if order is None:
+            integer = index_dtype(keys[0].shape[axis])
+            (order,) = sort(*keys[start:], form=dataclasses.replace(stage, index_dtype=integer))
+        else:
+            (order,) = sort(*(permute(x, order, axis) for x in keys[start:stop]), order, form=stage)
+        stop = start
+    assert order is not None
+    return order
 
 
 def _call(job: Job, operands: list[jax.Array], tables: list[jax.Array]) -> list[jax.Array]:

@@ -20,7 +20,7 @@ from jax_scan._backends.cuda.source import Entry, generate
 from jax_scan._backends.cuda.top_k_tuning import NetworkTuning, TreeTopKTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm
-from jax_scan._operators.dtypes import C_TYPES, is_native
+from jax_scan._operators.dtypes import C_TYPES
 
 _INDEX = np.dtype(np.int32)
 _SCRATCH = 3  # the buffer after x and the two results
@@ -32,9 +32,6 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     if x.size == 0 or k == 0:
         none = lax.slice_in_dim(x, 0, k, axis=axis)
         return [none, none.astype(bool).astype(_INDEX)]
-    if not is_native(x.dtype):
-        _, indices = top_k(total_order(x), k=k, axis=axis)
-        return [permute(x, indices, axis), indices]
     if jax.export.is_symbolic_dim(k):
         return _sorted(x, k, axis)
     if _tune(x, k, axis).tuning is None:
@@ -53,7 +50,6 @@ def _tune(x: jax.Array, k: int, axis: int) -> top_k_tuning.Choice:
 
 def _select(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
     choice = _tune(x, k, axis)
-
     last = x.ndim - 1 if choice.transposes else axis
     x = move_axis(x, axis, last) if choice.transposes else x
     job = _Job(x.shape, x.dtype, k, last)
