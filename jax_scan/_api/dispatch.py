@@ -7,16 +7,19 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-P, T = ParamSpec("P"), TypeVar("T")
+from jax_scan._api.checks import ARRAYS
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def _starts_with_arrays(first: Any = None, /, *_: Any, **__: Any) -> bool:
+def starts_with_arrays(first: Any = None, /, *_: Any, **__: Any) -> bool:
     """Not with a list, each of whose numbers jit would trace before the checks refused it."""
-    return isinstance(first, (jax.Array, tuple))
+    return isinstance(first, (tuple, ARRAYS))
 
 
 def dispatched(
-    *arrays: str, when: Callable[..., bool] = _starts_with_arrays
+    *arrays: str, when: Callable[..., bool] = starts_with_arrays
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Runs a public function whole under jit, so that its checks run once for each signature.
 

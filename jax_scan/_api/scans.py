@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api import callables
-from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
+from jax_scan._api.checks import ARRAYS, check_array, check_axis, check_dtype, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import (
     bind_checked,
@@ -29,8 +29,8 @@ from jax_scan._operators import AFFINE, NAMED
 
 def _suits_jit(x: Any = None, op: Any = "add", *, init: Any = None, **_: Any) -> bool:
     """A function may be a new object on each call, and a Python init's range must be checked."""
-    is_traceable = init is None or isinstance(init, jax.Array)
-    return is_traceable and isinstance(op, str) and isinstance(x, jax.Array)
+    is_traceable = init is None or isinstance(init, ARRAYS)
+    return is_traceable and isinstance(op, str) and isinstance(x, ARRAYS)
 
 
 def _rest_suits_jit(first: Any = None, /, *rest: Any, **named: Any) -> bool:

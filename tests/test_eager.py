@@ -1,0 +1,84 @@
+"""Calls outside jit: repeating one compiles nothing, and most skip their checks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import assert_equal
+
+import jax_scan
+from benchmarks import eager
+from jax_scan._api import checks
+
+COMPILING = "/jax/core/compile/"
+
+
+@pytest.fixture
+def stages():
+    """Those of compilation that JAX goes through."""
+    seen = []
+
+    def listener(event, *_, **__):
+        if event.startswith(COMPILING):
+            seen.append(event.removeprefix(COMPILING))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_a_repeated_call_is_neither_checked_nor_traced(without_native, monkeypatch, stages):
+    calls = {name: ours for name, (ours, _) in eager.calls().items() if "associative" not in name}
+    firsts = {name: jax.block_until_ready(call()) for name, call in calls.items()}
+    assert "backend_compile_duration" in stages
+    stages.clear()
+    for name, call in calls.items():
+        with monkeypatch.context() as patch:
+            if "size" not in call.keywords:  # those check anew, as the size may depend on values
+                patch.setattr(checks, "_is_numeric", None)
+            jax.tree.map(assert_equal, call(), firsts[name])
+    assert stages == []
+
+
+NEW_EACH_TIME = {
+    "init": lambda x, i: jax_scan.scan(x, init=i),
+    "gate": lambda x, i: jax_scan.linear_recurrence(i / 4, x),
+    "query": lambda x, i: jax_scan.searchsorted(x, i),
+    "NumPy array": lambda x, i: jax_scan.argsort(np.asarray(x) + i),
+    "operator": lambda x, i: jax_scan.associative_scan(lambda a, b: a + b + a * b, x),
+    "operator with runs": lambda x, i: jax_scan.scan_by_key(x, x, lambda a, b: a, init=i),
+    "comparator": lambda x, i: jax_scan.mergesort(x, less=lambda a, b: a > b),
+}
+
+
+@pytest.mark.parametrize("name", NEW_EACH_TIME)
+def test_a_new_value_or_function_compiles_nothing(without_native, stages, name):
+    x = jnp.arange(9.0)
+    jax.block_until_ready(NEW_EACH_TIME[name](x, 1))
+    stages.clear()
+    jax.block_until_ready(NEW_EACH_TIME[name](x, 2))
+    assert "backend_compile_duration" not in stages
+
+
+def test_what_jit_would_refuse_still_works(native):
+    x = jnp.array([[2, 1], [0, 3]])
+    assert jax_scan.cumsum(x, np.array(1)).tolist() == [[2, 3], [0, 3]]
+    assert jax_scan.sort(x, jnp.array(0)).tolist() == [[0, 1], [2, 3]]
+    assert jax_scan.mergesort(x, descending=[True]).tolist() == [[2, 1], [3, 0]]
+    assert jax_scan.cumsum(a=x).tolist() == [2, 3, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ({"axis": 0}, {"axis": 0.0}, "axis=0.0 is not an integer"),
+        ({"reverse": True}, {"reverse": 1.0}, "reverse=1.0 is not a bool"),
+        ({"init": 3}, {"init": 300}, "init=300 does not fit in int8"),
+        ({"reset": np.ones(2, bool)}, {"reset": [True, False]}, r"the list \[True, False\]"),
+    ],
+)
+def test_a_good_call_does_not_hide_a_bad_one(native, good, bad, message):
+    x = jnp.ones(2, np.int8)
+    jax_scan.scan(x, **good).block_until_ready()
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax_scan.scan(x, **bad)
