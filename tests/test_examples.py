@@ -1,0 +1,78 @@
+"""The examples run, agree with plain JAX, and compute what they say."""
+
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import assert_close
+
+from benchmarks.examples import EXAMPLES
+from examples import kalman_filter, moe_routing, resampling, top_p, volume_rendering
+
+SMALL = {
+    "top_p": (4, 999),
+    "moe_routing": (300, 8),
+    "advantages": (150, 7),
+    "recurrent_layer": (2, 150, 5, 6),
+    "kalman_filter": (40,),
+    "volume_rendering": (40, 30),
+    "resampling": (999,),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_it_agrees_with_plain_jax(without_native, name):
+    example = EXAMPLES[name]
+    arrays = example.inputs(*SMALL[name])
+    got = jax.block_until_ready(jax.jit(example.function)(*arrays))
+    for rival in example.rivals.values():
+        assert "jax_scan" not in str(jax.make_jaxpr(rival)(*arrays))
+        assert example.agrees(jax.jit(rival)(*arrays), got)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sampled
+def test_it_runs_as_a_script(capsys, name):
+    runpy.run_path(top_p.__file__.replace("top_p.py", f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.endswith(".\n") and "nan" not in printed
+
+
+def test_tokens_come_from_the_nucleus(native):
+    logits = np.log(np.tile(np.float32([0.15, 0.5, 0.05, 0.3]), (200, 1)))
+    tokens, choices = top_p.sample(jax.random.key(0), logits, p=0.75)
+    assert (set(tokens.tolist()), set(choices.tolist())) == ({1, 3}, {2})
+
+
+def test_a_full_expert_turns_later_tokens_away(native):
+    logits = np.float32([[1, 0], [0, 1], [1, 0], [1, 0]])
+    routes = moe_routing.route(logits, k=1, slack=1)
+    assert [x.tolist() for x in routes] == [[0, 2, 3, 1], [1, 1, 0, 1], [3, 1]]
+
+
+def test_the_filter_is_the_serial_one(x64):
+    model, (_, observations) = kalman_filter, kalman_filter.simulate(9)
+    mean, spread, steps = np.zeros(4), np.zeros((4, 4)), []
+    for seen in observations:
+        mean = model.MOTION @ mean
+        spread = model.MOTION @ spread @ model.MOTION.T + model.MOTION_NOISE
+        gain = spread[:, :2] @ np.linalg.inv(spread[:2, :2] + model.SENSOR_NOISE)
+        mean, spread = mean + gain @ (seen - mean[:2]), spread - gain @ spread[:2]
+        steps.append((mean, spread))
+    got = jax.jit(model.track)(observations)
+    for y, want in zip(got, zip(*steps, strict=True), strict=True):
+        assert_close(y, np.stack(want), roundings=1000)
+
+
+def test_a_sample_hides_those_behind_it(native):
+    half, colours = np.full(3, np.log(2), np.float32), np.eye(3, dtype=np.float32)
+    pixels = volume_rendering.render(np.array([1, 1, 3]), np.array([0, 2, 0, 1]), half, colours)
+    assert_close(pixels, [[0, 0, 0], [0.5, 0.25, 0], [0, 0, 0], [0, 0, 0.5]])
+
+
+def test_particles_are_copied_by_weight(native):
+    log_weights = jnp.log(jnp.array([0, 4, 0, 0, 1, 3, 0, 0]))
+    _, ancestors = resampling.resample(jax.random.key(0), jnp.arange(8), log_weights)
+    assert ancestors.tolist() == [1, 1, 1, 1, 4, 5, 5, 5]
