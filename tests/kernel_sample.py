@@ -1,6 +1,6 @@
 """Calls that between them reach every kernel, regime and operator.
 
-test_compiler.py compiles them. Run as a script, which test_gpu.py does under compute-sanitizer,
+test_compiler.py compiles them. Run as a script, which test_stress.py does under compute-sanitizer,
 this runs them and checks their answers.
 """
 
@@ -75,7 +75,7 @@ def _even_sort(rng, shape, dtype=np.uint32, limit=2**32):
     return _argsort(rng, 1, dtype)._replace(arguments=(rng.integers(0, limit, shape, dtype),))
 
 
-def _style(rng, name, n):
+def _style(rng, name, n, x64=True):
     style = STYLES[name]
 
     def function(*leaves):
@@ -84,7 +84,8 @@ def _style(rng, name, n):
     def plain(*leaves):
         return reference.serial(style.operator(np), leaves, reverse=style.reverse)[1]
 
-    return Call(function, plain, style.inputs(rng, n))
+    with jax.enable_x64(x64):
+        return Call(function, plain, style.inputs(rng, n))
 
 
 def _matrices(rng, shape, dtype):
@@ -155,7 +156,7 @@ SAMPLE = {
     "product gradient": lambda rng: _product_gradient(rng, (1, 30011), "float32"),
     "tuples in a cluster": lambda rng: _matrices(rng, (2, 3001, 2, 2), "uint32"),
     "tuples that look back": lambda rng: _matrices(rng, (1, 90001, 2, 2), "uint32"),
-    "rounded tuples with a shared flag": lambda rng: _style(rng, "S5 with resets", 9001),
+    "rounded tuples with a shared flag": lambda rng: _style(rng, "S5 with resets", 9001, x64=False),
     "tree of short rows": lambda rng: _matrices(rng, (99, 7, 3, 3), "uint8"),
     "tree": lambda rng: _matrices(rng, (2, 9001, 3, 4, 4), "uint64"),
     "rounded tree of packed blocks": lambda rng: _style(rng, "LinOSS", 3001),
@@ -165,7 +166,7 @@ SAMPLE = {
     "compared at random": lambda rng: _misordered(rng, 20001),
     "short sorts": lambda rng: _argsort(rng, (9999, 19, 3), "float16"),
     "short sorts of wide columns": lambda rng: _argsort(rng, (99, 19, 300), "float32"),
-    "transposed radix": lambda rng: _even_sort(rng, (1, 350003, 3), np.int64, 200),
+    "transposed radix": lambda rng: _even_sort(rng, (1, 750003, 3), np.int32, 200),
     "one-warp radix": lambda rng: _argsort(rng, (99, 19, 3), "float16"),
     "block sort": lambda rng: _sort(rng, (2, 999), "int8", descending=True),
     "merges": lambda rng: _argsort(rng, (2, 20001), "float32"),
@@ -181,7 +182,8 @@ SAMPLE = {
     "top-k network of columns": lambda rng: _top_k(rng, (2, 301, 999), "bfloat16", 3),
     "top-k of whole rows": lambda rng: _top_k(rng, (9, 3001), "float64", 40, tied=True),
     "top-k tree": lambda rng: _top_k(rng, (2, 900001), "float32", 1000),
-    "top-k tree of columns": lambda rng: _top_k(rng, (1, 300001, 3), "int16", 40, tied=True),
+    "transposed top-k tree": lambda rng: _top_k(rng, (1, 300001, 3), "int16", 40, tied=True),
+    "top-k tree of columns": lambda rng: _top_k(rng, (1, 30001, 67), "int16", 40),
     "nonzero bytes": lambda rng: _argwhere(rng, (2, 700001), "bool", 300001),
     "nonzero matrices": lambda rng: _argwhere(rng, (9, 7, 33), "float64", 300),
     "search of small tables": lambda rng: _search(rng, 999, 65, 100, "float32"),

@@ -1,11 +1,6 @@
 """What only a real GPU can show."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -24,37 +19,6 @@ one_at_a_time = pytest.mark.xdist_group("most of the GPU's memory")
 def needs_memory(gibibytes):
     if jax.devices()[0].memory_stats()["bytes_limit"] < gibibytes * 2**30:
         pytest.skip(f"needs {gibibytes} GiB on the GPU")
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_sanitizer(tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs compute-sanitizer")
-    ours = [
-        f"--kernel-name=kns={name}" for name in ("scan_", "sort_", "top_k_", "nonzero_", "search_")
-    ]
-    command = [
-        "compute-sanitizer",
-        f"--tool={tool}",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-    ]
-    done = subprocess.run(
-        [*command, *ours, sys.executable, Path(__file__).with_name("kernel_sample.py")],
-        # One allocation per buffer, so that an overrun is out of bounds.
-        env={
-            **os.environ,
-            "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-            "JAX_SCAN_BACKEND": "",
-            "PYTHONPATH": str(Path(__file__).parents[1]),
-        },
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    assert "calls ran on gpu" in done.stdout
-    assert re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

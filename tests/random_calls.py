@@ -1,0 +1,251 @@
+"""Calls of random function, shape, dtype and options, with references that suit large arrays."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import reference
+
+import jax_scan
+
+
+class RandomCall(NamedTuple):
+    title: str
+    function: object
+    plain: object  # the same in NumPy
+    inputs: object  # draws the arguments anew
+    rounds: bool = False  # else the answer is exact
+
+
+def by_doubling(op, leaves, starts, axis, reverse=False):
+    """An inclusive scan in log n steps, afresh at `starts`, which broadcast against each leaf."""
+
+    def in_order(x):
+        return np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
+
+    leaves = [in_order(reference.widened(x)).copy() for x in leaves]
+    closed, gap = in_order(starts).copy(), 1
+    closed[0] = True
+    while not closed.all():
+        joined = op([x[:-gap] for x in leaves], [x[gap:] for x in leaves])
+        for x, y in zip(leaves, joined, strict=True):
+            x[gap:] = np.where(closed[gap:], x[gap:], y)
+        closed[gap:] |= closed[:-gap].copy()
+        gap *= 2
+    return [np.moveaxis(x[:: -1 if reverse else 1], 0, axis) for x in leaves]
+
+
+def _affine(p, q):
+    return p[0] * q[0], q[0] * p[1] + q[1]
+
+
+class Dice:
+    """Draws one call on arrays of up to about `largest` items."""
+
+    def __init__(self, rng, largest):
+        self.rng, self.volume = rng, 1 + int(largest ** (rng.random() ** 0.5))
+        shares = rng.dirichlet(np.full(rng.integers(1, 4), 0.5))
+        sizes = [self.volume**share for share in shares]
+        # Powers of two and their neighbours meet the edges of tiles.
+        near = (max(2 ** int(np.log2(size)) + self.pick([-1, 0, 0, 1]), 1) for size in sizes)
+        self.shape = tuple(self.pick([int(size), n]) for size, n in zip(sizes, near, strict=True))
+        self.axis = self.pick([int(np.argmax(shares)), int(rng.integers(len(shares)))])
+        self.n = self.shape[self.axis]
+
+    def pick(self, choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def flip(self):
+        return self.pick([False, True])
+
+    def dtype(self, names=reference.DTYPES):
+        return self.pick([n for n in names if jax.dtypes.canonicalize_dtype(jnp.dtype(n)) == n])
+
+    def up_to(self, limit):
+        return int((limit + 1) ** self.rng.random())
+
+    def broadcast_shape(self):
+        return tuple(n if i == self.axis or self.flip() else 1 for i, n in enumerate(self.shape))
+
+    def resets(self):
+        """Draws them anew on each call."""
+        shape, length = self.broadcast_shape(), self.up_to(2 * self.n)
+        return lambda: self.rng.random(shape) < 1 / length
+
+    def shifted(self, x, reverse):
+        return np.roll(x, -1 if reverse else 1, self.axis)
+
+    def starts(self, cuts, reverse):
+        starts = np.broadcast_to(cuts, self.shape).copy()
+        np.moveaxis(starts, self.axis, 0)[-reverse] = True
+        return starts
+
+    def call(self, what, *rest, **named):
+        return RandomCall(f"{what} of {self.shape} along {self.axis}", *rest, **named)
+
+    def scan(self):
+        op, axis = self.pick(["add"] * 4 + list(reference.OPERATORS)), self.axis
+        kinds = dict.fromkeys(("and", "or", "xor"), ("bool", *reference.INTEGERS))
+        dtype = self.dtype((kinds | {"logaddexp": reference.FLOATS}).get(op, reference.DTYPES))
+        cut, reverse, resets = self.pick([None, "reset", "keys"]), self.flip(), self.resets()
+        has_init, exclusive = self.pick([(False, False), (True, False), (True, True)])
+        key_type, combine = self.dtype(reference.DTYPES[1:]), reference.OPERATORS[op]
+        is_rounded = op == "add" and dtype in reference.FLOATS and self.flip()
+
+        def inputs():
+            x = reference.scan_input(self.rng, self.shape, dtype, op)
+            x = self.rng.random(self.shape).astype(x.dtype) / 64 if is_rounded else x
+            marks = (resets().cumsum(axis) % 3).astype(key_type) if cut == "keys" else resets()
+            return x.astype(dtype), marks, x.astype(dtype).take(0, axis)
+
+        def function(x, marks, init):
+            options = {"axis": axis, "exclusive": exclusive, "reverse": reverse}
+            options["init"] = init if has_init else None
+            if cut == "keys":
+                return jax_scan.scan_by_key(marks, x, op, **options)
+            return jax_scan.scan(x, op, reset=marks if cut else None, **options)
+
+        def plain(x, marks, init):
+            cuts = marks != self.shifted(marks, reverse) if cut == "keys" else marks & bool(cut)
+            starts, init = self.starts(cuts, reverse), np.expand_dims(reference.widened(init), axis)
+            x = np.where(starts & has_init, combine(init, reference.widened(x)), x)
+            (y,) = by_doubling(lambda p, q: [combine(*p, *q)], [x], starts, axis, reverse)
+            return (np.where(starts, init, self.shifted(y, reverse)) if exclusive else y).astype(
+                dtype
+            )
+
+        what = f"{dtype} {op} scan, {cut=} {has_init=} {exclusive=} {reverse=},"
+        return self.call(what, function, plain, inputs, rounds=is_rounded or op == "logaddexp")
+
+    def recurrence(self):
+        backward, reverse, has_resets = self.flip(), self.flip(), self.flip()
+        exact = ["float32", "float64", *reference.COMPLEX]
+        dtype = self.dtype(exact if backward else reference.DTYPES[1:])
+        gates, resets = self.shape if backward else self.broadcast_shape(), self.resets()
+
+        def inputs():
+            a, b = (reference.scan_input(self.rng, s, dtype, "mul") for s in (gates, self.shape))
+            return a, b, resets()
+
+        def function(a, b, reset):
+            options = {
+                "axis": self.axis,
+                "reverse": reverse,
+                "reset": reset if has_resets else None,
+            }
+            solve = functools.partial(jax_scan.linear_recurrence, **options)
+            return jax.vjp(solve, a, b)[1](b) if backward else solve(a, b)
+
+        def plain(a, b, reset):
+            starts, a = self.starts(reset & has_resets, reverse), np.broadcast_to(a, self.shape)
+            h = by_doubling(_affine, [a, b], starts, self.axis, reverse)[1].astype(dtype)
+            if not backward:
+                return h
+            a, ends = (self.shifted(x, not reverse) for x in (a, starts))
+            db = by_doubling(_affine, [a, b], ends, self.axis, not reverse)[1].astype(dtype)
+            return np.where(starts, 0, db * self.shifted(h, reverse)), db
+
+        what = f"{dtype} recurrence, {gates=} {backward=} {has_resets=} {reverse=},"
+        return self.call(what, function, plain, inputs)
+
+    def matrices(self):
+        size, reverse, mark = self.pick([2, 3]), self.flip(), self.pick([None, jax_scan.heavy])
+        self.shape = tuple(-(-n // 8) if n == max(self.shape) else n for n in self.shape)
+        shape, dtype = (*self.shape, size, size), self.dtype(reference.INTEGERS)
+
+        def inputs():  # odd determinants keep the products from reaching zero
+            return (reference.scan_input(self.rng, shape, dtype) * 2 + np.eye(size, dtype=dtype),)
+
+        def function(x):
+            op = mark(jnp.matmul) if mark else jnp.matmul
+            return jax_scan.associative_scan(op, x, reverse, self.axis)
+
+        def plain(x):
+            starts = np.zeros((*self.shape, 1, 1), bool)
+            return by_doubling(lambda p, q: [p[0] @ q[0]], [x], starts, self.axis, reverse)[0]
+
+        what = f"{dtype} matrix products, {size=} heavy={bool(mark)} {reverse=},"
+        return self.call(what, function, plain, inputs)
+
+    def keys(self, dtype, shape=None):
+        """Few distinct ones, or many."""
+        shape = shape or self.shape
+        if self.flip():
+            return reference.sort_input(self.rng, shape, dtype)
+        if dtype in reference.FLOATS:
+            return self.rng.standard_normal(shape).astype(dtype)
+        return reference.scan_input(self.rng, shape, dtype)
+
+    def sort(self):
+        dtypes = [self.dtype() for _ in range(self.pick([1, 1, 1, 2]))]
+        descending, payload = tuple(self.flip() for _ in dtypes), self.pick([None, self.dtype()])
+
+        def inputs():
+            return tuple(map(self.keys, dtypes)), payload and self.keys(payload)
+
+        def function(keys, values):
+            return jax_scan.mergesort(keys, values, axis=self.axis, descending=descending)
+
+        def plain(keys, values):
+            order = reference.argsort(keys, self.axis, descending)
+            moved = (keys, values) if payload else keys
+            return jax.tree.map(lambda x: np.take_along_axis(x, order, self.axis), moved)
+
+        return self.call(f"sort of {dtypes}, {descending=} {payload=},", function, plain, inputs)
+
+    def argsort(self):
+        dtype, options = self.dtype(), {"axis": self.axis, "descending": self.flip()}
+        return self.call(
+            f"{dtype} argsort, {options},",
+            functools.partial(jax_scan.argsort, dtype=np.int32, **options),
+            lambda x: reference.argsort(x, **options).astype(np.int32),
+            lambda: (self.keys(dtype),),
+        )
+
+    def compared(self):
+        dtype, divisor = self.dtype(reference.INTEGERS), self.up_to(100)
+        return self.call(
+            f"{dtype} sort by the remainder of {divisor},",
+            lambda x: jax_scan.mergesort(
+                x, axis=self.axis, less=lambda a, b: a % divisor < b % divisor
+            ),
+            lambda x: np.take_along_axis(x, reference.argsort(x % divisor, self.axis), self.axis),
+            lambda: (self.keys(dtype),),
+        )
+
+    def top_k(self):
+        dtype, k = self.dtype(reference.DTYPES[:-2]), self.up_to(self.n)
+        return self.call(
+            f"{dtype} top {k}",
+            lambda x: tuple(jax_scan.top_k(x, k, axis=self.axis)),
+            lambda x: reference.top_k(x, k, self.axis),
+            lambda: (self.keys(dtype),),
+        )
+
+    def argwhere(self):
+        dtype, size = self.dtype(), self.pick([self.up_to(self.volume), self.volume])
+        return self.call(
+            f"{dtype} argwhere, {size=},",
+            lambda x: jax_scan.argwhere(x, size=size, fill_value=-1).astype(np.int32),
+            lambda x: reference.argwhere(x, size, -1).astype(np.int32),
+            lambda: ((self.rng.random(self.shape) < self.rng.random() ** 3).astype(dtype),),
+        )
+
+    def search(self):
+        dtype, side, n = self.dtype(), self.pick(["left", "right"]), self.up_to(4 * self.volume)
+
+        def inputs():
+            table = self.keys(dtype, (n,))
+            return table[reference.argsort(table)], self.keys(dtype)
+
+        pair = (functools.partial(m.searchsorted, side=side) for m in (jax_scan, reference))
+        return self.call(f"{dtype} search, {n=} {side=},", *pair, inputs)
+
+
+def draw(rng, largest):
+    dice = Dice(rng, largest)
+    scans = [dice.scan] * 5 + [dice.recurrence] * 2 + [dice.matrices]
+    sorts = [dice.sort] * 2 + [dice.argsort] * 2 + [dice.compared]
+    return dice.pick([*scans, *sorts, dice.top_k, dice.top_k, dice.argwhere, dice.search])()
