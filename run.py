@@ -1,10 +1,12 @@
-"""Sets up a virtual environment in .venv, installs jax_scan into it, and runs one task.
+"""Installs jax_scan into a virtual environment, by default .venv, and runs one task.
 
 python run.py demo
-python run.py test [pytest's arguments]
+python run.py test [--all] [pytest's arguments]
 python run.py lint
-python run.py sanitize
-python run.py bench [case patterns] [--all] [--write]
+python run.py bench [case patterns | --write]
+python run.py stress      # on a GPU: compute-sanitizer, and a soak of 10,000 calls
+python run.py sanitize    # the CPU kernels under AddressSanitizer and UBSan
+python run.py package     # the wheel, an install from git, and the tests on the oldest JAX
 """
 
 import hashlib
@@ -13,18 +15,34 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-# The sanitizers need a build of their own.
-ENVIRONMENT = ROOT / ("build/sanitized" if sys.argv[1:2] == ["sanitize"] else ".venv")
-PYTHON = ENVIRONMENT / "bin" / "python"
+PIP_INSTALL = "-m", "pip", "install", "-q", "--disable-pip-version-check"
+
+# Run outside the checkout, by the Python that has the package installed.
+CHECK_INSTALL = """
+import importlib.metadata, pathlib, sys, jax_scan
+folder = pathlib.Path(jax_scan.__file__).parent
+assert folder.is_relative_to(sys.prefix), folder
+assert (folder / "py.typed").exists() and (folder / "kernels" / "device_scan.cuh").exists()
+assert jax_scan.__version__ == importlib.metadata.version("jax_scan")
+"""
 
 
-def run(*command: str | Path) -> None:
-    if status := subprocess.run(command, cwd=ROOT).returncode:
+def run(*command: str | Path, cwd: Path = ROOT) -> None:
+    if status := subprocess.run(command, cwd=cwd).returncode:
         sys.exit(status)
+
+
+def create(environment: Path) -> Path:
+    """Returns its Python."""
+    print(f"Creating {environment}", flush=True)
+    venv.create(environment, with_pip=True, clear=True, symlinks=True)
+    return environment / "bin" / "python"
 
 
 def cuda_extras() -> list[str]:
@@ -38,42 +56,67 @@ def cuda_extras() -> list[str]:
     return ["cuda13" if int(driver[0]) >= 580 else "cuda12"]
 
 
-def install(extras: list[str]) -> None:
-    """Installs the checkout, unless it is installed with these extras and needs no rebuild."""
+def install(*wanted: str, environment: Path = ROOT / ".venv") -> Path:
+    """Installs the checkout with those extras, unless that needs no rebuild. Returns the Python."""
     sources = sorted([*ROOT.glob("cuda/host/*"), *ROOT.glob("cpu/*")])
     inputs = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *sources]
     build = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
-    stamp = ENVIRONMENT / "installed"
-    present = stamp.read_text().split() if stamp.exists() and PYTHON.exists() else []
-    if {build, *extras} <= set(present):
-        return
-    if not present:
-        print(f"Creating {ENVIRONMENT}", flush=True)
-        venv.create(ENVIRONMENT, with_pip=True, clear=True, symlinks=True)
-    extras = sorted({*extras, *present[1:]})
-    requirement = f".[{','.join(extras)}]" if extras else "."
-    print(f"Installing {requirement}", flush=True)
-    run(PYTHON, "-m", "pip", "install", "-q", "--disable-pip-version-check", "-e", requirement)
-    stamp.write_text(" ".join([build, *extras]))
+    python, stamp = environment / "bin" / "python", environment / "installed"
+    present = stamp.read_text().split() if stamp.exists() and python.exists() else []
+    extras = sorted({*wanted, *cuda_extras(), *present[1:]})
+    if [build, *extras] != present:
+        if not present:
+            create(environment)
+        requirement = f".[{','.join(extras)}]" if extras else "."
+        print(f"Installing {requirement}", flush=True)
+        run(python, *PIP_INSTALL, "-e", requirement)
+        stamp.write_text(" ".join([build, *extras]))
+    return python
+
+
+def pytest(python: Path, *arguments: str) -> None:
+    workers = min(os.cpu_count() or 1, 8)  # each holds a context on the GPU
+    run(python, "-m", "pytest", f"--numprocesses={workers}", *arguments)
+
+
+def demo() -> None:
+    run(install(), "-m", "jax_scan")
+
+
+def test(*arguments: str) -> None:
+    pytest(install("test"), *arguments)
 
 
 def lint() -> None:
-    run(PYTHON, "-m", "ruff", "check")
-    run(PYTHON, "-m", "ruff", "format", "--check")
-    run(PYTHON, "-m", "mypy")
+    # Each install compiles the extensions, so this one also brings what tests after it need.
+    python = install("lint", "test")
+    run(python, "-m", "ruff", "check")
+    run(python, "-m", "ruff", "format", "--check")
+    run(python, "-m", "mypy")
     sources = [
         path
         for folder in ("cpu", "cuda", "tests", "benchmarks")
         for path in sorted((ROOT / folder).rglob("*"))
         if path.suffix in (".cc", ".h", ".cu", ".cuh")
     ]
-    run(PYTHON.with_name("clang-format"), "--dry-run", "--Werror", *sources)
+    run(python.with_name("clang-format"), "--dry-run", "--Werror", *sources)
+
+
+def bench(*arguments: str) -> None:
+    run(install("bench"), "-m", "benchmarks", *arguments)
+
+
+def stress() -> None:
+    if not cuda_extras() or not shutil.which("compute-sanitizer"):
+        sys.exit("This needs an NVIDIA GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu"  # so that JAX fails if it cannot use the GPU
+    pytest(install("test"), "-rA", "tests/test_stress.py", "--soak-calls=10000")
 
 
 def sanitize() -> None:
-    """Runs the CPU kernels' tests under AddressSanitizer and UBSan, with GCC on Linux."""
+    """It needs GCC and Linux."""
     os.environ["CXXFLAGS"] = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    install(["test"])
+    python = install("test", environment=ROOT / "build" / "sanitized")
     # Python itself is not instrumented, so the runtime must come first, with the C++ one it wraps.
     find = [
         [os.environ.get("CXX", "c++"), f"-print-file-name=lib{name}.so"]
@@ -81,24 +124,38 @@ def sanitize() -> None:
     ]
     libraries = (subprocess.check_output(command, text=True).strip() for command in find)
     os.environ.update(LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0")
-    run(PYTHON, "-m", "pytest", "--capture=sys", "-k", "test_cpu or native")
+    run(python, "-m", "pytest", "--capture=sys", "-k", "test_cpu or native")
+
+
+def package() -> None:
+    """Installs as users do. The install from git takes the last commit."""
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = next(need for need in needs if need.startswith("jax>=")).replace(">=", "==")
+    with tempfile.TemporaryDirectory() as name:
+        folder, extras = Path(name), ",".join(["test", *cuda_extras()])
+
+        def try_out(python: Path, source: str, *pins: str) -> None:
+            run(python, *PIP_INSTALL, f"jax_scan[{extras}] @ {source}", *pins)
+            run(python, "-c", CHECK_INSTALL, cwd=folder)
+            run(python, "-m", "jax_scan", cwd=folder)
+
+        try_out(create(folder / "from_git"), f"git+{ROOT.as_uri()}")
+        python = create(folder / "from_wheel")
+        run(python, *PIP_INSTALL, "build")
+        run(python, "-m", "build", "--outdir", folder / "dist", ROOT, cwd=folder)  # by the sdist
+        try_out(python, next(folder.glob("dist/*.whl")).as_uri(), oldest)
+        pytest(python)
 
 
 def main() -> None:
     task, *arguments = sys.argv[1:] or [""]
-    if task not in ("demo", "test", "lint", "sanitize", "bench"):
+    if task in ("test", "bench"):
+        {"test": test, "bench": bench}[task](*arguments)
+        return
+    tasks = {own.__name__: own for own in (demo, lint, stress, sanitize, package)}
+    if arguments or task not in tasks:
         sys.exit(__doc__)
-    if task == "sanitize":
-        return sanitize()
-    # Each install compiles the extensions, so lint also brings what the tests after it need.
-    install(cuda_extras() + {"demo": [], "lint": ["lint", "test"]}.get(task, [task]))
-    if task == "lint":
-        lint()
-    elif task == "test":
-        workers = min(os.cpu_count() or 1, 8)  # each holds a context on the GPU
-        run(PYTHON, "-m", "pytest", f"--numprocesses={workers}", *arguments)
-    else:
-        run(PYTHON, "-m", "jax_scan" if task == "demo" else "benchmarks", *arguments)
+    tasks[task]()
 
 
 if __name__ == "__main__":

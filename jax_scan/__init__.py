@@ -24,6 +24,8 @@ from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
 from jax_scan._api.sorts import mergesort
 
+__version__ = "0.1.0"
+
 __all__ = [
     "accelerate",
     "argsort",
