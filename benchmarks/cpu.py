@@ -4,9 +4,7 @@ import argparse
 import functools
 import os
 import re
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_scan
-
-ROUNDS, LEAST_SECONDS = 9, 0.02
+from benchmarks.wall_clock import seconds_per_call
 
 # A function, a shape, and the function's second argument: an axis, or k.
 CASES = [
@@ -34,19 +31,6 @@ CASES = [
     ("sort", (100,), 0),
     ("top_k", (100,), 5),
 ]
-
-
-def milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Medians of wall-clock time. The contenders take turns, so that they share the noise."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < LEAST_SECONDS or not count:
-                call()
-                count += 1
-            times[name].append(1e3 * elapsed / count)
-    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def contenders(name: str, x: np.ndarray, argument: int) -> dict[str, Callable[[], Any]]:
@@ -83,8 +67,8 @@ def main() -> None:
         got, want = (np.asarray(calls[library]()) for library in ("jax_scan", "JAX"))
         if abs(got - want).max() > 1e-4 * abs(want).max() * (name == "cumsum"):
             sys.exit(f"{title}: jax_scan's answer differs from JAX's")
-        times = milliseconds(calls)
-        cells = [f"{times[column]:.3g}" if column in times else "" for column in columns]
+        times = seconds_per_call(calls)
+        cells = [f"{1e3 * times[column]:.3g}" if column in times else "" for column in columns]
         print(
             f"| {title} | {' | '.join(cells)} | {times['JAX'] / times['jax_scan']:.1f} |",
             flush=True,

@@ -22,7 +22,7 @@ from benchmarks.cases import CASES, name_of
 from benchmarks.clock import copy_microseconds
 from benchmarks.measure import time_library
 from jax_scan._backends.cuda import (
-    compact_plan,
+    compact_tuning,
     scan_tuning,
     search_tuning,
     sort_tuning,
@@ -30,7 +30,7 @@ from jax_scan._backends.cuda import (
     tree_tuning,
 )
 
-_TUNED = scan_tuning, sort_tuning, tree_tuning, top_k_tuning, compact_plan, search_tuning
+_TUNED = scan_tuning, sort_tuning, tree_tuning, top_k_tuning, compact_tuning, search_tuning
 
 
 @contextlib.contextmanager

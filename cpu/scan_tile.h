@@ -1,5 +1,4 @@
-// Walks a tile: some steps of adjacent columns. Steps count in the direction of
-// travel.
+// Walks a tile: some steps of adjacent columns. Steps count in the direction of travel.
 //
 // A float sum is monotone because each result is the carry into its tile plus the tile's own sum so
 // far, and the next carry is the last such result.

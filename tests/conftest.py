@@ -17,80 +17,16 @@ import emulator
 import jax
 import numpy as np
 import pytest
+import small_tiles
 
 from jax_scan import _cpu
 from jax_scan._backends.cuda import (
-    bands,
-    compact_plan,
     custom_call,
-    scan_tuning,
-    search_tuning,
     sort_tuning,
-    top_k_tuning,
-    tree_tuning,
 )
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-
-# Tiles of a few hundred items, so that small arrays have many.
-SMALL_SCAN = scan_tuning.ScanBudget(
-    longest_whole_bytes=2048,
-    whole_bytes=2048,
-    whole_threads=64,
-    chained_bytes=3072,
-    chained_threads=64,
-    small_threads=64,
-    lone_group_stretches=2,
-    chained_width_bytes=128,
-    window=2,
-    in_flight=32,
-    prefetch_bytes=4096,
-    clustered_input_bytes=0,
-)
-SMALL_SORT = sort_tuning.SortBudget(
-    methods="merge",
-    transposes=0,
-    merge_items=3,
-    small_merge_items=3,
-    team=64,
-    short_row_threads=64,
-    least_narrow_bytes=0,
-    narrow_tile_bytes=1024,
-    radix_threads=256,
-    wide_radix_threads=256,
-    most_radix_items=2,
-    window=2,
-    count_threads=64,
-    count_items=2,
-)
-
-
-SMALL_TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, run_bytes=16)
-SMALL_TOP_K = top_k_tuning.TopKBudget(
-    network_threads=64,
-    top_k_methods="network tree",
-    select_items=6,
-    lone_select_threads=32,
-    most_lone_counted=40,
-    most_select_threads=64,
-    reduce_threads=32,
-    reduce_bytes=32,
-)
-SMALL_COMPACT = compact_plan.CompactBudget(
-    compact_threads=64, compact_rounds=2, compact_tiles=0.01, compact_group=8, compact_window=2
-)
-SMALL_SEARCH = search_tuning.SearchBudget(
-    search_threads=64,
-    search_items=3,
-    search_resident_threads=2,
-    tree_bytes=4096,
-    tree_keys_per_query=512,
-    least_indexed_queries=512,
-    queries_of_wide_steps=4,
-    queries_of_widest_steps=1,
-    index_threads=32,
-)
 
 
 def on_gpu():
@@ -156,13 +92,7 @@ def _run_on(path, request, patch):
     patch.setattr(custom_call, "emit", recording_emit)
     patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
     if path == "small":
-        patch.setattr(scan_tuning, "BUDGET", SMALL_SCAN)
-        patch.setattr(sort_tuning, "BUDGET", SMALL_SORT)
-        patch.setattr(tree_tuning, "BUDGET", SMALL_TREE)
-        patch.setattr(top_k_tuning, "BUDGET", SMALL_TOP_K)
-        patch.setattr(bands, "SHORT", ())
-        patch.setattr(compact_plan, "BUDGET", SMALL_COMPACT)
-        patch.setattr(search_tuning, "BUDGET", SMALL_SEARCH)
+        small_tiles.install(patch)
     emulated = not on_gpu() or request.node.get_closest_marker("emulated")
     if emulated:
         emulator.install(patch)
@@ -223,7 +153,7 @@ def backend(request, monkeypatch):
 def each_sort(request, monkeypatch, kernels):
     """Each method of sorting in turn, with small tiles."""
     transposes = int(request.param == "radix")
-    budget = dataclasses.replace(SMALL_SORT, methods=request.param, transposes=transposes)
+    budget = dataclasses.replace(small_tiles.SORT, methods=request.param, transposes=transposes)
     monkeypatch.setattr(sort_tuning, "BUDGET", budget)
     yield kernels
     family = f"Device{request.param.title().replace('_', '')}Sort<"

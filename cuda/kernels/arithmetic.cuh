@@ -22,8 +22,7 @@ struct Fields {
   u32 operator[](int word) const { return words[word]; }
 };
 
-// Neither this nor set_field has a loop, which a kernel would have hundreds of
-// for NVRTC to take apart.
+// Neither this nor set_field has a loop: NVRTC would have hundreds of them to take apart.
 template <class T, class Operand>
 T field(const Operand& operand, int word) {
   if constexpr (kIsComplex<T>) {

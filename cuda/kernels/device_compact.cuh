@@ -27,8 +27,8 @@ struct CompactArguments {
   const typename Config::Value* x;
   struct {
     i64 length, fill;
-    typename Config::Index*
-        result;  // [rows, size], or with kStacked a column of [rows, size, kAxes]
+    // [rows, size], or with kStacked a column of [rows, size, kAxes].
+    typename Config::Index* result;
   } axes[Config::kAxes];
   typename CompactChain<Config>::Argument chain;
 };
@@ -158,8 +158,7 @@ class DeviceCompact {
   static u32 mask_of(const Unit& unit) {
     u32 mask = 0;
     if constexpr (sizeof(Value) == 1) {
-      // The sum sets the top bit of each nonzero byte. The product gathers eight bytes' lowest
-      // bits.
+      // The sum sets the top bit of each nonzero byte. The product gathers eight such bits.
       const auto ones = [](u32 bytes) {
         if constexpr (kSame<Value, bool>) return bytes;
         return (((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes) >> 7 & 0x01010101;

@@ -196,9 +196,8 @@ class DeviceComparatorSort {
         }
       }
       splits[thread_index()] = a;
-      // A run that has ended offers some other item, so that no step branches. Offsets are in
-      // bytes.
-      constexpr int kSize = sizeof(Item);
+      // A run that has ended offers some other item, so that no step branches.
+      constexpr int kSize = sizeof(Item);  // offsets are in bytes
       const int a_end = from_a * kSize, end = total * kSize;
       const auto item_at = [&](int offset) {
         const char* bytes = reinterpret_cast<const char*>(runs) + lesser(offset, end - kSize);

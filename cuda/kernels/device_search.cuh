@@ -118,8 +118,7 @@ class DeviceSearch {
     constexpr int kTile = kTeam * kItems;
 #pragma unroll 1
     for (i64 first = i64(piece_) * kTile; first < args_.count; first += args_.pieces * kTile) {
-      // Past the end of a row a thread answers its last query again, which costs less than a
-      // branch.
+      // Past the end of a row a thread repeats its last query, which costs less than a branch.
       const u32 final_slot = lesser<i64>(kTile, args_.count - first) - 1;
       const auto slot = [&](int k) { return lesser<u32>(k * kTeam + member, final_slot); };
       const Key* queries = pin_global(args_.queries + row * args_.count + first);

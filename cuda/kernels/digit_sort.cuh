@@ -31,8 +31,7 @@ template <int kThreads, int kItems>
 class DigitSort {
   static_assert(kThreads >= kRadix || kRadix % kThreads == 0);
   static constexpr int kWarps = kThreads / kWarp;
-  static constexpr int kOwned =
-      greater(kRadix / kThreads, 1);  // adjacent digits that a thread sums
+  static constexpr int kOwned = greater(kRadix / kThreads, 1);  // adjacent digits a thread sums
 
   struct alignas(lesser(4 * kOwned, 16)) Counts {
     u32 of[kOwned];

@@ -8,8 +8,8 @@ namespace jax_scan {
 // A closed value needs nothing that precedes it.
 enum Status : u32 { kPending = 0, kOpen = 1, kClosed = 2 };
 
-// One message. Every 8-byte word holds 4 bytes of the value beside the
-// status, so no fence is needed: words that agree on the status belong to one publication.
+// One message. Every 8-byte word holds 4 bytes of the value beside the status, so no fence is
+// needed: words that agree on the status belong to one publication.
 template <class Value>
 class Slot {
   using Words = WordsOf<Value>;

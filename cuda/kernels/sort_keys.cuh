@@ -35,8 +35,7 @@ Bits key_order(T key) {
 }
 
 // Turns the bits of a T into a rank, which is least for the greatest value, and a rank back into
-// bits. The order is IEEE's total one: zeros differ, and NaNs lie beyond the infinity of their
-// sign.
+// bits. The order is IEEE's total one: zeros differ, and a NaN lies beyond its sign's infinity.
 template <class T, class Bits = Unsigned<sizeof(T)>>
 Bits swap_rank(Bits bits) {
   constexpr Bits kMagnitude = Bits(~Bits(0)) >> 1;

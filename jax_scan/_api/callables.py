@@ -13,8 +13,9 @@ from jax import lax
 from jax_scan._api import meshes, sharded
 from jax_scan._api.checks import check_array, check_axis
 from jax_scan._api.scan_arguments import along_axis, bind_checked, like_a_step, with_rank
-from jax_scan._backends.arrays import broadcast_like, cast, delay, heads
+from jax_scan._backends.arrays import broadcast_like, cast
 from jax_scan._backends.forms import CombineForm, ScanForm
+from jax_scan._backends.runs import delay, heads
 from jax_scan._operators import AFFINE, Unsupported
 from jax_scan._operators.steps import HEAVY_SCOPE
 from jax_scan._primitives import combine

@@ -11,8 +11,9 @@ from jax import lax
 
 from jax_scan._api import meshes, sharded
 from jax_scan._api.checks import PYTHON_SCALARS, broadcasts_to, check_array
-from jax_scan._backends.arrays import cast, delay
+from jax_scan._backends.arrays import cast
 from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.runs import delay
 from jax_scan._operators import NAMED
 from jax_scan._primitives import bind_scan
 

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_integer
 from jax_scan._api.dispatch import dispatched
-from jax_scan._backends.arrays import index_dtype, is_nonzero, unshard
+from jax_scan._backends.arrays import unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
+from jax_scan._backends.order import index_dtype, is_nonzero
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")

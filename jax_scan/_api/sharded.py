@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._api.meshes import names_of
-from jax_scan._backends.arrays import cast, index_dtype, shift_in, unshard
+from jax_scan._backends.arrays import cast, unshard
 from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.order import index_dtype
+from jax_scan._backends.runs import shift_in
 from jax_scan._operators import accumulator
 from jax_scan._primitives import bind_scan
 from jax_scan._primitives.combine import Combine, Leaves, unless_cut

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag, check_integer
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.sorts import check_same_shapes, check_sort_keys, sort_with
-from jax_scan._backends.arrays import index_dtype
 from jax_scan._backends.forms import SortForm
+from jax_scan._backends.order import index_dtype
 from jax_scan._primitives import bind_sort
 
 

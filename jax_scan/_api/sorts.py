@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_flag
 from jax_scan._api.dispatch import dispatched, starts_with_arrays
-from jax_scan._backends.arrays import index_dtype, permute
 from jax_scan._backends.forms import SortForm
+from jax_scan._backends.order import index_dtype, permute
 from jax_scan._primitives import bind_sort, sort_by
 
 

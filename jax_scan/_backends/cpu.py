@@ -9,9 +9,11 @@ import numpy as np
 
 from jax_scan import _cpu
 from jax_scan._backends import ffi, setting
-from jax_scan._backends.arrays import heads, in_order, index_dtype, with_batch_of
+from jax_scan._backends.arrays import with_batch_of
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import ScanForm, SortForm
+from jax_scan._backends.order import in_order, index_dtype
+from jax_scan._backends.runs import heads
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native, native
 

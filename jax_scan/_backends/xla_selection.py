@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.arrays import is_nonzero
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.xla import sortable
+from jax_scan._backends.order import is_nonzero
+from jax_scan._backends.xla_sort import sortable
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching, partial_eval
 
-from jax_scan._backends import cuda, register_lowering, xla
+from jax_scan._backends import cuda, register_lowering, xla_scan
 from jax_scan._backends.arrays import castable
 from jax_scan._backends.forms import CombineForm, ScanForm, ScanOperands, split_closed_over
 from jax_scan._operators import Traced, Unsupported
@@ -64,7 +64,7 @@ def bind_combine(function: Combine, leaves: Leaves, form: CombineForm) -> Leaves
         if all(known and known.gate is None for known in op.known):
             return by_known_scans(*flat, op=op, form=form)
         return list(combine_p.bind(*flat, op=op, form=form))
-    results = xla.scan_leaves(function, leaves, form.axes, form.reverse)
+    results = xla_scan.scan_leaves(function, leaves, form.axes, form.reverse)
     return mark_plain([results[i] for i in form.wanted], reason)
 
 
@@ -147,7 +147,7 @@ def on_kernels(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
 
 
 def in_xla(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
-    return (by_known_scans if all(op.known) else xla.combine)(*flat, op=op, form=form)
+    return (by_known_scans if all(op.known) else xla_scan.combine)(*flat, op=op, form=form)
 
 
 def _on_cpu(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
@@ -179,7 +179,7 @@ def _batch(
     axes = tuple(axis + (position <= axis) for axis in form.axes)
 
     def function(earlier: Leaves, later: Leaves) -> Leaves:
-        return xla.at_each_step(mapped, axes, earlier, later, closed_over)
+        return xla_scan.at_each_step(mapped, axes, earlier, later, closed_over)
 
     leaves = batch_together(axis_data, leaves, dims, position)
     results = bind_combine(function, leaves, dataclasses.replace(form, axes=axes))

@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jax_scan._backends import xla
-from jax_scan._backends.arrays import broadcast_like, delay
+from jax_scan._backends import xla_scan
+from jax_scan._backends.arrays import broadcast_like
 from jax_scan._backends.fields import FieldView
 from jax_scan._backends.forms import CombineForm, Cuts, ScanForm, ScanOperands, split_closed_over
+from jax_scan._backends.runs import delay
 from jax_scan._operators import AFFINE, Traced, Unsupported
 from jax_scan._operators.tangents import tangent_blocks
 from jax_scan._primitives.combine import (
@@ -99,7 +100,7 @@ class _Linearised:
 
         def apply(*flat: jax.Array) -> Leaves:
             sides = flat[:count], flat[count : 2 * count], flat[2 * count :]
-            results = xla.at_each_step(self.op, self.form.axes, *sides)
+            results = xla_scan.at_each_step(self.op, self.form.axes, *sides)
             return [results[leaf] for leaf in leaves]
 
         laters = jvp_of_moved(apply, flat, moved)[1]
@@ -159,7 +160,7 @@ def _jvp(
     try:
         blocks = tangent_blocks(op, list(moved), form.wanted)
     except Unsupported as obstacle:
-        ys, dys = jvp_of_moved(functools.partial(xla.combine, op=op, form=form), flat, moved)
+        ys, dys = jvp_of_moved(functools.partial(xla_scan.combine, op=op, form=form), flat, moved)
         reason = f"the operator's derivative does not fit a kernel: {obstacle}"
         return mark_plain(ys, reason), mark_plain(dys, reason)
 

@@ -16,8 +16,9 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_scan._backends import cuda, expect_lowering, register_lowering
-from jax_scan._backends.arrays import broadcast_like, delay, heads, previous
+from jax_scan._backends.arrays import broadcast_like
 from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.runs import delay, heads, previous
 from jax_scan._primitives.common import jvp_of_moved, sum_like
 from jax_scan._primitives.scan import bind_operands, bind_scan, new_scan_primitive
 

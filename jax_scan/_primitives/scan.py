@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from jax_scan._backends import cpu, cuda, register_lowering, xla
+from jax_scan._backends import cpu, cuda, register_lowering, xla_scan
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._primitives.common import (
     batch_together,
@@ -72,4 +72,4 @@ def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
 
 
 scan_p.def_abstract_eval(_abstract_eval)
-register_lowering(scan_p, xla.scan, cuda=cuda.scan, cpu=cpu.scan)
+register_lowering(scan_p, xla_scan.scan, cuda=cuda.scan, cpu=cpu.scan)

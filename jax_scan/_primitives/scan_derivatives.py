@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_scan._backends.arrays import broadcast_like, filled, heads, previous
+from jax_scan._backends.arrays import broadcast_like, filled
 from jax_scan._backends.forms import ScanForm, ScanOperands, fuses_cast
+from jax_scan._backends.runs import heads, previous
 from jax_scan._operators import AFFINE, accumulator
 from jax_scan._primitives.common import sum_like, zero_tangent
 from jax_scan._primitives.recurrence import bind_tangent, pull_back, undefined_types

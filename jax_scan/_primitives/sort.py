@@ -9,9 +9,9 @@ import jax
 from jax import lax
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_scan._backends import cpu, cuda, register_lowering, xla
-from jax_scan._backends.arrays import index_dtype, permute
+from jax_scan._backends import cpu, cuda, register_lowering, xla_sort
 from jax_scan._backends.forms import SortForm, split_closed_over
+from jax_scan._backends.order import index_dtype, permute
 from jax_scan._operators import Traced, Unsupported
 from jax_scan._primitives.common import (
     batch_together,
@@ -56,9 +56,8 @@ def sort_by(
     try:
         comparator = Traced.of(jaxpr, count, compares=True)
     except Unsupported as reason:
-        return mark_plain(
-            xla.sort_by(less, operands, form), f"the comparator does not fit a kernel: {reason}"
-        )
+        results = xla_sort.sort_by(less, operands, form)
+        return mark_plain(results, f"the comparator does not fit a kernel: {reason}")
     return bind_sort(operands, form, comparator, closed_over)
 
 
@@ -86,7 +85,7 @@ def _batch(
     operands, closed_over = split_closed_over(flat, less)
     dims, closed_over_dims = split_closed_over(flat_dims, less)
     if any(dim is not None for dim in closed_over_dims):
-        plain = functools.partial(xla.sort, form=form, less=less)
+        plain = functools.partial(xla_sort.sort, form=form, less=less)
         reason = "vmap gives each row a comparator of its own"
         results = mark_plain(jax.vmap(plain, tuple(flat_dims))(*flat), reason)
         return results, [0] * len(results)
@@ -163,4 +162,4 @@ batching.fancy_primitive_batchers[sort_p] = _batch
 ad.primitive_jvps[sort_p] = _jvp
 ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
-register_lowering(sort_p, xla.sort, cuda=cuda.sort, cpu=cpu.sort)
+register_lowering(sort_p, xla_sort.sort, cuda=cuda.sort, cpu=cpu.sort)

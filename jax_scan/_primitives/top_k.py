@@ -9,7 +9,8 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_selection
-from jax_scan._backends.arrays import permute, total_order, unshard
+from jax_scan._backends.arrays import unshard
+from jax_scan._backends.order import permute, total_order
 from jax_scan._operators.dtypes import is_native
 from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
 

@@ -7,69 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_scan._backends.arrays import is_nonzero
-from jax_scan._backends.cuda import custom_call, devices
+from jax_scan._backends.cuda import compact_tuning, custom_call, devices
+from jax_scan._backends.cuda.compact_tuning import UNIT_BYTES
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, dimension
 from jax_scan._backends.cuda.sizes import (
-    KIB,
     LINE_BYTES,
     WARP,
     Expected,
     ceil_div,
-    ceil_power_of_two,
     product,
 )
 from jax_scan._backends.cuda.source import Entry, generate
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import CompactForm
+from jax_scan._backends.order import is_nonzero
 from jax_scan._operators.dtypes import C_TYPES, is_native
-
-_UNIT_BYTES = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class CompactBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
-
-    compact_threads: int = 256
-    compact_rounds: int = 4
-    compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
-    compact_group: int = 64
-    compact_window: int = 4
-    compact_prefetch_bytes: int = 4096 * KIB
-
-
-BUDGET = CompactBudget()
-
-
-@dataclasses.dataclass(frozen=True)
-class CompactTuning:
-    """Each field is a constant of the kernel."""
-
-    threads: int
-    rounds: int
-    group: int  # 0 if each warp has a row
-    window: int
-    prefetch: int  # how many tiles ahead a block fetches into L2
-    shared_bytes: int
-
-
-def _tune(sizes: Expected, unit: int) -> CompactTuning:
-    units, threads, most = ceil_div(sizes.n, unit), BUDGET.compact_threads, BUDGET.compact_rounds
-    multiprocessors, group, ahead = devices.target().multiprocessors, BUDGET.compact_group, 0
-    # A small input is bound by latency, so it gets fewer rounds and more blocks.
-    rounds = min(
-        math.ceil(sizes.outer * units / (multiprocessors * BUDGET.compact_tiles * threads)), most
-    )
-    if units <= WARP * rounds:
-        rounds, group = ceil_div(units, WARP), 0
-    elif units <= threads * rounds:
-        threads = ceil_power_of_two(ceil_div(units, rounds))
-    elif sizes.outer * units > 4 * multiprocessors * threads * rounds:
-        ahead = BUDGET.compact_prefetch_bytes // (threads * rounds * _UNIT_BYTES)
-    shared_bytes = 2 * threads * unit + 1024
-    return CompactTuning(threads, rounds, group, BUDGET.compact_window, ahead, shared_bytes)
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
@@ -85,12 +38,12 @@ def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
 
 
 def _plan(x: jax.Array, form: CompactForm) -> Plan:
-    first, unit = x.ndim - form.axes, _UNIT_BYTES // x.dtype.itemsize
+    first, unit = x.ndim - form.axes, UNIT_BYTES // x.dtype.itemsize
     length = math.prod(x.shape[first:])
     # A row may start anywhere in its first unit.
     extent = jax.core.max_dim(length, form.size) + (unit - 1 if first and length % unit != 0 else 0)
     sizes = Expected.of((*x.shape[:first], extent), first)
-    tuning = _tune(sizes, unit)
+    tuning = compact_tuning.tune(sizes, unit, devices.target())
     tile = (tuning.threads if tuning.group else WARP) * tuning.rounds * unit
 
     def lines(tiles: Any) -> tuple[Any, Any]:

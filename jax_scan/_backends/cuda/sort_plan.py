@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_scan._backends import setting
-from jax_scan._backends.arrays import in_order, index_dtype, permute, unshard
+from jax_scan._backends.arrays import unshard
 from jax_scan._backends.cuda import (
     bands,
     custom_call,
@@ -25,6 +25,7 @@ from jax_scan._backends.cuda.sort_job import Job
 from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm, split_closed_over
+from jax_scan._backends.order import in_order, index_dtype, permute
 from jax_scan._operators import Traced
 from jax_scan._operators.dtypes import is_native, native
 

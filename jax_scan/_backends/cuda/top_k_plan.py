@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._backends.arrays import permute, total_order
 from jax_scan._backends.cuda import bands, custom_call, devices, sort_plan, top_k_tuning
 from jax_scan._backends.cuda.custom_call import Plan
 from jax_scan._backends.cuda.program import Program, Value, address, constant, dimension
@@ -20,6 +19,7 @@ from jax_scan._backends.cuda.source import Entry, generate
 from jax_scan._backends.cuda.top_k_tuning import NetworkTuning, TreeTopKTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm
+from jax_scan._backends.order import permute, total_order
 from jax_scan._operators.dtypes import C_TYPES
 
 _INDEX = np.dtype(np.int32)

@@ -1,4 +1,4 @@
-"""Scans and sorts in plain XLA, for platforms without kernels."""
+"""Scans in plain XLA, for platforms without kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._backends.arrays import broadcast_like, heads, in_order, index_dtype, previous
-from jax_scan._backends.forms import CombineForm, ScanForm, SortForm, split_closed_over
+from jax_scan._backends.arrays import broadcast_like
+from jax_scan._backends.forms import CombineForm, ScanForm, split_closed_over
+from jax_scan._backends.runs import heads, previous
 from jax_scan._operators import AFFINE, NAMED, Traced, accumulator
 
 State = tuple[jax.Array, ...]
@@ -131,80 +132,3 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     function = functools.partial(at_each_step, op, form.axes, closed_over=closed_over)
     results = scan_leaves(function, leaves, form.axes, form.reverse)
     return [results[leaf] for leaf in form.wanted]
-
-
-def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm) -> jax.Array:
-    """The stable order by `less`, which takes the scalars of two keys.
-
-    It is a bitonic network, which permutes its input whatever `less` says. Every exchange puts the
-    lesser item first, so the places past the end of a row need not exist.
-    """
-    axis, n = form.axis, keys[0].shape[form.axis]
-    steps = lax.iota(index_dtype(2 * n), n)  # a run can be twice the length
-    for _ in keys[0].shape:
-        less = jax.vmap(less)
-
-    def exchange(arrays: list[jax.Array], mask: jax.Array) -> list[jax.Array]:
-        partners = jnp.where(steps ^ mask < n, steps ^ mask, steps)
-        others = [x.take(partners, axis, mode="clip") for x in arrays]
-        a, b = (others[1:], arrays[1:])[:: -1 if form.descending[0] else 1]
-        swaps = less(*a, *b) | (~less(*b, *a) & (others[0] < arrays[0]))
-        swaps = swaps.take(jnp.minimum(steps, partners), axis, mode="clip")  # one verdict per pair
-        return [jnp.where(swaps, other, x) for other, x in zip(others, arrays, strict=True)]
-
-    def stage(state: Any) -> Any:
-        """Merges runs of `run` items: first against their mirror images, then by halves."""
-        arrays, run, gap = state
-        arrays = exchange(arrays, jnp.where(gap == run, 2 * run - 1, gap))
-        return arrays, jnp.where(gap == 1, 2 * run, run), jnp.where(gap == 1, 2 * run, gap // 2)
-
-    line = lax.expand_dims(steps, [i for i in range(keys[0].ndim) if i != axis])
-    positions, one = jnp.zeros_like(keys[0], steps.dtype) + line, jnp.ones((), steps.dtype)
-    if keys[0].size == 0:
-        return positions
-    return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
-
-
-def sortable(x: jax.Array) -> jax.Array:
-    """XLA garbles 2-bit integers, and puts the NaN of a float without -0 first."""
-    name = x.dtype.name
-    return x.astype(accumulator(x.dtype)) if name.endswith(("int2", "fnuz")) else x
-
-
-def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
-    """Keys that ascend as `key` ascends or descends."""
-    if not descending:
-        return [key]
-    if jnp.issubdtype(key.dtype, jnp.complexfloating):
-        return [*_ascending(key.real, True), *_ascending(key.imag, True)]
-    if jnp.issubdtype(key.dtype, jnp.floating):  # NaNs come first, whatever their sign
-        return [key == key, -key.astype(accumulator(key.dtype))]
-    return [~key]
-
-
-def sort_by(
-    less: Callable[..., Any], operands: Sequence[jax.Array], form: SortForm
-) -> list[jax.Array]:
-    order = order_by(less, [lax.stop_gradient(key) for key in operands[: form.key_count]], form)
-    return in_order(operands, form, order)
-
-
-def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
-    """Implements the sort primitive."""
-    operands, closed_over = split_closed_over(flat, less)
-    if less:
-        return sort_by(lambda *keys: less(*keys, *closed_over)[0], operands, form)
-    dtypes = [x.dtype for x in form.moved(operands)]
-    operands = list(map(sortable, operands))
-    first, axis, results = operands[0], form.axis, form.moved(operands)
-    if form.index_dtype is not None:
-        positions = lax.broadcasted_iota(index_dtype(first.shape[axis]), first.shape, axis)
-        results.append(broadcast_like(positions, first))
-        dtypes.append(form.index_dtype)
-    pairs = zip(operands, form.descending, strict=False)
-    keys = [part for key, descending in pairs for part in _ascending(key, descending)]
-    arrays = keys + [x for x in results if not any(x is key for key in keys)]
-    outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
-    by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
-    results = [by_identity[id(x)].astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
-    return [lax.rev(y, [axis]) for y in results] if form.flipped else results

@@ -1,0 +1,83 @@
+"""Ranks, indices and gathers, as sorts and selection need them around a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scan._backends.forms import SortForm
+from jax_scan._operators.dtypes import accumulator, is_native
+
+
+def index_dtype(n: Any) -> np.dtype:
+    """The narrowest usual type that indexes `n` items, a size that may be symbolic."""
+    if jax.export.is_symbolic_dim(n):
+        return jax.dtypes.canonicalize_dtype(np.int64)
+    if n <= 2**31:
+        return np.dtype(np.int32)
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(
+            f"indexing an axis of {n} items needs 64-bit integers; turn on x64 with "
+            "jax.config.update('jax_enable_x64', True)"
+        )
+    return np.dtype(np.int64)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def is_nonzero(x: jax.Array) -> jax.Array:
+    """As `x != 0`, which on some platforms takes a subnormal number for zero."""
+    if jnp.iscomplexobj(x):
+        return is_nonzero(x.real) | is_nonzero(x.imag)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+    return _bits(x) << 1 != 0 if is_float else x.astype(bool)
+
+
+def total_order(x: jax.Array) -> jax.Array:
+    """Unsigned integers that order as top-k orders `x`."""
+    name = x.dtype.name
+    if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
+        x = x.astype(accumulator(x.dtype))
+    bits = _bits(x)
+    sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
+    if jnp.issubdtype(x.dtype, jnp.floating) and not name.endswith("fnu"):  # those have no sign
+        below = -bits & ~sign if name.endswith("fnuz") else ~bits  # their NaN is -0, and least
+        return jnp.where(bits >= sign, below, bits | sign)
+    return bits ^ sign if x.dtype.kind == "i" else bits
+
+
+def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:
+    """Takes items of each row of `x` along `axis`. Axes past those of `indices` follow."""
+    batch = tuple(i for i in range(indices.ndim) if i != axis)
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(indices.ndim, x.ndim)),
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+    )
+    if x.size == 0:
+        return lax.slice_in_dim(x, 0, indices.shape[axis], axis=axis)
+    sizes = (1,) * indices.ndim + x.shape[indices.ndim :]
+    return lax.gather(
+        x, indices[..., None], numbers, sizes, unique_indices=unique, mode="promise_in_bounds"
+    )
+
+
+def in_order(
+    operands: Sequence[jax.Array],
+    form: SortForm,
+    order: jax.Array,
+    done: dict[int, jax.Array] | None = None,
+) -> list[jax.Array]:
+    """A sort's results, from its indices and from the operands that a kernel has already moved."""
+    results = [
+        done[i] if done and i in done else permute(operands[i], order, form.axis)
+        for i in form.moved(range(len(operands)))
+    ]
+    return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]
