@@ -42,8 +42,9 @@ def draw(page: str) -> str:
     machine, _, head, _, *lines = page.partition(MARKER)[2].strip().splitlines()
     names, *cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in (head, *lines))
     rows = {row[0]: dict(zip(names, row, strict=True)) for row in cells}
+    heading = "Device time in microseconds, each case on its own scale"
     parts = [
-        _text(12, 24, "Device time in microseconds; shorter is faster", ' font-weight="bold"'),
+        _text(12, 24, heading, ' font-weight="bold"'),
         _text(12, 42, machine, ' font-size="11"'),
     ]
     top = 60
