@@ -74,9 +74,9 @@ def install(*wanted: str, environment: Path = ROOT / ".venv") -> Path:
     return python
 
 
-def pytest(python: Path, *arguments: str) -> None:
+def pytest(python: Path, *arguments: str, cwd: Path = ROOT) -> None:
     workers = min(os.cpu_count() or 1, 8)  # each holds a context on the GPU
-    run(python, "-m", "pytest", f"--numprocesses={workers}", *arguments)
+    run(python, "-m", "pytest", f"--numprocesses={workers}", *arguments, cwd=cwd)
 
 
 def demo() -> None:
@@ -134,8 +134,8 @@ def package() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, extras = Path(name), ",".join(["test", *cuda_extras()])
 
-        def try_out(python: Path, source: str, *pins: str) -> None:
-            run(python, *PIP_INSTALL, f"jax_scan[{extras}] @ {source}", *pins)
+        def try_out(python: Path, *requirements: str) -> None:
+            run(python, *PIP_INSTALL, *requirements)
             run(python, "-c", CHECK_INSTALL, cwd=folder)
             run(python, "-m", "jax_scan", cwd=folder)
 
@@ -143,8 +143,13 @@ def package() -> None:
         python = create(folder / "from_wheel")
         run(python, *PIP_INSTALL, "build")
         run(python, "-m", "build", "--outdir", folder / "dist", ROOT, cwd=folder)  # by the sdist
-        try_out(python, next(folder.glob("dist/*.whl")).as_uri(), oldest)
-        pytest(python)
+        try_out(python, f"{next(folder.glob('dist/*.whl'))}[{extras}]", oldest)
+
+        # The sdist's tests, with its own copy of the package out of the way.
+        run("tar", "-xf", next(folder.glob("dist/*.tar.gz")), cwd=folder)
+        unpacked = next(folder.glob("jax_scan-*"))
+        shutil.rmtree(unpacked / "jax_scan")
+        pytest(python, cwd=unpacked)
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ def calls(n: int = 100) -> dict[str, tuple[Any, Any]]:
         }
 
     def additions(name: str, theirs: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {name: tuple(partial(f, *args, **kwargs) for f in (getattr(jax_scan, name), theirs))}
+        return {name: (partial(getattr(jax_scan, name), *args, **kwargs), partial(theirs, x))}
 
     return {
         **drop_ins(jnp, "cumsum cumprod cumulative_sum cumulative_prod sort argsort", x),
@@ -39,8 +39,8 @@ def calls(n: int = 100) -> dict[str, tuple[Any, Any]]:
         **drop_ins(lax, "top_k", x, min(n, 5)),
         **drop_ins(lax, "associative_scan", plain.affine, (x, x)),
         **additions("scan", jnp.cumsum, x),
-        **additions("scan_by_key", plain.scan_by_key, keys, x),
-        **additions("linear_recurrence", plain.linear_recurrence, x, x, axis=0),
+        **additions("scan_by_key", jnp.cumsum, keys, x),
+        **additions("linear_recurrence", jnp.cumsum, x, x),
         **additions("mergesort", jnp.sort, x),
     }
 

@@ -182,6 +182,12 @@ def assert_close(got, want, roundings=64):
     np.testing.assert_allclose(widened(got), want, rtol=0, atol=roundings * epsilon * scale)
 
 
+def assert_rounded(got, want):
+    """For a scan. A 16-bit one accumulates in float32, and so rounds only once."""
+    assert got.dtype == want.dtype
+    assert_close(got, want, roundings=2 if got.dtype.itemsize == 2 else 64)
+
+
 def serial(op, leaves, axis=0, *, reverse=False, starts=None, init=None, exclusive=False):
     """A scan by a loop. `op` takes two tuples of one step each, and `starts` is 1-D."""
     rows = [np.moveaxis(widened(x), axis, 0) for x in leaves]

@@ -1,7 +1,7 @@
 """Checks many random calls against NumPy, from several threads, while a rival loads the GPU.
 
 Each program, which is a function with its shapes, dtypes and options, is called on several inputs:
-eagerly, in a loop, or in a CUDA graph. `--first` and `--calls` repeat any one that failed.
+eagerly, in a loop, or in a CUDA graph. A failure prints the options that repeat it.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import reference
 import jax_scan
 
 CALLS_EACH = 5  # the last has the first one's inputs, and must give its bits
+REPEATS = 2000
 PATIENCE = 180  # the seconds without any progress that count as a hang
 IN_GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 
@@ -72,11 +73,12 @@ def check_program(seed, largest):
         try:
             *results, again = jax.device_get(way(call.function, [*inputs, inputs[0]]))
             jax.tree.map(reference.assert_same_bits, again, results[0])
-            check = reference.assert_close if call.rounds else reference.assert_equal
+            check = reference.assert_rounded if call.rounds else reference.assert_equal
             for got, arguments in zip(results, inputs, strict=True):
                 jax.tree.map(check, got, call.plain(*arguments))
         except Exception as error:
-            return way, f"Program {seed}, {call.title}, {way.__name__}: {error!r:.600}"
+            options = f"--first={seed} --calls={CALLS_EACH} --largest={largest}"
+            return way, f"{call.title}, {way.__name__} ({options}): {error!r:.600}"
     return way, None
 
 
@@ -88,17 +90,20 @@ def every_family(x):
     return states, order, listed, jax_scan.searchsorted(sums, x), jax_scan.top_k(x, 9)
 
 
-def growth(x, repeats):
-    """By how many bytes the process and the device grow, over so many calls after as many."""
+def growth(x):
+    """The bytes by which REPEATS calls grow the process and the device.
+
+    It is the least of three rounds, since a leak shows in each, and an allocator's growth does not.
+    """
 
     def used():
-        for _ in range(repeats):
+        for _ in range(REPEATS):
             jax.block_until_ready((every_family(x), jax_scan.sort(x)))
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         on_device = (jax.devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
-        return np.array([pages * os.sysconf("SC_PAGESIZE"), on_device])
+        return pages * os.sysconf("SC_PAGESIZE"), on_device
 
-    return -used() + used()
+    return np.diff([used() for _ in range(4)], axis=0).min(0)
 
 
 def graphs_hold_our_kernels(x):
@@ -131,13 +136,12 @@ def main():
     options, on_gpu, start = parser.parse_args(), jax.default_backend() == "gpu", time.monotonic()
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
 
-    x = jax.random.uniform(jax.random.key(0), (min(options.largest, 300000),))
+    x = jax.random.uniform(jax.random.key(0), (300000 if on_gpu else 3000,))
     assert "kernel" in jax_scan.explain(jax_scan.cumsum, x), "unset JAX_SCAN_BACKEND"
     complaints = [] if not on_gpu or graphs_hold_our_kernels(x) else ["XLA made no CUDA graph."]
-    repeats = min(options.calls, 2000)
-    host, device = growth(x, repeats)
-    print(f"{repeats} repeats grew the process by {host} bytes, and the device by {device}.")
-    if host > 2**21 or device > 0:
+    host, device = growth(x)
+    print(f"{REPEATS} repeats grew the process by {host} bytes, and the device by {device}.")
+    if host > 32 * REPEATS or device > 0:
         complaints.append("Repeating a call takes ever more memory.")
 
     seeds, counts = (

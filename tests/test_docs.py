@@ -58,7 +58,7 @@ def test_commands_exist():
 
 
 def test_named_files_exist():
-    folders = "benchmarks", "cpu", "cuda", "examples", "jax_scan", "tests"
+    folders = "benchmarks", "cpu", "cuda", "examples", "tests", Path(jax_scan.__file__).parent
     paths = [str(path) for folder in folders for path in (ROOT / folder).rglob("*")]
     for name in re.findall(r"`([\w/]+\.(?:py|cuh|cc|h))`", MANUAL):
         assert "foo" in name or any(path.endswith("/" + name) for path in paths), name

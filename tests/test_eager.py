@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_equal
+from reference import assert_equal, assert_same_bits
 
 import jax_scan
 from benchmarks import eager
@@ -41,13 +41,18 @@ def test_a_repeated_call_is_neither_checked_nor_traced(without_native, monkeypat
 
 
 NEW_EACH_TIME = {
-    "init": lambda x, i: jax_scan.scan(x, init=i),
+    "init": lambda x, i: jax_scan.scan(x, init=i + 5),
+    "float init": lambda x, i: jax_scan.scan(x, init=i / 3),
+    "static field": lambda x, i: jax_scan.mergesort(x, jax.tree_util.Partial(lambda: i, x)),
     "gate": lambda x, i: jax_scan.linear_recurrence(i / 4, x),
     "query": lambda x, i: jax_scan.searchsorted(x, i),
     "NumPy array": lambda x, i: jax_scan.argsort(np.asarray(x) + i),
     "operator": lambda x, i: jax_scan.associative_scan(lambda a, b: a + b + a * b, x),
     "operator with runs": lambda x, i: jax_scan.scan_by_key(x, x, lambda a, b: a, init=i),
     "comparator": lambda x, i: jax_scan.mergesort(x, less=lambda a, b: a > b),
+    "wide comparator": lambda x, i: jax_scan.mergesort(
+        (jax_scan.cumsum(x),) * 9, less=lambda a, b: a[0] > b[8]
+    ),
 }
 
 
@@ -68,12 +73,30 @@ def test_what_jit_would_refuse_still_works(native):
     assert jax_scan.cumsum(a=x).tolist() == [2, 3, 3, 6]
 
 
+def test_values_keep_their_own_structure(native):
+    for function in min, max:
+        x = jnp.array([1, 0])
+        moved = jax_scan.mergesort(x, jax.tree_util.Partial(function, x))[1]
+        assert (moved.func, moved.args[0].tolist()) == (function, [0, 1])
+
+
+@pytest.mark.parametrize("init", [0, 1, True, -0.0, 2.5, 1j, 7, np.int8(3)], ids=repr)
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "bfloat16"])
+def test_jit_changes_no_result(native, dtype, init):
+    x = jnp.array([0, 3]).astype(dtype)
+    pair = jax_scan.scan, jax_scan.scan.__wrapped__
+    got, want = (scan(x, init=init, exclusive=True) for scan in pair)
+    assert_same_bits(got, want)
+    assert got.weak_type == want.weak_type
+
+
 @pytest.mark.parametrize(
     ("good", "bad", "message"),
     [
         ({"axis": 0}, {"axis": 0.0}, "axis=0.0 is not an integer"),
         ({"reverse": True}, {"reverse": 1.0}, "reverse=1.0 is not a bool"),
-        ({"init": 3}, {"init": 300}, "init=300 does not fit in int8"),
+        ({"init": 1}, {"init": 300}, "init=300 does not fit in int8"),
+        ({"init": 1.0, "dtype": "int8"}, {"init": 300.0, "dtype": "int8"}, "does not fit in int8"),
         ({"reset": np.ones(2, bool)}, {"reset": [True, False]}, r"the list \[True, False\]"),
     ],
 )

@@ -7,18 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import reference
 from properties import everywhere, reference_scan, without_cpu_kernels
-from reference import assert_close, assert_equal
+from reference import assert_equal
 from strategies import DTYPES, DTYPES_OF, INEXACT, INTEGERS, REAL
 
 import jax_scan
 
 
 def comparison(op):
-    def assert_nearly(got, want):
-        assert got.dtype == want.dtype
-        assert_close(got, want, roundings=2 if got.dtype.itemsize == 2 else 64)
-
-    return assert_nearly if op == "logaddexp" else assert_equal
+    return reference.assert_rounded if op == "logaddexp" else assert_equal
 
 
 def identity(op, dtype):

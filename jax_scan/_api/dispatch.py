@@ -6,25 +6,40 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
-from jax_scan._api.checks import ARRAYS
+from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-
-def starts_with_arrays(first: Any = None, /, *_: Any, **__: Any) -> bool:
-    """Not with a list, each of whose numbers jit would trace before the checks refused it."""
-    return isinstance(first, (tuple, ARRAYS))
+_PLAIN = (*ARRAYS, *PYTHON_SCALARS, jax.core.Tracer, type(None), str, type, np.dtype, np.generic)
 
 
-def dispatched(
-    *arrays: str, when: Callable[..., bool] = starts_with_arrays
-) -> Callable[[Callable[P, T]], Callable[P, T]]:
+@functools.lru_cache(maxsize=256)
+def _is_plain_type(kind: type) -> bool:
+    return issubclass(kind, _PLAIN)
+
+
+def _is_plain(value: Any) -> bool:
+    """Functions and other pytrees would be keys of jit's cache, which may be new on each call."""
+    if type(value) is tuple or type(value) is list:
+        items = (bool, ARRAYS) if type(value) is tuple else ARRAYS
+        return all(isinstance(item, items) for item in value)
+    return isinstance(value, _PLAIN)
+
+
+def _keeps_init(init: Any, dtype: Any = None, **_: Any) -> bool:
+    """A Python number that does not fit the result's type is an error, where jit would wrap it."""
+    if not isinstance(init, PYTHON_SCALARS) or init in (0, 1):
+        return True
+    return dtype is None and not isinstance(init, int)
+
+
+def dispatched(*arrays: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Runs a public function whole under jit, so that its checks run once for each signature.
 
-    The parameters other than `arrays` are static. `when` takes the arguments, and must say no
-    wherever jit would change their meaning, or compile again on every call.
+    The parameters other than `arrays` are static. An `init` must be keyword-only.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -33,13 +48,16 @@ def dispatched(
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            try:
-                if when(*args, **kwargs):
+            given = (*args, *kwargs.values()) if kwargs else args
+            # The first test is the usual one, and runs no Python.
+            are_plain = all(map(_is_plain_type, map(type, given))) or all(map(_is_plain, given))
+            if are_plain and ("init" not in kwargs or _keeps_init(**kwargs)):
+                try:
                     return compiled(*args, **kwargs)
-            except (TypeError, ValueError, OverflowError):
-                # The function itself takes more than jit does, such as an axis that cannot be
-                # hashed, and its errors show the user's values in place of tracers.
-                pass
+                except (TypeError, ValueError, OverflowError):
+                    # The function itself takes more than jit does, such as an axis that cannot be
+                    # hashed, and its errors show the user's values in place of tracers.
+                    pass
             return function(*args, **kwargs)
 
         return call

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api import callables
-from jax_scan._api.checks import ARRAYS, check_array, check_axis, check_dtype, check_flag
+from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import (
     bind_checked,
@@ -27,17 +27,7 @@ from jax_scan._backends.forms import Cuts, ScanForm
 from jax_scan._operators import AFFINE, NAMED
 
 
-def _suits_jit(x: Any = None, op: Any = "add", *, init: Any = None, **_: Any) -> bool:
-    """A function may be a new object on each call, and a Python init's range must be checked."""
-    is_traceable = init is None or isinstance(init, ARRAYS)
-    return is_traceable and isinstance(op, str) and isinstance(x, ARRAYS)
-
-
-def _rest_suits_jit(first: Any = None, /, *rest: Any, **named: Any) -> bool:
-    return not isinstance(first, list) and _suits_jit(*rest, **named)
-
-
-@dispatched("x", "init", "reset", when=_suits_jit)
+@dispatched("x", "init", "reset")
 def scan(
     x: Any,
     op: str | Callable[[Any, Any], Any] = "add",
@@ -81,7 +71,7 @@ def scan(
     )
 
 
-@dispatched("keys", "values", "init", when=_rest_suits_jit)
+@dispatched("keys", "values", "init")
 def scan_by_key(
     keys: ArrayLike | tuple[ArrayLike, ...],
     values: Any,
@@ -111,7 +101,7 @@ def scan_by_key(
     )
 
 
-@dispatched("a", "b", "init", "reset", when=_rest_suits_jit)
+@dispatched("a", "b", "init", "reset")
 def linear_recurrence(
     a: ArrayLike,
     b: ArrayLike,

@@ -10,18 +10,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_flag
-from jax_scan._api.dispatch import dispatched, starts_with_arrays
+from jax_scan._api.dispatch import dispatched
 from jax_scan._backends.forms import SortForm
 from jax_scan._backends.order import index_dtype, permute
 from jax_scan._primitives import bind_sort, sort_by
 
 
-def _has_usual_order(*arrays: Any, less: Any = None, **_: Any) -> bool:
-    """A comparator may be a new object on each call."""
-    return less is None and starts_with_arrays(*arrays)
-
-
-@dispatched("keys", "values", when=_has_usual_order)
+@dispatched("keys", "values")
 def mergesort(
     keys: ArrayLike | tuple[ArrayLike, ...],
     values: Any = None,

@@ -42,7 +42,12 @@ def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm
     positions, one = jnp.zeros_like(keys[0], steps.dtype) + line, jnp.ones((), steps.dtype)
     if keys[0].size == 0:
         return positions
-    return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
+    state = [positions, *keys], one, one
+    if isinstance(steps, jax.core.Tracer):
+        return lax.while_loop(lambda state: state[1] < n, stage, state)[0][0]
+    while state[1] < n:  # outside jit, JAX would compile its loop anew on each call
+        state = stage(state)
+    return state[0][0]
 
 
 def sortable(x: jax.Array) -> jax.Array:
