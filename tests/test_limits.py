@@ -57,6 +57,13 @@ def test_many_keys(backend, rng):
     jax.tree.map(assert_equal, got, (tuple(key[order] for key in keys), np.int32(order)))
 
 
+def test_plain_xla_sorts_by_few_keys_at_a_time(monkeypatch):
+    monkeypatch.setenv("JAX_SCAN_BACKEND", "xla")
+    text = jax.jit(lambda keys: jax_scan.lexsort(keys)).lower((X,) * 61).as_text()
+    sorts = re.findall(r'stablehlo.sort"?\(([^)]*)\)', text)
+    assert [operands.count("%") for operands in sorts] == [6] + [9] * 7
+
+
 @pytest.mark.launches_nothing
 def test_each_of_many_keys_is_gathered_once(kernels, monkeypatch):
     gathers, permute = [], sort_plan.permute

@@ -1,10 +1,13 @@
 """compute-sanitizer and the soak. `python run.py stress` runs them, the soak at full length."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -21,13 +24,21 @@ PREFIXES = "scan_", "sort_", "top_k_", "nonzero_", "search_"  # of every kernel'
 
 
 def run(*command, **environment):
+    """Returns what it prints. Not through a pipe, which a crashed sanitizer's child keeps open."""
     environment |= {"JAX_SCAN_BACKEND": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=1800
-    )
-    print(done.stdout[:20000])
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
+    with tempfile.TemporaryFile("w+") as log:
+        options = {"stdout": log, "stderr": log, "start_new_session": True}
+        with subprocess.Popen(command, env=os.environ | environment, **options) as process:
+            try:
+                process.wait(3600)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        printed = log.read()
+    print(printed[:20000])
+    assert process.returncode == 0
+    return printed
 
 
 def test_the_sample_reaches_every_kernel(monkeypatch, x64):
@@ -61,7 +72,10 @@ def test_sanitizer(tool):
         options += [f"--kernel-name=kns={prefix}" for prefix in PREFIXES]
     # With an allocation for each buffer, an overrun is out of bounds, and no memory is used twice.
     script = sys.executable, HERE / "kernel_sample.py"
-    printed = run("compute-sanitizer", *options, *script, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    # XLA's autotuner adds nothing here, and the sanitizer can crash while it runs.
+    settings["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    printed = run("compute-sanitizer", *options, *script, **settings)
     assert f"{len(SAMPLE)} calls ran on gpu" in printed
     assert re.search(r"SUMMARY: 0 (errors|hazards)", printed)
 

@@ -158,3 +158,9 @@ def test_every_tuning_fits(target):
 def test_explain(kernels):
     report = jax_scan.explain(jax_scan.top_k, np.ones((2, 9999), np.float32), 20)
     assert re.match(r"top 20 of float32\[2, 9999\] along axis 1\n  kernel top_k_maxima", report)
+
+
+def test_a_nan_is_found_in_a_long_row(backend, rng):
+    """XLA's own top-k misses these on a GPU."""
+    x = reference.sort_input(rng, 1024, "float32")
+    jax.tree.map(reference.assert_same_bits, tuple(jax_scan.top_k(x, 5)), reference.top_k(x, 5))

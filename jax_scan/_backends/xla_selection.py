@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import is_nonzero
+from jax_scan._backends.order import is_nonzero, permute, total_order
 from jax_scan._backends.xla_sort import sortable
 
 
@@ -19,7 +19,17 @@ def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
 
 def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
-    return list(lax.top_k(x, k, axis=axis))
+
+    def by_value(x: jax.Array) -> list[jax.Array]:
+        return list(lax.top_k(x, k, axis=axis))
+
+    def by_rank(x: jax.Array) -> list[jax.Array]:
+        indices = by_value(total_order(x))[1]
+        return [permute(x, indices, axis), indices]
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return by_value(x)
+    return lax.platform_dependent(x, cuda=by_rank, default=by_value)  # XLA's there misses NaNs
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
