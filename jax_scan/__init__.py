@@ -1,5 +1,6 @@
 """Fast, repeatable scans and sorts for JAX."""
 
+import importlib.metadata
 import pkgutil
 
 # Run from a checkout, this folder shadows the installed one, which alone has the extension.
@@ -24,7 +25,7 @@ from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
 from jax_scan._api.sorts import mergesort
 
-__version__ = "0.1.0"
+__version__ = importlib.metadata.version(__name__)
 
 __all__ = [
     "accelerate",

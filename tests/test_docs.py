@@ -1,6 +1,7 @@
 """The code in the manual and in the docstrings runs, and gives what it shows."""
 
 import doctest
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -48,8 +49,7 @@ def test_the_reference_names_every_function():
 
 def test_commands_exist():
     for module in re.findall(r"python -m ([\w.]+)", MANUAL):
-        path = ROOT / module.replace(".", "/")
-        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
+        assert importlib.util.find_spec(module), module
     assert all((ROOT / script).exists() for script in re.findall(r"python (\S+\.py)", MANUAL))
     tasks = (
         set(re.findall(r"python run.py (\w+)", x)) for x in (MANUAL, (ROOT / "run.py").read_text())
