@@ -23,13 +23,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PIP_INSTALL = "-m", "pip", "install", "-q", "--disable-pip-version-check"
 
-# Run outside the checkout, by the Python that has the package installed.
+# Run outside the checkout, by the Python that has the package installed. It takes the version.
 CHECK_INSTALL = """
-import importlib.metadata, pathlib, sys, jax_scan
+import pathlib, sys, jax_scan
 folder = pathlib.Path(jax_scan.__file__).parent
 assert folder.is_relative_to(sys.prefix), folder
 assert (folder / "py.typed").exists() and (folder / "kernels" / "device_scan.cuh").exists()
-assert jax_scan.__version__ == importlib.metadata.version("jax_scan")
+assert jax_scan.__version__ == sys.argv[1]
 """
 
 
@@ -129,14 +129,15 @@ def sanitize() -> None:
 
 def package() -> None:
     """Installs as users do. The install from git takes the last commit."""
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = project["dependencies"]
     oldest = next(need for need in needs if need.startswith("jax>=")).replace(">=", "==")
     with tempfile.TemporaryDirectory() as name:
         folder, extras = Path(name), ",".join(["test", *cuda_extras()])
 
         def try_out(python: Path, *requirements: str) -> None:
             run(python, *PIP_INSTALL, *requirements)
-            run(python, "-c", CHECK_INSTALL, cwd=folder)
+            run(python, "-c", CHECK_INSTALL, project["version"], cwd=folder)
             run(python, "-m", "jax_scan", cwd=folder)
 
         try_out(create(folder / "from_git"), f"git+{ROOT.as_uri()}")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_scan
+from benchmarks.plain import agrees
 from benchmarks.wall_clock import seconds_per_call
 
 # A function, a shape, and the function's second argument: an axis, or k.
@@ -64,8 +65,7 @@ def main() -> None:
         calls = contenders(
             name, np.random.default_rng(0).standard_normal(shape, np.float32), argument
         )
-        got, want = (np.asarray(calls[library]()) for library in ("jax_scan", "JAX"))
-        if abs(got - want).max() > 1e-4 * abs(want).max() * (name == "cumsum"):
+        if not agrees(calls["JAX"](), calls["jax_scan"](), 1e-4 if name == "cumsum" else 0):
             sys.exit(f"{title}: jax_scan's answer differs from JAX's")
         times = seconds_per_call(calls)
         cells = [f"{1e3 * times[column]:.3g}" if column in times else "" for column in columns]

@@ -150,8 +150,7 @@ def main() -> None:
     print("| example | jax_scan | JAX | JAX's fastest way | speed-up |\n|---|--:|--:|---|--:|")
     speed_ups = []
     for name, example, arrays, runs in jobs:
-        if "jax_scan_" not in runs[""].result().as_text():
-            sys.exit("jax_scan's kernels are off; unset JAX_SCAN_BACKEND")
+        plain.require_kernels(runs[""].result())
         calls = {way: partial(run.result(), *arrays) for way, run in runs.items()}
         if not all(example.agrees(calls[way](), calls[""]()) for way in example.rivals):
             sys.exit(f"{name}: jax_scan's answer differs from JAX's")

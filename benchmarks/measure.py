@@ -14,7 +14,7 @@ import torch
 import jax_scan
 from benchmarks.cases import Case
 from benchmarks.clock import copy_microseconds, device_microseconds
-from benchmarks.plain import STOCK, agrees
+from benchmarks.plain import STOCK, agrees, require_kernels
 from jax_scan._backends.cuda import compiler
 
 TIMES = ("jax_scan", "copy", "JAX", "PyTorch", "CUB")
@@ -36,8 +36,8 @@ def time_library(case: Case, library: Any) -> Timing:
         run = jax.jit(lambda *arrays: case.job(library, *arrays)).lower(*arguments).compile()
         answer = jax.block_until_ready(run(*arguments))
         first_call = time.perf_counter() - start
-    if library is jax_scan and 'custom_call_target="jax_scan_' not in run.as_text():
-        raise RuntimeError("jax_scan's kernels are off; unset JAX_SCAN_BACKEND")
+    if library is jax_scan:
+        require_kernels(run)
     scratch = run.memory_analysis().temp_size_in_bytes / sum(x.nbytes for x in arguments)
     microseconds = device_microseconds(lambda: jax.block_until_ready(run(*arguments)))
     return Timing(microseconds, first_call, scratch, answer)

@@ -1,4 +1,4 @@
-"""Plain JAX under jax_scan's names, and the check that the two agree."""
+"""Plain JAX under jax_scan's names, and the checks that make comparing the two mean something."""
 
 import types
 from typing import Any
@@ -49,3 +49,9 @@ def _is_close(want: jax.Array, got: jax.Array, tolerance: float) -> Any:
 def agrees(want: Any, got: Any, tolerance: float = 1e-3) -> bool:
     """Of two pytrees. It guards against timing a wrong answer; the tests measure accuracy."""
     return all(jax.tree.leaves(jax.tree.map(lambda *pair: _is_close(*pair, tolerance), want, got)))
+
+
+def require_kernels(compiled: Any) -> None:
+    """Guards against timing plain XLA as jax_scan."""
+    if 'custom_call_target="jax_scan_' not in compiled.as_text():
+        raise RuntimeError("jax_scan's kernels are off; unset JAX_SCAN_BACKEND")

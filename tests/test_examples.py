@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from reference import assert_close
 
+from benchmarks import plain
 from benchmarks.examples import EXAMPLES
 from examples import kalman_filter, moe_routing, resampling, top_p, volume_rendering
 
@@ -38,6 +39,18 @@ def test_it_runs_as_a_script(capsys, name):
     runpy.run_path(top_p.__file__.replace("top_p.py", f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.endswith(".\n") and "nan" not in printed
+
+
+def test_the_benchmark_refuses_to_time_plain_xla(backend, request):
+    example = EXAMPLES["advantages"]
+    arrays = example.inputs(*SMALL["advantages"])
+    compiled = jax.jit(example.function).lower(*arrays).compile()
+    jax.block_until_ready(compiled(*arrays))
+    if request.node.callspec.params["backend"] == "xla":
+        with pytest.raises(RuntimeError, match="kernels are off"):
+            plain.require_kernels(compiled)
+    else:
+        plain.require_kernels(compiled)
 
 
 def test_tokens_come_from_the_nucleus(native):

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from emulator import H100
 from kernel_sample import SAMPLE
 
 import jax_scan
@@ -48,7 +49,7 @@ def test_the_sample_reaches_every_kernel(monkeypatch, x64):
         custom_call, "emit", lambda plan, *rest: plans.append(plan) or emit(plan, *rest)
     )
     monkeypatch.setattr(explain, "default_platform", lambda: "cuda")
-    monkeypatch.setattr(devices, "target", lambda: devices.Target((90,), 132, 227 * 1024))
+    monkeypatch.setattr(devices, "target", lambda: H100)
     for make in SAMPLE.values():
         call = make(np.random.default_rng(0))
         jax_scan.explain(call.function, *call.arguments)

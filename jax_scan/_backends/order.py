@@ -1,6 +1,6 @@
 """Ranks, indices and gathers, as sorts and selection need them around a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -81,3 +81,11 @@ def in_order(
         for i in form.moved(range(len(operands)))
     ]
     return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]
+
+
+def top_k_by_rank(
+    select: Callable[..., Sequence[jax.Array]], x: jax.Array, *, k: Any, axis: int
+) -> list[jax.Array]:
+    """The top `k` of `x` and their indices, by a `select` that sees only unsigned integers."""
+    _, indices = select(total_order(x), k=k, axis=axis)
+    return [permute(x, indices, axis), indices]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import is_nonzero, permute, total_order
+from jax_scan._backends.order import is_nonzero, top_k_by_rank
 from jax_scan._backends.xla_sort import sortable
 
 
@@ -23,12 +23,9 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     def by_value(x: jax.Array) -> list[jax.Array]:
         return list(lax.top_k(x, k, axis=axis))
 
-    def by_rank(x: jax.Array) -> list[jax.Array]:
-        indices = by_value(total_order(x))[1]
-        return [permute(x, indices, axis), indices]
-
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return by_value(x)
+    by_rank = functools.partial(top_k_by_rank, lax.top_k, k=k, axis=axis)
     return lax.platform_dependent(x, cuda=by_rank, default=by_value)  # XLA's there misses NaNs
 
 

@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_selection
 from jax_scan._backends.arrays import unshard
-from jax_scan._backends.order import permute, total_order
+from jax_scan._backends.order import permute, top_k_by_rank
 from jax_scan._operators.dtypes import is_native
 from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
 
@@ -49,8 +49,7 @@ def _for_any_dtype(select: Callable[..., list[jax.Array]]) -> Callable[..., list
     def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
         if is_native(x.dtype):
             return select(x, k=k, axis=axis)
-        _, indices = select(total_order(x), k=k, axis=axis)
-        return [permute(x, indices, axis), indices]
+        return top_k_by_rank(select, x, k=k, axis=axis)
 
     return top_k
 
