@@ -11,7 +11,7 @@ from jax import lax
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda import sort_plan
+from jax_scan._backends import order
 
 X = jax.ShapeDtypeStruct((50,), np.float32)
 
@@ -52,21 +52,21 @@ def test_many_keys(backend, rng):
     """Each of the sixty decides between some neighbours, and some tie in all."""
     keys = tuple(np.float32(rng.random((60, 300)) < 0.02))
     descending = tuple(rng.random(60) < 0.5)
-    order = reference.argsort(keys, descending=descending)
+    want = reference.argsort(keys, descending=descending)
     got = jax_scan.mergesort(keys, np.arange(300), descending=descending)
-    jax.tree.map(assert_equal, got, (tuple(key[order] for key in keys), np.int32(order)))
+    jax.tree.map(assert_equal, got, (tuple(key[want] for key in keys), np.int32(want)))
 
 
 def test_plain_xla_sorts_by_few_keys_at_a_time(monkeypatch):
     monkeypatch.setenv("JAX_SCAN_BACKEND", "xla")
     text = jax.jit(lambda keys: jax_scan.lexsort(keys)).lower((X,) * 61).as_text()
     sorts = re.findall(r'stablehlo.sort"?\(([^)]*)\)', text)
-    assert [operands.count("%") for operands in sorts] == [6] + [9] * 7
+    assert [operands.count("%") for operands in sorts] == [9] * 7 + [6]
 
 
 @pytest.mark.launches_nothing
 def test_each_of_many_keys_is_gathered_once(kernels, monkeypatch):
-    gathers, permute = [], sort_plan.permute
-    monkeypatch.setattr(sort_plan, "permute", lambda *what: gathers.append(1) or permute(*what))
+    gathers, permute = [], order.permute
+    monkeypatch.setattr(order, "permute", lambda *what: gathers.append(1) or permute(*what))
     assert jax_scan.explain(jax_scan.lexsort, (X,) * 400).count("kernel sort_") == 100
-    assert len(gathers) < 400
+    assert len(gathers) == 396  # the first stage takes its four as they are

@@ -58,6 +58,15 @@ def test_it_gives_what_jax_does(without_native, name):
     for options in {}, {"size": 2}, *({"size": 5, "fill_value": fill} for fill in fills):
         got, want = (getattr(module, name)(MATRIX, **options) for module in (jax_scan, jnp))
         jax.tree.map(assert_equal, got, want)
+        assert not any(y.weak_type for y in jax.tree.leaves(got))
+
+
+def test_a_fill_promotes_every_axis(without_native):
+    got = jax_scan.nonzero(MATRIX, size=4, fill_value=(-1, 0.5))
+    jax.tree.map(assert_equal, got, (np.float32([0, 1, 1, -1]), np.float32([1, 0, 2, 0.5])))
+    if jax.__version_info__ >= (0, 12):
+        want = jnp.nonzero(MATRIX, size=4, fill_value=(-1, 0.5))
+        assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
 
 
 def test_a_scalar(without_native):

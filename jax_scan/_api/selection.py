@@ -138,9 +138,9 @@ def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -
     """For fills that are traced, or that promote the indices."""
     results = bind_compact(a, form)
     columns = jnp.unstack(results[0], axis=-1) if form.stacked else results
-    return form.arranged(
-        [jnp.where(i < 0, fill, i) for i, fill in zip(columns, fills, strict=True)]
-    )
+    filled = (jnp.where(i < 0, fill, i) for i, fill in zip(columns, fills, strict=True))
+    dtype = jnp.result_type(form.dtype, *fills)
+    return form.arranged([column.astype(dtype) for column in filled])
 
 
 @dispatched("a", "v", "sorter")

@@ -83,6 +83,28 @@ def in_order(
     return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]
 
 
+def order_in_stages(
+    sort: Callable[..., list[jax.Array]],
+    fitting: Callable[[Sequence[jax.Array]], int],
+    keys: Sequence[jax.Array],
+    form: SortForm,
+) -> jax.Array:
+    """The indices of a sort by more keys than `sort` takes, by stable sorts of a few at a time.
+
+    It starts at the least significant. `fitting` says how many of some keys one sort takes.
+    """
+    axis, stop = form.axis, len(keys)
+    order: list[jax.Array] = []  # the first stage makes it, and the others move it as a payload
+    while stop:
+        start = stop - fitting(keys[:stop][::-1])
+        indices = None if order else index_dtype(keys[0].shape[axis])
+        flipped = form.flipped and not start
+        stage = SortForm(axis, form.descending[start:stop], indices, flipped=flipped)
+        own = (permute(key, order[0], axis) if order else key for key in keys[start:stop])
+        order, stop = sort(*own, *order, form=stage), start
+    return order[0]
+
+
 def top_k_by_rank(
     select: Callable[..., Sequence[jax.Array]], x: jax.Array, *, k: Any, axis: int
 ) -> list[jax.Array]:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_scan._backends.arrays import broadcast_like
 from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import in_order, index_dtype, permute
+from jax_scan._backends.order import in_order, index_dtype, order_in_stages
 from jax_scan._operators import Traced, accumulator
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
@@ -80,15 +80,8 @@ def _positions(x: jax.Array, axis: int) -> jax.Array:
     return broadcast_like(lax.broadcasted_iota(index_dtype(x.shape[axis]), x.shape, axis), x)
 
 
-def _sort_in_stages(operands: Sequence[jax.Array], form: SortForm) -> list[jax.Array]:
-    """Stably by a few keys at a time, from the least significant."""
-    axis, order = form.axis, _positions(operands[0], form.axis)
-    for start in reversed(range(0, form.key_count, _MOST_KEYS)):
-        descending = form.descending[start : start + _MOST_KEYS]
-        keys = (permute(key, order, axis) for key in operands[start : start + len(descending)])
-        stage = SortForm(axis, descending, flipped=form.flipped and not start)
-        (order,) = sort(*keys, order, form=stage)
-    return in_order(operands, form, order)
+def _fitting(keys: Sequence[jax.Array]) -> int:
+    return min(len(keys), _MOST_KEYS)
 
 
 def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
@@ -97,7 +90,8 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
     if less:
         return sort_by(lambda *keys: less(*keys, *closed_over)[0], operands, form)
     if form.key_count > _MOST_KEYS:
-        return _sort_in_stages(operands, form)
+        order = order_in_stages(sort, _fitting, operands[: form.key_count], form)
+        return in_order(operands, form, order)
     dtypes = [x.dtype for x in form.moved(operands)]
     operands = list(map(sortable, operands))
     first, axis, results = operands[0], form.axis, form.moved(operands)

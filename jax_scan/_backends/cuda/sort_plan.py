@@ -25,7 +25,7 @@ from jax_scan._backends.cuda.sort_job import Job
 from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import in_order, index_dtype, permute
+from jax_scan._backends.order import in_order, index_dtype, order_in_stages
 from jax_scan._operators import Traced
 from jax_scan._operators.dtypes import is_native, native
 
@@ -43,7 +43,7 @@ def sort(
         return in_order(operands, form, operands[0].astype(bool))
     keys = [x.astype(native(x.dtype)) for x in operands[:count]]
     if not less and _fitting(keys) < count:
-        return in_order(operands, form, _order_in_stages(keys, form))
+        return in_order(operands, form, order_in_stages(sort, _fitting, keys, form))
 
     # The kernels move what they can. XLA gathers the rest by the indices.
     kept = [i for i in form.kept_keys if is_native(operands[i].dtype)]
@@ -66,22 +66,6 @@ def _fitting(arrays: Sequence[jax.Array]) -> int:
     """How many of `arrays`, from the first, one call takes."""
     totals = itertools.accumulate(x.dtype.itemsize for x in arrays[:_MOST_ARRAYS])
     return sum(total <= _MOST_BYTES for total in totals)
-
-
-def _order_in_stages(keys: list[jax.Array], form: SortForm) -> jax.Array:
-    """Sorts stably by a few keys at a time, from the least significant."""
-    axis, stop, order = form.axis, len(keys), None
-    while stop:
-        start = stop - _fitting(keys[:stop][::-1])
-        stage = SortForm(axis, form.descending[start:stop], flipped=form.flipped and not start)
-        if order is None:
-            integer = index_dtype(keys[0].shape[axis])
-            (order,) = sort(*keys[start:], form=dataclasses.replace(stage, index_dtype=integer))
-        else:
-            (order,) = sort(*(permute(x, order, axis) for x in keys[start:stop]), order, form=stage)
-        stop = start
-    assert order is not None
-    return order
 
 
 def _call(job: Job, operands: list[jax.Array], tables: list[jax.Array]) -> list[jax.Array]:
