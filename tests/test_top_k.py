@@ -112,7 +112,7 @@ def test_it_gives_what_jax_does(backend):
     got, want = jax_scan.lax.top_k(x, np.int8(2)), lax.top_k(x, 2)
     assert type(got) is type(want)
     jax.tree.map(assert_equal, got, want)
-    assert got[0].weak_type
+    assert [y.weak_type for y in got] == [True, False]
 
 
 def test_transformations(backend, rng):
