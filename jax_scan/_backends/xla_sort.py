@@ -58,6 +58,18 @@ def sortable(x: jax.Array) -> jax.Array:
     return x.astype(accumulator(x.dtype)) if name.endswith(("int2", "fnuz")) else x
 
 
+def _carrier(x: jax.Array) -> jax.Array:
+    """`x` as a sort must move it. XLA widens these floats to sort them, which rewrites NaNs."""
+    if x.dtype.name.startswith(("bfloat16", "float8")):
+        return x.view(f"u{x.dtype.itemsize}")
+    return sortable(x)
+
+
+def _restored(y: jax.Array, dtype: Any) -> jax.Array:
+    is_bits = jnp.issubdtype(dtype, jnp.floating) and y.dtype.kind == "u"
+    return y.view(dtype) if is_bits else y.astype(dtype)
+
+
 def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
     """Keys that ascend as `key` ascends or descends."""
     if not descending:
@@ -93,15 +105,14 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
         order = order_in_stages(sort, _fitting, operands[: form.key_count], form)
         return in_order(operands, form, order)
     dtypes = [x.dtype for x in form.moved(operands)]
-    operands = list(map(sortable, operands))
-    first, axis, results = operands[0], form.axis, form.moved(operands)
+    first, axis, results = operands[0], form.axis, list(map(_carrier, form.moved(operands)))
     if form.index_dtype is not None:
         results.append(_positions(first, axis))
         dtypes.append(form.index_dtype)
     pairs = zip(operands, form.descending, strict=False)
-    keys = [part for key, descending in pairs for part in _ascending(key, descending)]
+    keys = [part for key, descending in pairs for part in _ascending(sortable(key), descending)]
     arrays = keys + [x for x in results if not any(x is key for key in keys)]
     outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
-    results = [by_identity[id(x)].astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
+    results = [_restored(by_identity[id(x)], t) for x, t in zip(results, dtypes, strict=True)]
     return [lax.rev(y, [axis]) for y in results] if form.flipped else results
