@@ -194,6 +194,7 @@ SAMPLE = {
 
 def main():
     for name, make in SAMPLE.items():
+        print(name, flush=True)  # places what a sanitizer prints next
         function, plain, arguments = make(np.random.default_rng(0))
         rounds = "logaddexp" in name or "rounded" in name
         check = reference.assert_close if rounds else reference.assert_equal

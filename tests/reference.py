@@ -30,7 +30,8 @@ def widened(x):
     """Floats in double precision; other types unchanged, so that they wrap."""
     x = np.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.inexact):
-        return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+        with np.errstate(invalid="ignore"):  # of signalling NaNs
+            return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
     return x
 
 

@@ -17,8 +17,7 @@ def x(request, rng):
     """Every NaN of the type, up to 300 of them, among as many numbers."""
     dtype = jnp.dtype(request.param)
     every = rng.permutation(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
-    with np.errstate(invalid="ignore"):
-        wide = every.astype(np.float32)
+    wide = reference.widened(every)
     is_normal = abs(wide) >= float(jnp.finfo(dtype).tiny)
     return rng.permutation(np.concatenate([every[np.isnan(wide)][:300], every[is_normal][:300]]))
 
@@ -29,17 +28,31 @@ def test_keys(backend, x, descending):
     assert_same_bits(got, x[reference.argsort(x, 0, descending)])
 
 
-@pytest.mark.parametrize("options", [{}, {"less": lambda a, b: a < b}], ids=["native", "less"])
-def test_values(backend, rng, x, options):
+def test_values(backend, rng, x):
+    keys, values = np.int32(rng.permutation(len(x))), (x, np.stack([x, x[::-1]], 1))
+    for got, value in zip(jax_scan.mergesort(keys, values, axis=0)[1], values, strict=True):
+        assert_same_bits(got, value[np.argsort(keys)])
+
+
+def test_comparator(without_native, rng, x):
     keys = np.int32(rng.permutation(len(x)))
-    _, got = jax.jit(lambda *both: jax_scan.mergesort(*both, **options))(keys, x)
-    assert_same_bits(got, x[np.argsort(keys)])
+    as_value = jax_scan.mergesort(keys, x, less=lambda a, b: a < b)[1]
+    as_key = jax_scan.mergesort((keys, x), less=lambda a, b: a[0] < b[0])[1]
+    assert_same_bits(as_value, x[np.argsort(keys)])
+    assert_same_bits(as_key, x[np.argsort(keys)])
+
+
+def test_floats_that_move_as_bits_have_derivatives(backend, rng):
+    keys = np.int32(rng.permutation(9))
+    x, weights = rng.integers(-4, 5, (2, 9, 3)).astype(jnp.float8_e5m2)
+    _, pull_back = jax.vjp(lambda x: jax_scan.mergesort(keys, x, axis=0)[1], x)
+    assert_same_bits(pull_back(weights)[0], weights[keys])
 
 
 def test_drop_ins(backend, x):
     want = x[reference.argsort(x, 0)]
     assert_same_bits(jax_scan.sort(x), want)
-    assert_same_bits(jax_scan.sort(x, descending=True), x[reference.argsort(x, 0, True)])
+    assert_same_bits(jax_scan.sort(x, descending=True), want[::-1])
     assert_same_bits(jax_scan.lax.sort(x), want)
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_scan._api.checks import check_array, check_axis, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._backends.forms import SortForm
-from jax_scan._backends.order import index_dtype, permute
+from jax_scan._backends.order import index_dtype, permute_exactly
 from jax_scan._primitives import bind_sort, sort_by
 
 
@@ -127,4 +127,5 @@ def _sort_and_gather(
     form = dataclasses.replace(form, kept_keys=tuple(range(form.key_count)))
     outputs = sort(list(filter(is_operand, arrays)), form)
     moved = iter(outputs)
-    return [next(moved) if is_operand(x) else permute(x, outputs[-1], form.axis) for x in arrays]
+    order = outputs[-1]
+    return [next(moved) if is_operand(x) else permute_exactly(x, order, form.axis) for x in arrays]

@@ -1,5 +1,6 @@
 """Ranks, indices and gathers, as sorts and selection need them around a kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,22 @@ def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True)
     )
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _permute_bits(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    return permute(_bits(x), indices, axis).view(x.dtype)
+
+
+@_permute_bits.defjvp
+def _permute_bits_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, indices = primals
+    return _permute_bits(x, indices, axis), permute(tangents[0], indices, axis)
+
+
+def permute_exactly(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    """As `permute`, for results. XLA may widen 8-bit floats to gather them, which rewrites NaNs."""
+    return (_permute_bits if x.dtype.name.startswith("float8") else permute)(x, indices, axis)
+
+
 def in_order(
     operands: Sequence[jax.Array],
     form: SortForm,
@@ -77,7 +94,7 @@ def in_order(
 ) -> list[jax.Array]:
     """A sort's results, from its indices and from the operands that a kernel has already moved."""
     results = [
-        done[i] if done and i in done else permute(operands[i], order, form.axis)
+        done[i] if done and i in done else permute_exactly(operands[i], order, form.axis)
         for i in form.moved(range(len(operands)))
     ]
     return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]
@@ -110,4 +127,4 @@ def top_k_by_rank(
 ) -> list[jax.Array]:
     """The top `k` of `x` and their indices, by a `select` that sees only unsigned integers."""
     _, indices = select(total_order(x), k=k, axis=axis)
-    return [permute(x, indices, axis), indices]
+    return [permute_exactly(x, indices, axis), indices]

@@ -26,7 +26,9 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return by_value(x)
     by_rank = functools.partial(top_k_by_rank, lax.top_k, k=k, axis=axis)
-    return lax.platform_dependent(x, cuda=by_rank, default=by_value)  # XLA's there misses NaNs
+    # XLA's misses NaNs on a GPU, and rewrites those of bfloat16 on a CPU.
+    on_cpu = by_rank if x.dtype == jnp.bfloat16 else by_value
+    return lax.platform_dependent(x, cuda=by_rank, cpu=on_cpu, default=by_value)
 
 
 def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:

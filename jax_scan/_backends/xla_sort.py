@@ -114,5 +114,5 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
     arrays = keys + [x for x in results if not any(x is key for key in keys)]
     outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
-    results = [_restored(by_identity[id(x)], t) for x, t in zip(results, dtypes, strict=True)]
-    return [lax.rev(y, [axis]) for y in results] if form.flipped else results
+    results = [lax.rev(by_identity[id(x)], [axis] if form.flipped else []) for x in results]
+    return list(map(_restored, results, dtypes))
