@@ -74,8 +74,7 @@ def test_sanitizer(tool):
     # With an allocation for each buffer, an overrun is out of bounds, and no memory is used twice.
     script = sys.executable, HERE / "kernel_sample.py"
     settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    # XLA's autotuner adds nothing here, and the sanitizer can crash while it runs.
-    settings["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    settings["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # it would only time XLA's own kernels
     printed = run("compute-sanitizer", *options, *script, **settings)
     assert f"{len(SAMPLE)} calls ran on gpu" in printed
     assert re.search(r"SUMMARY: 0 (errors|hazards)", printed)
