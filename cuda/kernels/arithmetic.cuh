@@ -51,7 +51,7 @@ void set_field(u32* words, T value) {
 // lane's part of a closed-over array.
 template <int kWords, bool kCheap>
 struct GeneratedOperator : ScalarOperator<Fields<kWords>> {
-  static constexpr bool kIsCheap = kCheap;
+  static constexpr bool kIsCheap = kCheap, kRoundsAlike = false;
 };
 
 template <class T>

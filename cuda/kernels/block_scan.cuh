@@ -24,6 +24,7 @@ struct BlockScan {
 
   // Gives `prefix` all that precedes this part, and returns the span up to the part's end. Every
   // thread calls it. Parts without items follow those with items, so no operator sees their totals.
+  // If any part's total is doubtful, so are the spans of all parts of its sequence.
   template <class Receiver>
   static Span<Op> scan(Span<Op> total, int part, bool has_items, Receiver& prefix,
                        Storage& storage) {
@@ -50,18 +51,53 @@ struct BlockScan {
       if (before > 0) receive(level, earlier);
     }
 
-    if constexpr (kCrossesWarps) {  // the last level's pieces are warps
-      Span<Op>* own = storage.warp_totals + warp * kLanes + lane % kLanes;
-      if (lane >= kWarp - kLanes) *own = total;
+    // The last level's pieces are warps.
+    Span<Op>* own = storage.warp_totals + (kCrossesWarps ? warp * kLanes + lane % kLanes : 0);
+    if (kCrossesWarps && lane >= kWarp - kLanes) *own = total;
+    if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
+      total.doubtful = any_part(total.doubtful, part, storage);
+    } else if constexpr (kCrossesWarps) {
       sync_block();
+    }
+    if constexpr (kCrossesWarps) {
       const int before = part / kWarpParts;
       if (has_items && before > 0) {
         receive(kWarpLevels, fold_spans<kParts / kWarpParts - 1, Op::kIsCheap>(before, [&](int i) {
-                  return own[(i - before) * kLanes].template known<kSegmented>();
+                  const Span<Op>& warp_total = own[(i - before) * kLanes];
+                  return Span<Op>{warp_total.value, kSegmented && warp_total.closed};
                 }));
       }
     }
     return total;
+  }
+
+  // Whether any part of this thread's sequence has `vote`, which is rare. Every thread calls it.
+  // If sequences cross warps, it is also a barrier.
+  static bool any_part(bool vote, int part, Storage& storage) {
+    if constexpr (kCrossesWarps) {
+      if (!sync_block_any(vote)) return false;
+      const int lane = thread_index() % kWarp,
+                first_warp = thread_index() / kWarp - part / kWarpParts;
+      Span<Op>* warps = storage.warp_totals + first_warp * kLanes + lane % kLanes;
+      vote = any_in_warp(vote);
+      if (lane < kLanes) warps[part / kWarpParts * kLanes].doubtful = vote;
+      sync_block();
+#pragma unroll 1
+      for (int i = 0; i < kParts / kWarpParts; ++i) vote |= warps[i * kLanes].doubtful;
+      return vote;
+    } else {
+      return any_in_warp(vote);
+    }
+  }
+
+ private:
+  // The same, among the parts that this warp holds.
+  static bool any_in_warp(bool vote) {
+    if constexpr (kWarpParts == 1) return vote;
+    constexpr int kWidth = kWarpParts * kLanes;
+    constexpr u32 kEveryPart = ((u64(1) << kWidth) - 1) / ((u64(1) << kLanes) - 1);
+    const int lane = thread_index() % kWarp;
+    return ballot(vote) >> (lane / kWidth * kWidth + lane % kLanes) & kEveryPart;
   }
 };
 

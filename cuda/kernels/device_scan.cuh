@@ -5,6 +5,9 @@
 // reduce their items, scan their totals, and then scan their items. If sequences are longer than a
 // tile, each tile holds one slice, and is a link in a chain.
 //
+// Where that grouping is in doubt (doubt.cuh), one thread scans the tile's share of the sequence in
+// order instead, from the state that the chain gives it.
+//
 // Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
 // Marks, Init, State), the variant (kCuts, kExclusive, kReverse, kAdjoint, kHasResult, kBare) and
 // the fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
@@ -31,6 +34,10 @@ struct NoChain {
   // from the tile's start through this thread's part.
   template <class Total, class Running>
   void pass(const Link&, const Total& /*total*/, Running& /*prefix*/, int /*first level*/) const {}
+  // With a checked operator, the thread that made a column's last result calls this with it, in
+  // every tile but the last.
+  template <class Result>
+  void finish(const Link&, Result) const {}
 };
 
 template <class Config, class Op = typename Config::Op, bool kSegmented = Config::kCuts != kNoCuts>
@@ -83,7 +90,7 @@ class DeviceScan {
       : args_(arguments), storage_(shared_storage<Storage>()) {}
 
   void run() const {
-    const Chain chain(storage_.chain, args_.chain, args_.links);
+    Chain chain(storage_.chain, args_.chain, args_.links);
     const Place place = locate(block_index());
     const Box& box = place.frame.box;
     const Tile tile(storage_.tile, args_.arrays, place.frame);
@@ -104,20 +111,12 @@ class DeviceScan {
       if (slice < box.slices && part.column < box.columns) {
         part.count = lesser(Config::kItems, box.steps - part.step);
       }
-      const bool has_items = part.count > 0;
-
-      Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
       if constexpr (kParts > 1 || kChained) {
-        Span<Op> total{};
-        if (has_items) total = tile.reduce(part);
-        total = Block::scan(total, rank, has_items, prefix, storage_.block);
-
-        const bool publishes = has_items && rank == kParts - 1 && place.frame.has_later;
-        const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
-        chain.pass({place.link, first_sequence, box.columns, part.column, has_items, publishes},
-                   total, prefix, Block::kLevels);
+        scan_in_parts(tile, chain, place, part, rank);
+      } else if (part.count > 0) {
+        Prefix<Op, 0, false> prefix;  // one thread has the whole sequence, and takes it in order
+        tile.scan(part, prefix);
       }
-      if (has_items) tile.scan(part, prefix);
       if (Block::kCrossesWarps && round + 1 < kRounds) sync_block();  // storage_.block is reused
     }
 
@@ -126,6 +125,44 @@ class DeviceScan {
   }
 
  private:
+  // Every thread calls it, with the part that has that `rank` in its sequence.
+  void scan_in_parts(const Tile& tile, Chain& chain, const Place& place, Part part,
+                     int rank) const {
+    const Box& box = place.frame.box;
+    const bool has_items = part.count > 0, sends = has_items && place.frame.has_later;
+    const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
+    const Link link{place.link,  first_sequence, box.columns,
+                    part.column, has_items,      sends && rank == kParts - 1};
+
+    Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
+    Span<Op> total{};
+    if (has_items) total = tile.reduce(part);
+    total = Block::scan(total, rank, has_items, prefix, storage_.block);
+    chain.pass(link, total, prefix, Block::kLevels);
+
+    bool is_last = link.publishes;
+    if constexpr (Op::kIsChecked) {
+      // A sum's folds add no doubt, so its parts agree already.
+      const bool doubts = has_items && (total.doubtful || (!Op::kIsFloatSum && prefix.doubtful()));
+      if (Op::kIsFloatSum ? doubts : Block::any_part(doubts, rank, storage_.block)) {
+        // Only the chain precedes the first part, and it gives nothing doubtful.
+        if (rank > 0) return;
+        part.count = box.steps;
+        is_last = sends;
+        if constexpr (Op::kIsFloatSum) {
+          SumInOrder<Op> sum(prefix.value());
+          tile.template scan<1>(part, sum);
+          if (is_last) chain.finish(link, sum.value());
+          return;
+        }
+      }
+    }
+    if (has_items) tile.scan(part, prefix);
+    if constexpr (Op::kIsChecked) {
+      if (is_last) chain.finish(link, Op::result(prefix.value()));
+    }
+  }
+
   // Tile numbers count columns, then slices, then links, so that a tile's predecessor has had as
   // long a start as the batch allows. But the links of a cluster count first.
   Place locate(u32 number) const {

@@ -65,6 +65,15 @@ T* in_block(unsigned rank, T* shared) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
   return shared;
 }
+// A thread that acquires a released flag sees what its writer wrote before, within the cluster.
+inline void store_release(unsigned* flag, unsigned word) {
+  asm volatile("st.release.cluster.u32 [%0], %1;" ::"l"(flag), "r"(word) : "memory");
+}
+inline unsigned load_acquire(const unsigned* flag) {
+  unsigned word;
+  asm volatile("ld.acquire.cluster.u32 %0, [%1];" : "=r"(word) : "l"(flag) : "memory");
+  return word;
+}
 
 inline unsigned byte_of(unsigned word, int byte) { return __byte_perm(word, 0, 0x4440 + byte); }
 inline int count_ones(unsigned word) { return __popc(word); }

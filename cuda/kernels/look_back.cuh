@@ -8,6 +8,9 @@
 // published carry is itself such a fold, so the bits do not depend on which was found. Carries thus
 // advance by kWindow * kGroup tiles for each trip through L2.
 //
+// If what precedes a tile is doubtful (doubt.cuh), it waits instead for the last result of the tile
+// before it. So with a checked operator every tile publishes that too.
+//
 // A tile waits only for blocks of a lower index. Every wait ends because GPUs start the blocks of a
 // one-dimensional grid in order, which CUB's scan relies on too.
 #pragma once
@@ -24,6 +27,8 @@ class LookBackChain {
   using State = typename Op::State;
   using TileSlot = Either<kBare, BareSlot<State>, Slot<State>>;
   using GroupSlot = Slot<Carry<Op>>;
+  using Result = typename Op::Result;
+  using ResultSlot = Either<kSame<typename Op::Part, float>, BareSlot<Result>, Slot<Result>>;
   static_assert(!kBare || !kSegmented);
 
   // A group is folded in two steps: a thread for each stretch of it, then the stretches' totals.
@@ -42,11 +47,13 @@ class LookBackChain {
   struct Argument {
     TileSlot* tiles;    // for each chain, [senders, spacing, columns]; zeroed
     GroupSlot* groups;  // for each chain, [senders / kGroup, spacing, columns]; zeroed
+    ResultSlot* lasts;  // for each chain, [senders, columns], if the operator is checked; zeroed
   };
 
   struct Storage {
     Carry<Op> carries[kColumns];
     Span<Op> totals[kColumns], stretches[kStretches][kColumns];
+    bool doubtful_carries[kColumns];
   };
 
   LookBackChain(Storage& storage, const Argument& argument, u32 links)
@@ -60,10 +67,10 @@ class LookBackChain {
     if (link.publishes) {
       if (ends_group) {
         storage_.totals[link.column] = total;
-        if (kSegmented && total.closed)
-          group_slot(link, group, link.column)->publish(true, Carry<Op>::of(total.value));
+        if (kSegmented && total.closed) publish_group(link, link.column, total);
       } else {
-        tile_slot(link, link.index, link.column)->publish(total.closed, total.value);
+        tile_slot(link, link.index, link.column)
+            ->publish(total.closed, total.value, total.doubtful);
       }
     }
     if (link.index == 0 && !ends_group) return;
@@ -83,7 +90,7 @@ class LookBackChain {
         whole = known(storage_.totals[column]);
         for_each_within(rank, column, [&](int, Span<Op> earlier) { whole = whole.after(earlier); });
         whole.closed |= group == 0;
-        group_slot(link, group, column)->publish(whole.closed, Carry<Op>::of(whole.value));
+        publish_group(link, column, whole);
       }
       bool needs_carry = group > 0;
       if constexpr (kSegmented) {
@@ -92,32 +99,80 @@ class LookBackChain {
       }
       if (needs_carry) {
         groups.wait(kClosed);
-        Carry<Op> carry = groups[0].value();
+        Found found = Found::in(groups[0]);
 #pragma unroll
         for (int i = 1; i < kWindow; ++i) {
           if (i >= window) break;
-          const Carry<Op> next = groups[i].value();
-          carry = groups[i].status() == kClosed ? next : carry.then(next.value);
+          const Found next = Found::in(groups[i]);
+          found = groups[i].status() == kClosed
+                      ? next
+                      : found.then({next.carry.value, false, next.doubtful});
         }
         if (ends_group && !whole.closed) {
-          group_slot(link, group, column)->publish(true, carry.then(whole.value));
+          const Found through = found.then(whole);
+          group_slot(link, group, column)->publish(true, through.carry, through.doubtful);
         }
-        storage_.carries[column] = carry;
+        storage_.carries[column] = found.carry;
+        if constexpr (Op::kIsChecked) storage_.doubtful_carries[column] = found.doubtful;
       }
     }
     if (group > 0) sync_block();
 
-    if (!link.has_items) return;
-    bool closed = group == 0;
-    for_each_within(rank, link.column, [&](int step, Span<Op> earlier) {
-      prefix.prepend(level + step, earlier);
-      closed |= earlier.closed;
-    });
-    if (!closed) prefix.prepend_carry(level + kLevels - 2, storage_.carries[link.column]);
+    if (!link.has_items || link.index == 0) return;
+    if constexpr (Op::kIsChecked) {
+      Running before_tile;
+      hand_over(link, before_tile, level);
+      if (before_tile.doubtful()) {
+        Watch<ResultSlot, 1> last(last_slot(link, link.index - 1), 0, 1);
+        last.wait(kOpen);
+        return prefix.prepend(level, {Op::resume(last[0].value()), true});
+      }
+      // Only a sum needs the pieces apart.
+      if constexpr (!Op::kIsFloatSum) return prefix.prepend(level, before_tile.span());
+    }
+    hand_over(link, prefix, level);
+  }
+
+  void finish(const Link& link, Result last) const {
+    last_slot(link, link.index)->publish(false, last);
   }
 
  private:
+  // A carry, or a group's total, as a group's slot holds it.
+  struct Found {
+    Carry<Op> carry;
+    bool doubtful;
+
+    static Found in(const GroupSlot& slot) {
+      return {slot.value(), Op::kIsChecked && slot.doubtful()};
+    }
+    Found then(const Span<Op>& total) const {
+      return {carry.then(total.value), total.is_doubtful_after({carry.value, true, doubtful})};
+    }
+  };
+
+  // Prepends all that precedes the tile to `prefix`.
+  template <class Running>
+  void hand_over(const Link& link, Running& prefix, int level) const {
+    bool closed = link.index < kGroup;
+    for_each_within(link.index % kGroup, link.column, [&](int step, Span<Op> earlier) {
+      prefix.prepend(level + step, earlier);
+      closed |= earlier.closed;
+    });
+    if (closed) return;
+    prefix.prepend_carry(level + kLevels - 2, storage_.carries[link.column],
+                         Op::kIsChecked && storage_.doubtful_carries[link.column]);
+  }
+
+  void publish_group(const Link& link, int column, const Span<Op>& total) const {
+    group_slot(link, link.index / kGroup, column)
+        ->publish(total.closed, Carry<Op>::of(total.value), total.doubtful);
+  }
+
   static Span<Op> known(const Span<Op>& span) { return span.template known<kSegmented>(); }
+  static Span<Op> span_in(const TileSlot& slot) {
+    return known({slot.value(), slot.status() == kClosed, slot.doubtful()});
+  }
 
   template <class Message>
   static Message* slot(Message* all, u32 length, const Link& link, u32 index, int column) {
@@ -130,6 +185,11 @@ class LookBackChain {
   GroupSlot* group_slot(const Link& link, u32 group, int column) const {
     return slot(argument_.groups, senders_ / kGroup, link, group, column);
   }
+  // These are seldom polled, so they need no spacing.
+  ResultSlot* last_slot(const Link& link, u32 index) const {
+    return argument_.lasts + link.first_sequence * senders_ + i64(index) * link.columns +
+           link.column;
+  }
 
   // Folds the tiles of this thread's stretch and column that precede the link.
   void fold_stretch(const Link& link) const {
@@ -140,15 +200,15 @@ class LookBackChain {
       Watch<TileSlot, 1> previous(tile_slot(link, link.index - 1, column), 0, 1);
       previous.wait(kOpen);
       if (previous[0].status() == kClosed) {
-        storage_.stretches[stretch][column] = {previous[0].value(), true};
+        storage_.stretches[stretch][column] = span_in(previous[0]);
         return;
       }
     }
     Watch<TileSlot, kStretch> tiles(tile_slot(link, link.index - count, column),
                                     link.columns * kSpacing<TileSlot>, count);
     tiles.wait(kOpen);
-    storage_.stretches[stretch][column] = fold_spans<kStretch, true>(
-        count, [&](int i) { return known({tiles[i].value(), tiles[i].status() == kClosed}); });
+    storage_.stretches[stretch][column] =
+        fold_spans<kStretch, true>(count, [&](int i) { return span_in(tiles[i]); });
   }
 
   // Visits what precedes a tile in its group: within its own stretch, then the earlier stretches.

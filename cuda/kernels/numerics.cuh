@@ -19,8 +19,10 @@ struct alignas(2 * sizeof(T)) Complex {
   friend Complex operator-(Complex a) { return {-a.re, -a.im}; }
   friend Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
   friend Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
+  // The compiler could fuse either product into the sum, and might choose anew for each copy of
+  // this code. Choosing here makes all copies round alike.
   friend Complex operator*(Complex a, Complex b) {
-    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    return {fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re)};
   }
   friend bool operator==(Complex a, Complex b) { return a.re == b.re && a.im == b.im; }
   friend bool operator!=(Complex a, Complex b) { return !(a == b); }
@@ -35,6 +37,10 @@ template <class T>
 constexpr bool kIsFloat = kSame<T, float> || kSame<T, double>;
 template <class T>
 constexpr bool kIsInexact = kIsFloat<T> || kIsComplex<T>;
+
+// The type of an inexact number's parts.
+template <class T>
+using Real = Either<kSame<T, float> || kSame<T, Complex<float>>, float, double>;
 
 // Types narrower than 32 bits compute in 32. Integer sums and products wrap to the same low bits
 // either way, and floats round once, on store.

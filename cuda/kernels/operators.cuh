@@ -1,19 +1,29 @@
 // The scan operators. Each has a `State`, builds one from an element and its gate, and joins two
 // with `combine(earlier, later)`. None needs an identity.
+//
+// An operator with kIsChecked also says when a total is doubtful (doubt.cuh). Its `Screen` judges
+// the items of one thread. Its `misleads` judges one fold, of which `is_state` says that the
+// earlier operand reaches back to the start of its segment.
 #pragma once
 
-#include "numerics.cuh"
+#include "doubt.cuh"
 
 namespace jax_scan {
 
 template <class T>
 struct ScalarOperator {
   using State = T;
+  using Result = T;
+  using Part = Real<T>;  // of a result, if it is inexact
   // Selects the order of operations that keeps sums monotone and accurate.
   static constexpr bool kIsFloatSum = false;
   static constexpr bool kIsCheap = true;  // enough to unroll every fold
+  static constexpr bool kIsChecked = false;
+  // False if `combine` has multiplies and adds that the compiler may fuse as it likes.
+  static constexpr bool kRoundsAlike = true;
   static State state(T x, T /*gate*/) { return x; }
   static T result(State state) { return state; }
+  static State resume(T result) { return result; }  // the state that a later tile continues from
 };
 
 // Signed overflow is undefined in C++, but wraps in XLA.
@@ -22,13 +32,27 @@ using Wrapping = Either<kSame<T, i32>, u32, Either<kSame<T, i64>, u64, T>>;
 
 template <class T>
 struct Add : ScalarOperator<T> {
-  static constexpr bool kIsFloatSum = kIsInexact<T>;
+  static constexpr bool kIsFloatSum = kIsInexact<T>, kIsChecked = kIsInexact<T>;
   static T combine(T a, T b) { return Wrapping<T>(a) + Wrapping<T>(b); }
+
+  struct Screen : FinitePeak<T> {
+    bool doubts() const { return this->reaches(Range<Real<T>>::kHugeSum); }
+  };
+  static bool misleads(T, T, bool /*is_state*/) { return false; }
 };
 
 template <class T>
 struct Mul : ScalarOperator<T> {
+  static constexpr bool kIsChecked = kIsInexact<T>;
   static T combine(T a, T b) { return Wrapping<T>(a) * Wrapping<T>(b); }
+
+  struct Screen : Growth<T> {
+    bool doubts() const { return this->is_steep(); }
+  };
+  static bool misleads(T a, T b, bool is_state) {
+    const T product = combine(a, b);
+    return (!is_state & is_steep(product)) | may_be_erased(a, product);
+  }
 };
 
 // A NaN wins, and +0 is greater than -0. Complex numbers order by real part, then imaginary.
@@ -66,6 +90,7 @@ inline float log1p_exp(float x) {
 
 template <class T>
 struct LogAddExp : ScalarOperator<T> {
+  static constexpr bool kRoundsAlike = false;
   static T combine(T a, T b) {
     // The gap is NaN for equal infinities, where the sum is the answer, and for a NaN, likewise.
     const T gap = fabs(a - b);
@@ -75,6 +100,7 @@ struct LogAddExp : ScalarOperator<T> {
 
 template <class T>
 struct LogAddExp<Complex<T>> : ScalarOperator<Complex<T>> {
+  static constexpr bool kRoundsAlike = false;
   static Complex<T> combine(Complex<T> a, Complex<T> b) {
     const Complex<T> high = a < b ? b : a, gap = (a < b ? a : b) - high;
     if (a.re == b.re && gap.re != gap.re) return high;  // equal infinities
@@ -102,22 +128,52 @@ struct Xor : ScalarOperator<T> {
   static T combine(T a, T b) { return a ^ b; }
 };
 
-// Composes the maps h -> gate * h + offset, which solves a linear recurrence.
+// a * b + c, with the roundings spelled out.
 template <class T>
+T multiply_add(T a, T b, T c) {
+  if constexpr (kIsComplex<T>) {
+    return {fma(a.re, b.re, fma(-a.im, b.im, c.re)), fma(a.re, b.im, fma(a.im, b.re, c.im))};
+  } else if constexpr (kIsFloat<T>) {
+    return fma(a, b, c);
+  } else {
+    return Add<T>::combine(Mul<T>::combine(a, b), c);
+  }
+}
+
+// Composes the maps h -> gate * h + offset, which solves a linear recurrence. With kKeepsZero, a
+// zero stays zero whatever gate it meets, as a cotangent of zero must.
+template <class T, bool kKeepsZero = false>
 struct Affine {
   struct State {
     T offset, gate;
   };
-  static constexpr bool kIsFloatSum = false, kIsCheap = true;
+  using Result = T;
+  using Part = Real<T>;
+  static constexpr bool kIsFloatSum = false, kIsCheap = true, kRoundsAlike = true;
+  static constexpr bool kIsChecked = kIsInexact<T>;
   static State state(T x, T gate) { return {x, gate}; }
   static T result(State state) { return state.offset; }
+  static State resume(T result) { return {result, {}}; }
   static State combine(State a, State b) {
-    T gate = b.gate;
-    // A product of gates can overflow while the state is still zero, and must leave it so.
-    if constexpr (kIsFloat<T>) gate = a.offset == 0 && isinf(gate) ? 0 : gate;
-    return {Add<T>::combine(Mul<T>::combine(gate, a.offset), b.offset),
-            Mul<T>::combine(b.gate, a.gate)};
+    const T gate = kKeepsZero && a.offset == T{} ? T{} : b.gate;
+    return {multiply_add(gate, a.offset, b.offset), Mul<T>::combine(b.gate, a.gate)};
+  }
+
+  struct Screen {
+    FinitePeak<T> offsets;
+    Growth<T> gates;
+
+    void see(State item) { offsets.see(item.offset), gates.see(item.gate); }
+    bool doubts() const { return offsets.reaches(Range<Real<T>>::kHugeOffset) | gates.is_steep(); }
+  };
+  static bool misleads(State a, State b, bool is_state) {
+    const State both = combine(a, b);
+    return (!is_state & is_steep(both.gate)) | may_be_erased(a.offset, both.offset) |
+           overshoots(a.offset, b.gate, both.offset);
   }
 };
+
+template <class T>
+using Adjoint = Affine<T, true>;
 
 }  // namespace jax_scan

@@ -5,6 +5,7 @@
 //   result[i] = gate[i - 1] * result[i - 1] + x[i]
 //   product[i] = result[i] * state[i + 1]
 // where init stands for the state past the end of a run. Without init, that product is zero.
+// So is any product of a zero result, whatever its other factor.
 #pragma once
 
 #include "scan_operand.cuh"
@@ -25,7 +26,6 @@ class ScanTile {
   static constexpr bool kHasProduct = !kSame<typename Config::State, Absent>;
   static constexpr bool kMarksLag = kCuts == kKeys || kCuts == kEnds;
   static_assert(!kHasProduct || kCuts == kNoCuts || kCuts == kEnds);
-  static constexpr int kBatch = Config::kBatch;
 
   using X = Operand<Config, typename Config::X>;
   using Gate = Operand<Config, typename Config::Gate, kAdjoint ? kBehind : kOwn>;
@@ -83,15 +83,15 @@ class ScanTile {
   }
 
   Span<Op> reduce(const Part& part) const {
-    Prefix<Op, 0> prefix;
-    const bool closed = walk<false>(part, prefix);
-    return {prefix.value(), closed};
+    Either<Op::kIsChecked, ScreenedTotal<Op>, Prefix<Op, 0>> total;
+    const bool closed = walk<false, Config::kBatch>(part, total);
+    return {total.value(), closed, Op::kIsChecked && total.doubtful()};
   }
 
-  // `prefix` holds all that precedes the part.
-  template <class Running>
+  // `prefix` holds all that precedes the part. The walk takes kBatch items at a time.
+  template <int kBatch = Config::kBatch, class Running>
   void scan(const Part& part, Running& prefix) const {
-    walk<true>(part, prefix);
+    walk<true, kBatch>(part, prefix);
   }
 
  private:
@@ -109,13 +109,16 @@ class ScanTile {
     action(x_), action(gate_), action(marks_), action(state_);
   }
 
-  // A value is cast to the result's type first, and only then widened.
+  // A value is cast to the result's type first, and only then widened. But a float that already
+  // has the accumulator's type keeps its precision.
   template <class T>
   static Wide<Out> number(T value) {
     if constexpr (kOfTuples && kSame<T, bool>) {  // an absent operand
       return {};
     } else if constexpr (kSame<T, bool>) {
       return convert<Wide<Out>>(value);
+    } else if constexpr (kIsFloat<T> && kSame<T, Wide<Out>>) {
+      return value;
     } else {
       return widen(convert<Out>(value));
     }
@@ -123,7 +126,7 @@ class ScanTile {
 
   // Feeds the part's items to `prefix`, and says whether a run began among them. Both passes share
   // this loop, so they round alike.
-  template <bool kWrite, class Running>
+  template <bool kWrite, int kBatch, class Running>
   bool walk(const Part& part, Running& prefix) const {
     const bool opens = !frame_.has_earlier && part.step == 0;
     const int final_item = frame_.has_later ? -1 : frame_.box.steps - 1 - part.step;
@@ -176,7 +179,8 @@ class ScanTile {
           const Wide<Out> result = Op::result(prefix.value());
           if constexpr (Config::kHasResult) results[first + k] = convert<Out>(result);
           if constexpr (kHasProduct) {
-            products[first + k] = convert<Out>(!kHasInit && ends[k] ? init : result * factors[k]);
+            const bool is_zero = (!kHasInit && ends[k]) || result == Wide<Out>{};
+            products[first + k] = convert<Out>(is_zero ? Wide<Out>{} : result * factors[k]);
           }
         }
         if constexpr (Config::kExclusive) prefix.append(items[k]);
@@ -188,7 +192,7 @@ class ScanTile {
 #pragma unroll 1
     for (; done + kBatch <= part.count; done += kBatch) walk_batch(done, Constant<kBatch>{});
 #pragma unroll 1
-    for (; done < part.count; ++done) walk_batch(done, Constant<1>{});
+    for (; kBatch > 1 && done < part.count; ++done) walk_batch(done, Constant<1>{});
     return closed;
   }
 

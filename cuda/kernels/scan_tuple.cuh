@@ -15,6 +15,19 @@ struct OutOfLine : Op {
   JAX_SCAN_NOINLINE static State combine(State a, State b) { return Op::combine(a, b); }
 };
 
+// A linear recurrence whose state is two leaves: its results, and then its products of gates.
+template <class T>
+struct AffineAndGates : Affine<T> {
+  using State = typename Affine<T>::State;
+  using Result = Fields<2 * kWordsOf<T>>;
+  static State state(Result leaves, Result /*gate*/) { return bit_cast<State>(leaves); }
+  static Result result(State state) { return bit_cast<Result>(state); }
+  static State resume(Result result) { return bit_cast<State>(result); }
+  static bool misleads(State a, State b, bool is_state) {
+    return Affine<T>::misleads(a, b, is_state) | Mul<T>::misleads(a.gate, b.gate, is_state);
+  }
+};
+
 // An element of a leaf, which moves in one instruction.
 template <class T, int kFields>
 struct alignas(sizeof(T) * kFields) Element {

@@ -13,14 +13,16 @@ enum Status : u32 { kPending = 0, kOpen = 1, kClosed = 2 };
 template <class Value>
 class Slot {
   using Words = WordsOf<Value>;
+  static constexpr u32 kDoubtful = 4;  // beside the status; see doubt.cuh
 
  public:
   // Publications that differ come from one thread, so they land in order.
-  void publish(bool closed, const Value& value) {
+  void publish(bool closed, const Value& value, bool doubtful = false) {
     const auto pieces = bit_cast<Words>(value);
+    const u32 flags = (closed ? kClosed : kOpen) | (doubtful ? kDoubtful : 0);
 #pragma unroll
     for (int i = 0; i < Words::kCount; ++i) {
-      store_relaxed(words_ + i, u64(closed ? kClosed : kOpen) << 32 | pieces.words[i]);
+      store_relaxed(words_ + i, u64(flags) << 32 | pieces.words[i]);
     }
   }
 
@@ -38,6 +40,8 @@ class Slot {
     return Status(common);
   }
 
+  bool doubtful() const { return words_[0] >> 32 & kDoubtful; }
+
   Value value() const {
     Words pieces;
 #pragma unroll
@@ -50,17 +54,21 @@ class Slot {
 };
 
 // A message of floats that is published once and is never closed, in half the room. Each word is
-// stored inverted, so that zero can mean pending. The one NaN that would be zero becomes another.
+// stored inverted, so that zero can mean pending. A doubtful value is of no use, so a first word of
+// one stands for it. The two NaNs that would be stored so become another.
 template <class Value>
 class BareSlot {
   using Words = WordsOf<Value>;
+  static constexpr u32 kDoubtful = 1;
 
  public:
-  void publish(bool /*closed*/, const Value& value) {
+  void publish(bool /*closed*/, const Value& value, bool doubtful = false) {
     const auto pieces = bit_cast<Words>(value);
 #pragma unroll
-    for (int i = 0; i < Words::kCount; ++i)
-      store_relaxed(words_ + i, greater(~pieces.words[i], 1u));
+    for (int i = 0; i < Words::kCount; ++i) {
+      const u32 word = greater(~pieces.words[i], kDoubtful + 1);
+      store_relaxed(words_ + i, i == 0 && doubtful ? kDoubtful : word);
+    }
   }
 
   BareSlot snapshot() const {
@@ -76,6 +84,8 @@ class BareSlot {
     for (const u32 word : words_) whole &= word != 0;
     return whole ? kOpen : kPending;
   }
+
+  bool doubtful() const { return words_[0] == kDoubtful; }
 
   Value value() const {
     Words pieces;

@@ -7,7 +7,7 @@
 // the one before.
 #pragma once
 
-#include "numerics.cuh"
+#include "doubt.cuh"
 
 namespace jax_scan {
 
@@ -17,15 +17,25 @@ template <class Op>
 struct Span {
   typename Op::State value;
   bool closed;
+  bool doubtful;  // see doubt.cuh
 
-  // Lets the compiler drop the flags of a scan without cuts.
+  // Lets the compiler drop the flags that a scan has no use for.
   template <bool kSegmented>
   Span known() const {
-    return {value, kSegmented && closed};
+    return {value, kSegmented && closed, Op::kIsChecked && doubtful};
   }
 
   Span after(const Span& earlier) const {
-    return closed ? *this : Span{Op::combine(earlier.value, value), earlier.closed};
+    if (closed) return *this;
+    return {Op::combine(earlier.value, value), earlier.closed, is_doubtful_after(earlier)};
+  }
+
+  bool is_doubtful_after(const Span& earlier) const {
+    if constexpr (Op::kIsChecked) {
+      return doubtful | earlier.doubtful | Op::misleads(earlier.value, value, earlier.closed);
+    } else {
+      return false;
+    }
   }
 };
 
@@ -45,14 +55,24 @@ auto fold_spans(int count, SpanAt span_at) {
   return folded;
 }
 
-// The fold of whole groups of tiles.
+// The fold of whole groups of tiles. Which block extends a carry depends on timing, so every use of
+// `then` must round alike. If the operator does not ensure that, they share one copy of its code.
 template <class Op, bool = Op::kIsFloatSum>
 struct Carry {
   using State = typename Op::State;
   State value;
 
   static Carry of(State total) { return {total}; }
-  Carry then(State total) const { return {Op::combine(value, total)}; }
+  Carry then(State total) const {
+    if constexpr (Op::kRoundsAlike) {
+      return {Op::combine(value, total)};
+    } else {
+      return {combine_out_of_line(value, total)};
+    }
+  }
+
+ private:
+  JAX_SCAN_NOINLINE static State combine_out_of_line(State a, State b) { return Op::combine(a, b); }
 };
 
 // A sum keeps the rounding error of `value`, so that its error does not grow with the number of
@@ -103,7 +123,12 @@ class Prefix {
     span_ = empty_ ? earlier : span_.after(earlier);
     empty_ = false;
   }
-  void prepend_carry(int level, const Carry<Op>& carry) { prepend(level, {carry.value, true}); }
+  void prepend_carry(int level, const Carry<Op>& carry, bool doubtful) {
+    prepend(level, {carry.value, true, doubtful});
+  }
+  // These two are for what has been prepended, before any item is appended.
+  bool doubtful() const { return span_.doubtful; }
+  Span<Op> span() const { return span_; }
 
   void restart() { empty_ = true; }
   void append(State item) {
@@ -132,11 +157,13 @@ class Prefix<Op, kLevels, true> {
     if (complete_) return;
     earlier_[level] = earlier.value;
     complete_ = earlier.closed;
+    doubtful_ |= earlier.doubtful;
   }
-  void prepend_carry(int level, const Carry<Op>& carry) {
-    prepend(level, {carry.error, false});
+  void prepend_carry(int level, const Carry<Op>& carry, bool doubtful) {
+    prepend(level, {carry.error, false, doubtful});
     prepend(level + 1, {carry.value, true});
   }
+  bool doubtful() const { return doubtful_; }
 
   void restart() {
     batch_ = batches_ = negative_zero<State>();
@@ -160,7 +187,43 @@ class Prefix<Op, kLevels, true> {
  private:
   State earlier_[greater(kLevels, 1)];
   State batch_ = negative_zero<State>(), batches_ = negative_zero<State>();
-  bool complete_ = false, restarted_ = false;
+  bool complete_ = false, restarted_ = false, doubtful_ = false;
+};
+
+// A running float sum that adds each item to the whole sum, so that it overflows only where a
+// serial loop does. It keeps its rounding error, as it may run for a whole tile.
+template <class Op>
+class SumInOrder {
+  using State = typename Op::State;
+
+ public:
+  explicit SumInOrder(State before) : sum_(Carry<Op>::of(before)) {}
+
+  void restart() { sum_ = Carry<Op>::of(negative_zero<State>()); }
+  void append(State item) {
+    const Carry<Op> next = sum_.then(item);
+    // Next to the greatest number, the kept error can tip a sum that would round back.
+    sum_ = isinf(magnitude(next.value)) ? Carry<Op>::of(sum_.value + item) : next;
+  }
+  void end_batch() {}
+  State value() const { return sum_.value; }
+
+ private:
+  Carry<Op> sum_;
+};
+
+// Reduces a thread's items, and lets the operator's screen see each.
+template <class Op>
+class ScreenedTotal : public Prefix<Op, 0> {
+ public:
+  void append(typename Op::State item) {
+    screen_.see(item);
+    Prefix<Op, 0>::append(item);
+  }
+  bool doubtful() const { return screen_.doubts(); }
+
+ private:
+  typename Op::Screen screen_;
 };
 
 }  // namespace jax_scan

@@ -1,14 +1,14 @@
 """The strict forms in which the primitives hand their work to a back end."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scan._operators import Traced
+from jax_scan._operators import AFFINE, Traced
 
 # How a scan's marks say where it starts afresh, in the direction of travel: where they change, at
 # each true one, or after each true one.
@@ -50,6 +50,13 @@ class ScanForm:
     reverse: bool = False
     cuts: Cuts | None = None  # given exactly if there are marks
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
+    keeps_zero: bool = False  # a recurrence's zero state stays zero at any gate, even a NaN
+    shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
+
+    @property
+    def can_mislead(self) -> bool:
+        """Whether grouping the items can overflow or underflow where a serial loop does not."""
+        return self.op in ("add", "mul", AFFINE) and jnp.issubdtype(self.dtype, jnp.inexact)
 
     def unpack(self, flat: Sequence[Any]) -> ScanOperands:
         return ScanOperands.named(self.operands, flat)

@@ -72,13 +72,3 @@ def recognise(analysis: Analysis) -> list[Known | None]:
         return None
 
     return list(map(known, range(len(names))))
-
-
-def guarded_recurrence(analysis: Analysis, leaf: int, gate: int) -> Scalar:
-    """The leaf's result as Affine in operators.cuh computes it."""
-    earlier, later = analysis.inputs
-    a, b, factor = earlier[leaf][0], later[leaf][0], later[gate][0]
-    if not jnp.issubdtype(a.dtype, jnp.floating):
-        return analysis.results[leaf][0]
-    overflows = factor.apply("abs").apply("eq", np.inf).apply("and", a.apply("eq", 0))
-    return overflows.select(factor.like(0), factor) * a + b

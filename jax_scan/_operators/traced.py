@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._operators.analysis import Analysis, analyse
@@ -65,6 +66,12 @@ class Traced:
     @property
     def known(self) -> list[Known | None]:
         return _recognise(self.analysis)
+
+    def is_recurrence_and_gates(self, leaves: Sequence[int]) -> bool:
+        """Whether `leaves` are a recurrence and then its gates, of one inexact type."""
+        known, dtypes = self.known[leaves[0]], {self.analysis.leaves[i].dtype for i in leaves}
+        is_pair = known is not None and list(leaves[1:]) == [known.gate]
+        return is_pair and len(dtypes) == 1 and jnp.issubdtype(dtypes.pop(), jnp.inexact)
 
     def interned(self) -> "Traced":
         """One object for all functions with equal values, so that eager calls compile once."""

@@ -139,8 +139,13 @@ def by_known_scans(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
 def on_kernels(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
     results: dict[int, jax.Array] = {}
     for group in op.analysis.groups(form.wanted):
-        is_known = len(group) == 1 and op.known[group[0]]
-        scan = by_known_scans if is_known else cuda.combine
+        if op.is_recurrence_and_gates(group[::-1]):
+            group = group[::-1]
+        # Only the built-in kernels guard floats against overflow, and one takes such a pair.
+        are_floats = any(jnp.issubdtype(flat[leaf].dtype, jnp.inexact) for leaf in group)
+        is_built_in = all(op.known[leaf] for leaf in group) and (len(group) == 1 or are_floats)
+        is_pair = op.is_recurrence_and_gates(group)
+        scan = by_known_scans if is_built_in and not is_pair else cuda.combine
         own = dataclasses.replace(form, wanted=tuple(group))
         results.update(zip(group, scan(*flat, op=op, form=own), strict=True))
     return [results[leaf] for leaf in form.wanted]

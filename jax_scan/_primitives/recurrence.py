@@ -88,7 +88,7 @@ def pull_back(
     )
     has_result = not fuses or wanted.x is not None or wanted.init is not None
     operands = ScanOperands(cotangent, gate, marks, *((init, h) if fuses else ()))
-    backward = dataclasses.replace(form.backward(), operands=operands.names())
+    backward = dataclasses.replace(form.backward(), operands=operands.names(), keeps_zero=True)
     # JAX lowers one call at a time, and this one last. So it compiles beside the forward kernel.
     expect_lowering(adjoint_p, operands.present(), form=backward, has_result=has_result)
     outputs = bind_operands(adjoint_p, operands, backward, has_result=has_result)

@@ -67,6 +67,9 @@ T* in_block(unsigned rank, T* shared) {
   return static_cast<T*>(emulator::in_block(rank, shared));
 }
 
+inline void store_release(unsigned* flag, unsigned word) { *flag = word; }
+inline unsigned load_acquire(const unsigned* flag) { return *flag; }
+
 inline unsigned byte_of(unsigned word, int byte) { return word >> 8 * byte & 255; }
 inline int count_ones(unsigned word) { return __builtin_popcount(word); }
 inline int bit_width(unsigned word) { return word ? 32 - __builtin_clz(word) : 0; }

@@ -22,6 +22,7 @@ class Job:
     written: int
     reverse: bool
     is_marked_heavy: bool
+    is_recurrence: bool  # the leaves are a recurrence and then its gates, of one inexact type
 
     @property
     def leaves(self) -> list[Array]:

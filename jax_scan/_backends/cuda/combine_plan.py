@@ -12,7 +12,6 @@ from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.fields import FieldView
 from jax_scan._backends.forms import CombineForm, split_closed_over
 from jax_scan._operators import Traced
-from jax_scan._operators.known import guarded_recurrence
 
 
 def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
@@ -32,18 +31,23 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     if setting.is_partitioned():
         views = [dataclasses.replace(view, rows=views[0].shape[:-2]) for view in views]
     results = {leaf: analysis.results[leaf] for leaf in state}
-    for leaf in state:  # so that a recurrence gives the same, whichever leaves are wanted
-        if (known := op.known[leaf]) and known.gate is not None:
-            results[leaf] = (guarded_recurrence(analysis, leaf, known.gate),)
+    is_recurrence = op.is_recurrence_and_gates(form.wanted)
     job = Job(
-        arrays, views, results, tables, len(form.wanted), form.reverse, analysis.is_marked_heavy
+        arrays,
+        views,
+        results,
+        tables,
+        len(form.wanted),
+        form.reverse,
+        analysis.is_marked_heavy,
+        is_recurrence,
     )
 
     viewed = [view.view(x) for view, x in zip(views, operands, strict=True)]
     viewed = [with_batch_of(viewed[0], x, range(len(views[0].rows))) for x in viewed]
 
     def call() -> list[jax.Array]:
-        plan, layouts = (tuple_plan if tuple_plan.suits(job) else tree_plan).plan(job)
+        plan, layouts = (tuple_plan if is_recurrence or tuple_plan.suits(job) else tree_plan).plan(job)
         buffers = list(map(Buffer, viewed, layouts))
         return custom_call.emit(plan, buffers, buffers[: job.written], job.rows)
 

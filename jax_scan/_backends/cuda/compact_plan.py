@@ -56,7 +56,7 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
     tiles = ceil_div(n + size - n.at_most(size) + lead, tile)
     program = Program()
     custom_call.require_aligned(program, range(scratch))
-    chain: list[Value | int] = [0, 0]
+    chain: list[Value | int] = [0, 0, 0]
     scratch_shape: tuple[Any, ...] = ()
     if sizes.exact_n and extent <= tile:
         program.require(tiles <= 1, "the array is larger than its plan allows")
@@ -66,7 +66,7 @@ def _plan(x: jax.Array, form: CompactForm) -> Plan:
         for_tiles, for_groups = (rows * n * LINE_BYTES for n in lines(tiles + (tiles <= 0)))
         custom_call.require_scratch(program, scratch, for_tiles + for_groups)
         program.fill(scratch, for_tiles + for_groups)
-        chain = [address(scratch), address(scratch) + for_tiles]
+        chain = [address(scratch), address(scratch) + for_tiles, 0]
 
     arguments: list[Value | int] = [rows, n, size, tiles, address(0)]  # CompactArguments
     for axis, fill in enumerate(form.fills):

@@ -71,10 +71,11 @@ class ScanKernel:
         chain: list[Value | int] = [0]
         if tuning.group:
             per_row = scan_tile.scratch_bytes(tuning, self.footprint, links - links.at_most(1))
-            tiles, groups = (outer * inner * size for size in per_row)
-            custom_call.require_scratch(program, self.scratch, tiles + groups)
-            program.fill(self.scratch, tiles + groups)  # on every call: XLA's buffers are dirty
-            chain = [address(self.scratch) + groups, address(self.scratch)]  # wider words first
+            groups, tiles, lasts = (outer * inner * size for size in per_row)
+            custom_call.require_scratch(program, self.scratch, groups + tiles + lasts)
+            program.fill(self.scratch, groups + tiles + lasts)  # XLA's buffers are dirty
+            start = address(self.scratch)  # the slots of wider words come first
+            chain = [start + groups, start, start + groups + tiles]
         else:
             too_long = "the scanned axis is longer than its plan allows"
             program.require(links <= tuning.cluster, too_long)

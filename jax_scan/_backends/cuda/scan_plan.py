@@ -70,8 +70,24 @@ def _footprint(accesses: ScanOperands, job: Job) -> Footprint:
     compensated = form.op == "add" and jnp.issubdtype(form.dtype, jnp.inexact)
     has_halos = job.is_adjoint or form.cuts in ("keys", "ends")
     carry = 2 * state if compensated else state
-    is_bare = accumulator(form.dtype).name in ("float32", "complex64") and not form.cuts
-    return Footprint(tuple(stages), state, carry, has_halos, bool(form.cuts), is_bare)
+    wide = accumulator(form.dtype)
+    is_single = wide.name in ("float32", "complex64")
+    return Footprint(
+        tuple(stages),
+        state,
+        carry,
+        has_halos,
+        bool(form.cuts),
+        is_bare=is_single and not form.cuts,
+        last=wide.itemsize if form.can_mislead else 0,
+        is_last_bare=is_single,
+    )
+
+
+def _functor(job: Job) -> str:
+    if job.form.op != AFFINE:
+        return NAMED[job.form.op].functor
+    return "Adjoint" if job.form.keeps_zero else "Affine"
 
 
 def plan(operands: ScanOperands, job: Job) -> Plan:
@@ -92,7 +108,7 @@ def plan(operands: ScanOperands, job: Job) -> Plan:
     staged = [buffer for buffer, a in zip(buffers, accesses, strict=True) if a and a.stage]
     types = {
         "Out": C_TYPES[form.dtype.name],
-        "Op": f"{'Affine' if form.op == AFFINE else NAMED[form.op].functor}<Wide<Out>>",
+        "Op": f"{_functor(job)}<Wide<Out>>",
         **{name.title(): a.spelling() if a else "Absent" for name, a in accesses._asdict().items()},
     }
     what = "adjoint" if job.is_adjoint else form.op

@@ -31,6 +31,8 @@ class Footprint:
     is_bare: bool = False  # a tile's total travels without a status; see slots.cuh
     most_batch: int = 8  # a costly operator is unrolled less
     scratch_share: float = 0.01  # of a large input
+    last: int = 0  # a result, if the operator is checked and so sends each tile's last; doubt.cuh
+    is_last_bare: bool = False
 
     @property
     def size(self) -> int:
@@ -93,7 +95,9 @@ def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
     block = span * (tuning.threads // WARP * tuning.lanes if crosses_warps else 1)
     chain = span * (tuning.cluster - 1)
     if tuning.group:
-        chain = footprint.carry + span * (1 + ceil_div(tuning.group, stretch(footprint)))
+        chain = footprint.carry + 1 + span * (1 + ceil_div(tuning.group, stretch(footprint)))
+    elif tuning.cluster > 1 and footprint.last:
+        chain += footprint.last + WORD_BYTES
     stages = sum(stage_bytes(*stage) for stage in footprint.stages)
     return round_up(stages + block + chain * tuning.columns + 32, LINE_BYTES) + 2 * LINE_BYTES
 
@@ -103,14 +107,18 @@ def stretch(footprint: Footprint) -> int:
     return max(32 // footprint.state, 2)
 
 
-def scratch_bytes(tuning: ScanTuning, footprint: Footprint, senders: Any) -> tuple[Any, Any]:
-    """A sequence's slots for tiles, and for groups. Every link but the last is a sender."""
+def scratch_bytes(tuning: ScanTuning, footprint: Footprint, senders: Any) -> list[Any]:
+    """A sequence's slots for groups, tiles and last results. All links but the last are senders."""
 
     def spaced(slot: int) -> int:
         return slot * ceil_div(LINE_BYTES, slot * tuning.columns)
 
     tile_slot = footprint.state * (1 if footprint.is_bare else 2)
-    return senders * spaced(tile_slot), senders // tuning.group * spaced(2 * footprint.carry)
+    return [
+        senders // tuning.group * spaced(2 * footprint.carry),
+        senders * spaced(tile_slot),
+        senders * (footprint.last * (1 if footprint.is_last_bare else 2)),
+    ]
 
 
 def most_threads(footprint: Footprint) -> int:

@@ -1,5 +1,7 @@
 """Runs a user's light operator on the named operators' kernel. See cuda/kernels/scan_tuple.cuh."""
 
+import dataclasses
+
 from jax_scan._backends.cuda import functor, tree_tuning
 from jax_scan._backends.cuda.combine_job import Job
 from jax_scan._backends.cuda.custom_call import Plan
@@ -81,11 +83,16 @@ def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
         most_batch=max(_UNROLLED_COST // max(cost, 1), 1),
         scratch_share=0.01 * state / sum(s.size for s in stages if s.has_inner),
     )
+    budget, source = tree_tuning.BUDGET, '#include "scan_tuple.cuh"\n'
+    if job.is_recurrence:
+        footprint = dataclasses.replace(footprint, last=state, is_last_bare=is_bare)
+        op = f"AffineAndGates<{C_TYPES[accumulator(job.arrays[0].dtype).name]}>"
+    else:
+        source += functor.operator(_carrying_tables(job), [])
+        is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
+        op = "Operator" if is_inlined else "OutOfLine<Operator>"
     absent = ["Gate", "Marks", "Init", "State"]
-    budget = tree_tuning.BUDGET
-    is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
-    op = "Operator" if is_inlined else "OutOfLine<Operator>"
-    types = {"Op": op, "Out": "Op::State", "X": f"Tuple<{', '.join(kinds)}>"}
+    types = {"Op": op, "Out": "Op::Result", "X": f"Tuple<{', '.join(kinds)}>"}
     kernel = ScanKernel(
         "scan_tuples",
         types | dict.fromkeys(absent, "Absent"),
@@ -94,6 +101,6 @@ def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
         aligned=list(range(len(job.arrays) + job.written)),
         scratch=len(job.arrays) + job.written,
         reverse=job.reverse,
-        functor='#include "scan_tuple.cuh"\n' + functor.operator(_carrying_tables(job), []),
+        functor=source,
     )
     return kernel.plan(shapes[0], axis), [layout] * len(job.arrays)

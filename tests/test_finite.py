@@ -1,0 +1,212 @@
+"""Grouping invents no NaN or infinity, and loses no state that a serial loop keeps."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from reference import assert_equal
+from test_scan_tiles import EVERY_TILE, shapes
+from test_sharded_axis import split
+
+import jax_scan
+from benchmarks.plain import affine
+
+
+def loop(a, b, *, reset=False, init=None, reverse=False):
+    """h = a * h + b along axis 1, in the arrays' own type, and a bound on its rounding errors.
+
+    A sum has no `a`, and a product has no `b`.
+    """
+    first = b if b is not None else a
+    info, starts = jnp.finfo(first.dtype), np.broadcast_to(reset, first.shape)
+    results, bounds = np.empty_like(first), np.empty(first.shape, np.longdouble)
+    state, bound = first[:, 0], 0
+    with np.errstate(all="ignore"):
+        for count, i in enumerate(range(first.shape[1])[:: -1 if reverse else 1]):
+            head = starts[:, i] | (count == 0)
+            state = np.where(head, first.dtype.type(init or 0), state)
+            gate = 1 if a is None else a[:, i]
+            state = state if a is None else gate * state
+            size = abs(state).astype(np.longdouble) + (0 if b is None else abs(b[:, i]))
+            state = state if b is None else state + b[:, i]
+            if init is None:
+                state, size = np.where(head, first[:, i], state), np.where(head, 0, size)
+            bound = np.where(head, 0, abs(gate) * bound) + 8 * info.eps * size + info.tiny**0.7
+            results[:, i], bounds[:, i] = state, bound
+    return results, bounds
+
+
+def assert_follows(got, want, bound):
+    """It is close wherever the loop is finite. A real one has a NaN only where the loop does."""
+    got, is_finite = np.asarray(got), np.isfinite(want)
+    assert got.dtype == want.dtype
+    assert np.isfinite(got[is_finite]).all()
+    with np.errstate(all="ignore"):
+        assert not (abs(got - want) > bound)[is_finite].any()
+    if not np.iscomplexobj(want):
+        assert not (np.isnan(got) & ~np.isnan(want)).any()
+
+
+def hostile(rng, shape, dtype, usual):
+    """Ordinary values, with short bursts of zeros, infinities, NaNs and huge and tiny numbers."""
+    info = jnp.finfo(dtype)
+    top, big = info.max * 0.8, info.max**0.6
+    bursts = [
+        *([0], [np.inf], [-np.inf], [np.nan], [big], [1 / big], [0, big, big]),
+        *([1 / big, big, big, 1 / big], [big, 1 / big, 1 / big, big], [-top, top, top, -top]),
+    ]
+    x = usual(shape).astype(dtype)
+    for row in np.ndindex(shape[0], shape[2]):
+        for _ in range(rng.integers(3)):
+            burst = bursts[rng.integers(len(bursts))]
+            places = rng.integers(shape[1]) + np.arange(len(burst)) * rng.choice([1, 1, 7, 150])
+            x[row[0], places % shape[1], row[1]] = burst
+    return x
+
+
+def problem(rng, op, shape, dtype):
+    """The `a` and `b` of `loop`."""
+
+    def values(shape):
+        return rng.normal(size=shape) * (1 + 1j * rng.normal(size=shape) if is_complex else 1)
+
+    def gates(shape):
+        return np.exp(values(shape) / 16) * rng.choice([1, -1], shape)
+
+    is_complex = np.dtype(dtype).kind == "c"
+    a = None if op == "add" else hostile(rng, shape, dtype, gates)
+    return a, None if op == "mul" else hostile(rng, shape, dtype, values)
+
+
+def ours(a, b, **options):
+    if a is None or b is None:
+        return jax_scan.scan(*((b, "add") if a is None else (a, "mul")), axis=1, **options)
+    return jax_scan.linear_recurrence(a, b, axis=1, **options)
+
+
+OPS = pytest.mark.parametrize("op", ["add", "mul", "affine"])
+
+
+@OPS
+@pytest.mark.parametrize(
+    ("dtype", "resets", "init", "reverse"),
+    [
+        ("float32", False, None, False),
+        ("float32", True, 3, True),
+        ("float64", False, 0.5, True),
+        ("complex64", True, None, False),
+    ],
+)
+@pytest.mark.sampled
+def test_hostile_values(backend, x64, rng, op, dtype, resets, init, reverse):
+    for shape in [(3, 2100, 1)] * 12 + [(4, 300, 6)] * 2:
+        a, b = problem(rng, op, shape, dtype)
+        options = {"init": init, "reverse": reverse}
+        options |= {"reset": rng.random(shape) < 3 / shape[1]} if resets else {}
+        assert_follows(ours(a, b, **options), *loop(a, b, **options))
+
+
+@pytest.mark.parametrize(("op", "resets"), [("add", True), ("affine", False)])
+@EVERY_TILE
+@pytest.mark.sampled
+def test_hostile_values_in_every_tile(kernels, monkeypatch, rng, tuning, op, resets):
+    for shape in shapes(monkeypatch, tuning)[-2:] * (8 if tuning.columns == 1 else 1):
+        a, b = problem(rng, op, shape, "float32")
+        options = {"reset": rng.random(shape) < 2 / shape[1]} if resets else {}
+        got = ours(a, b, **options)
+        assert_follows(got, *loop(a, b, **options))
+        reference.assert_same_bits(ours(a, b, **options), got)
+
+
+@OPS
+@pytest.mark.parametrize(("mode", "reverse"), [("explicit", False), ("shard_map", True)])
+@pytest.mark.emulated
+@pytest.mark.sampled
+def test_hostile_values_across_devices(backend, rng, op, mode, reverse):
+    shape = 200, 24, 1
+    a, b = problem(rng, op, shape, "float32")
+    options = {"reverse": reverse, "init": 2 if reverse else None}
+
+    def scan(x, axis_name):
+        pair = None if a is None else x[..., :1], None if b is None else x[..., -1:]
+        return ours(*pair, axis_name=axis_name, **options)
+
+    given = np.concatenate([x for x in (a, b) if x is not None], -1)
+    assert_follows(split(scan, mode, given)[0], *loop(a, b, **options))
+
+
+@pytest.mark.gpu
+@OPS
+@pytest.mark.parametrize(
+    "shape", [(20, 32000, 1), (3, 300007, 1), (600, 8192, 1), (2, 9001, 260), (900, 30, 1)], ids=str
+)
+def test_hostile_values_on_a_full_gpu(tuned, rng, op, shape):
+    a, b = problem(rng, op, shape, "float32")
+    got = ours(a, b)
+    assert_follows(got, *loop(a, b))
+    for _ in range(5):
+        reference.assert_same_bits(ours(a, b), got)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sampled
+def test_gradients_of_hostile_values(backend, rng, reverse):
+    """The backward pass is a recurrence in the cotangents, with the same gates."""
+    for _ in range(6):
+        a, cotangent = problem(rng, "affine", (4, 1500, 1), "float32")
+        solve = functools.partial(jax_scan.linear_recurrence, a, axis=1, reverse=reverse)
+        (got,) = jax.vjp(solve, np.ones_like(a))[1](cotangent)
+        gates = np.roll(a, 1 if reverse else -1, 1)
+        assert_follows(got, *loop(gates, cotangent, reverse=not reverse))
+        add = functools.partial(jax_scan.scan, axis=1, reverse=reverse)
+        (got,) = jax.vjp(add, np.ones_like(a))[1](cotangent)
+        assert_follows(got, *loop(None, cotangent, reverse=not reverse))
+
+
+def test_a_product_stays_zero(backend):
+    x = np.full(200_003, 1.5, np.float32)
+    x[5] = 0
+    want = np.where(np.arange(x.size) < 5, 1.5 ** np.arange(1, x.size + 1).clip(0, 5), 0)
+    assert_equal(jax_scan.cumprod(x), np.float32(want))
+
+
+def test_an_infinite_state_outlives_gates_that_underflow(backend):
+    x = np.full(3000, 0.5, np.float32)
+    x[7] = np.inf
+    assert np.isposinf(jax_scan.cumprod(x)[7:]).all()
+    assert np.isposinf(jax_scan.linear_recurrence(0.5, x)[7:]).all()
+
+
+@pytest.mark.parametrize(("state", "gate"), [(2.0**-100, 2.0**70), (2.0**100, 2.0**-80)])
+@pytest.mark.parametrize("spelling", ["named", "function", "product"])
+@pytest.mark.sampled
+def test_two_extreme_gates_at_any_place(backend, spelling, state, gate):
+    n, places = 700, np.arange(1, 699, 3)
+    a, b = np.ones((len(places), n), np.float32), np.zeros((len(places), n), np.float32)
+    for shift in 0, 1:
+        a[np.arange(len(places)), places + shift] = gate
+    a[:, 0] = b[:, 0] = state
+    want = np.float32(np.cumprod(np.float64(a), 1))
+    results = {
+        "named": lambda: [jax_scan.linear_recurrence(a, b)],
+        "function": lambda: jax_scan.associative_scan(affine, (a, b), axis=1),
+        "product": lambda: [jax_scan.cumprod(a, 1)],
+    }
+    for got in results[spelling]():
+        assert_equal(got, want)
+
+
+@pytest.mark.parametrize("gate", [2, -3, 1.25])
+def test_an_unstable_fixed_point_holds(backend, gate):
+    b = np.full(5000, 1 - gate, np.float32)
+    assert_equal(jax_scan.linear_recurrence(gate, b, init=1), np.ones_like(b))
+
+
+def test_huge_sums_stay_accurate(backend, rng):
+    x = np.float32(rng.random(40_000) * 1e33)
+    got = np.asarray(jax_scan.cumsum(x))
+    assert (np.diff(got) >= 0).all()
+    np.testing.assert_allclose(got, np.cumsum(x, dtype=np.float64), rtol=1e-6)
