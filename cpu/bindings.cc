@@ -51,7 +51,7 @@ ffi::Error run_scan(ffi::ThreadPool pool, ffi::RemainingArgs operands,
       return is_present ? operand(operands, count++, axis) : Array();
     };
     const ScanCall call{next_if(true),
-                        next_if(op == "affine"),
+                        next_if(op == "affine" || op == "adjoint"),
                         next_if(has_starts),
                         next_if(has_init),
                         fresh(*result, axis),

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <functional>
 
 #include "array.h"
@@ -36,6 +37,17 @@ void vectorised(const Work& work) {
   work();
 }
 #endif
+
+// While it lives, this thread computes with subnormal numbers, which XLA's threads take for zero.
+class GradualUnderflow {
+ public:
+  GradualUnderflow() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  GradualUnderflow(const GradualUnderflow&) = delete;
+  ~GradualUnderflow() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
 
 // Call it before first writing to a large buffer, where page faults would take most of the time.
 void prefer_huge_pages(void* memory, size_t bytes);

@@ -2,6 +2,7 @@
 // running value. Integer sums and products run unsigned, so that they wrap.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <type_traits>
@@ -23,7 +24,32 @@ struct Complex {
   Complex operator-() const { return {-re, -im}; }
   Complex operator+(Complex b) const { return {re + b.re, im + b.im}; }
   Complex operator*(Complex b) const { return {re * b.re - im * b.im, re * b.im + im * b.re}; }
+  bool is_zero() const { return (re == 0) & (im == 0); }
 };
+
+template <class T>
+bool is_finite(T x) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return std::isfinite(x);
+  } else {
+    return std::isfinite(x.re) && std::isfinite(x.im);
+  }
+}
+
+// Whether two ways to one state differ by no more than their roundings might. Two NaNs agree, and
+// so do numbers so small that they have lost most of their digits.
+template <class T>
+bool agree(T a, T b) {
+  return a == b || (a != a && b != b) ||
+         (std::isfinite(a - b) &&
+          std::abs(a - b) * 256 <= std::abs(a) + std::numeric_limits<T>::min());
+}
+template <class T>
+bool agree(Complex<T> a, Complex<T> b) {
+  if (!is_finite(a) || !is_finite(b)) return is_finite(a) == is_finite(b);
+  const T size = std::max(std::abs(a.re), std::abs(a.im)) + std::numeric_limits<T>::min();
+  return std::max(std::abs(a.re - b.re), std::abs(a.im - b.im)) * 256 <= size;
+}
 
 template <class T, class Accumulator = T>
 struct Operator {
@@ -31,6 +57,8 @@ struct Operator {
   using Value = Accumulator;
   static constexpr bool kIsFloatSum = false, kHasGate = false;
   static constexpr bool kIsExact = std::is_integral_v<T>;  // however a row is split
+  // Whether a fold of only some items can overflow or underflow where a serial loop does not.
+  static constexpr bool kCanMislead = false;
 };
 
 // Single precision sums in double, where a running sum neither stalls nor drifts.
@@ -42,21 +70,25 @@ using SumOf =
 template <class T>
 struct Add : Operator<T, SumOf<T>> {
   static constexpr bool kIsFloatSum = !std::is_integral_v<T>;
+  static constexpr bool kCanMislead = kIsFloatSum && std::is_same_v<T, SumOf<T>>;
   static SumOf<T> fold(SumOf<T> sum, SumOf<T> x, SumOf<T>) { return sum + x; }
 };
 
 template <class T>
 struct Mul : Operator<T> {
+  static constexpr bool kCanMislead = !std::is_integral_v<T>;
   static T fold(T product, T x, T) { return product * x; }
 };
 
-template <class T>
+// With kKeepsZero, a zero stays zero whatever gate it meets, as a cotangent of zero must.
+template <class T, bool kKeepsZero = false>
 struct Affine : Operator<T> {
-  static constexpr bool kHasGate = true;
+  static constexpr bool kHasGate = true, kCanMislead = !std::is_integral_v<T>;
   static T fold(T state, T x, T gate) {
-    // A product of gates can overflow while the state is still zero, and must leave it so.
-    if constexpr (std::is_floating_point_v<T>) {
-      gate = ((std::abs(gate) > std::numeric_limits<T>::max()) & (state == 0)) ? 0 : gate;
+    if constexpr (kKeepsZero && std::is_arithmetic_v<T>) {
+      gate = state == 0 ? 0 : gate;
+    } else if constexpr (kKeepsZero) {
+      if (state.is_zero()) return x;
     }
     return gate * state + x;
   }

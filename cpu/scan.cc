@@ -1,7 +1,12 @@
 // Shares a scan among threads. A strip is some adjacent columns of one slice, and is cut along its
 // steps into tiles, whose size depends on the shape alone. So do the results' bits.
+//
+// A carry that is made from tiles' totals can overflow or underflow where a serial loop does not.
+// So each is compared with the state that the tile before it really ended in, and a strip where any
+// differs is scanned again, whole.
 #include "scan.h"
 
+#include <optional>
 #include <vector>
 
 #include "scan_tile.h"
@@ -18,7 +23,7 @@ class Scan {
   using Value = typename Op::Value;
 
   // Tiles are numbered along each strip in turn.
-  enum class Phase { kWholeStrips, kReduce, kScanFromCarries };
+  enum class Phase { kWholeStrips, kReduce, kScanFromCarries, kMisledStrips };
 
  public:
   explicit Scan(const ScanCall& call)
@@ -39,14 +44,25 @@ class Scan {
     spans_.resize(strips_ * links_ * width_);
     const i64 share = std::min(ceil_div(strips_ * links_, threads.count()), kMostTiles);
     share_out(threads, Phase::kReduce, share);
-    for (i64 i = width_; i < i64(spans_.size()); ++i) spans_[i].follow(spans_[i - width_]);
+    fold_totals();
+    has_misled_.resize(strips_ * links_);
     share_out(threads, Phase::kScanFromCarries, share);
+    if (std::count(has_misled_.begin(), has_misled_.end(), true) > 0) {
+      share_out(threads, Phase::kMisledStrips, links_);
+    }
   }
 
  private:
   void share_out(const Threads& threads, Phase phase, i64 share) {
     threads.run(ceil_div(strips_ * links_, share), [&](i64 task) {
       const i64 first = task * share, end = std::min(first + share, strips_ * links_);
+      if (phase == Phase::kMisledStrips &&
+          !std::count(&has_misled_[first], &has_misled_[first] + links_, true))
+        return;
+      // A product of gates would linger among the subnormal numbers, where arithmetic is slow. So
+      // it may be flushed to zero, and the comparison catches any case in which that matters.
+      std::optional<GradualUnderflow> underflow;
+      if (phase != Phase::kReduce || Op::kIsFloatSum || !Op::kCanMislead) underflow.emplace();
       // Other loops do not vectorise, so wider vectors would only lengthen the build.
       if constexpr (kColumns > 1 ? std::is_arithmetic_v<Value> : std::is_same_v<Op, Add<float>>) {
         vectorised([&] { walk_tiles(phase, first, end); });
@@ -54,6 +70,11 @@ class Scan {
         walk_tiles(phase, first, end);
       }
     });
+  }
+
+  void fold_totals() {
+    const GradualUnderflow underflow;
+    for (i64 i = width_; i < i64(spans_.size()); ++i) spans_[i].follow(spans_[i - width_]);
   }
 
   // If a strip is a whole slice in one tile, the tile takes up to `most` of them.
@@ -76,20 +97,45 @@ class Scan {
         walker.reduce(call_, tile);
         for (i64 c = 0; c < tile.columns; ++c) spans_[number * width_ + c] = walker.span(c);
       } else {
-        for (i64 c = 0; tile.step > 0 && c < tile.columns; ++c) {
-          const bool continues = phase == Phase::kWholeStrips;
-          walker.start_from(c,
-                            continues ? walker.value(c) : spans_[(number - 1) * width_ + c].value);
-        }
-        walker.scan(call_, tile);
+        scan_tile(walker, tile, phase == Phase::kScanFromCarries ? number : kContinues);
       }
       number += tile.slices;
     }
   }
 
+  // Scans tile `number` from its carries, or with kContinues, from where `walker` stopped.
+  void scan_tile(Walker<Op, kColumns>& walker, const Tile& tile, i64 number) {
+    constexpr bool kMayOverflow = Op::kIsFloatSum && Op::kCanMislead;
+    const i64 continued = tile.step > 0 ? tile.columns : 0;
+    Value carries[kColumns];
+    for (i64 c = 0; c < continued; ++c) {
+      carries[c] = number == kContinues ? walker.value(c) : spans_[(number - 1) * width_ + c].value;
+      walker.start_from(c, carries[c]);
+    }
+    walker.scan(call_, tile);
+    bool is_in_order = false;
+    if constexpr (kMayOverflow) {  // a column whose own sum overflowed is scanned again, in order
+      for (i64 c = 0; c < continued; ++c) is_in_order |= walker.has_overflowed(c);
+      for (i64 c = 0; is_in_order && c < continued; ++c) {
+        walker.has_overflowed(c) ? walker.start_in_order_from(c, carries[c])
+                                 : walker.start_from(c, carries[c]);
+      }
+      if (is_in_order) walker.scan(call_, tile);
+    }
+    if constexpr (Op::kCanMislead) {
+      for (i64 c = 0; number != kContinues && c < tile.columns; ++c) {
+        if (is_in_order || !agree(walker.value(c), spans_[number * width_ + c].value))
+          has_misled_[number] = true;
+      }
+    }
+  }
+
+  static constexpr i64 kContinues = -1;
+
   const ScanCall& call_;
   const i64 across_, width_, steps_, links_, strips_;
-  std::vector<Span<Op>> spans_;  // for each tile and column
+  std::vector<Span<Op>> spans_;   // for each tile and column
+  std::vector<char> has_misled_;  // for each tile, whether the carry out of it is wrong
 };
 
 template <class T>
@@ -112,6 +158,7 @@ void scan_items(std::string_view op, const ScanCall& call, const Threads& thread
     if (op == "add") return run(Add<T>{});
     if (op == "mul") return run(Mul<T>{});
     if (op == "affine") return run(Affine<T>{});
+    if (op == "adjoint") return run(Affine<T, !std::is_integral_v<T>>{});
     if constexpr (std::is_integral_v<T>) {
       if (op == "and") return run(And<T>{});
       if (op == "or") return run(Or<T>{});

@@ -63,6 +63,17 @@ class Walker {
   void start_from(i64 column, Value carry) {
     running_[column] = Op::kIsFloatSum ? zero() : carry;
     other_[column] = carry;
+    has_overflowed_[column] = false;
+  }
+
+  // For a sum: adds each item to the whole sum, and so overflows only where a serial loop does.
+  void start_in_order_from(i64 column, Value carry) {
+    running_[column] = carry, other_[column] = zero();
+  }
+
+  // For a sum: whether the tile's own was ever not finite, since `start_from`.
+  bool has_overflowed(i64 column) const {
+    return has_overflowed_[column] || !is_finite(running_[column]);
   }
 
   // Folds the tile alone, for `span`.
@@ -100,6 +111,8 @@ class Walker {
       const Value item(x.at(step)[column]), gate = gate_at(step, column);
       const bool seeds = is_start && inits.first;
       const Value init = seeds ? Value(inits.at(0, column)) : item;
+      if constexpr (Op::kIsFloatSum && Op::kCanMislead)
+        has_overflowed_[column] = has_overflowed(column);
       running_[column] = seeds ? Op::fold(init, item, gate) : item;
       other_[column] = Op::kHasGate ? gate : zero();
       closed_[column] = is_start;
@@ -163,6 +176,7 @@ class Walker {
   Value running_[kColumns] = {};
   Value other_[kColumns] = {};  // a sum's carry, or the product of the gates of a reduced tile
   bool closed_[kColumns] = {};  // a run starts in the tile
+  bool has_overflowed_[kColumns] = {};
 };
 
 }  // namespace jax_scan

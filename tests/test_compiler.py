@@ -1,7 +1,12 @@
 """NVRTC, and the names under which its code is cached. None of this needs a GPU."""
 
+import ctypes
+import importlib.metadata
+import re
 import subprocess
 import sys
+import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +15,8 @@ from emulator import H100
 from kernel_sample import SAMPLE
 
 import jax_scan
+from jax_scan import _backends
+from jax_scan._api import explain
 from jax_scan._backends.cuda import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.devices import Target
 
@@ -78,13 +85,62 @@ assert compiler.compile_image({TRIVIAL!r}, 90)
     assert done.returncode == 0, done.stderr
 
 
+def with_gpus(monkeypatch, used, *gpus):
+    """JAX uses the GPUs whose ordinals are `used`."""
+    chosen = [types.SimpleNamespace(local_hardware_id=ordinal) for ordinal in used]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: chosen)
+    monkeypatch.setattr(devices._launcher, "describe_device", gpus.__getitem__)
+    monkeypatch.setattr(devices, "visible", devices.visible.__wrapped__)
+
+
 def test_an_old_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(devices._launcher, "devices", lambda: [(70, 80, 96 * 1024)])
+    with_gpus(monkeypatch, [0], (70, 80, 96 * 1024, 1))
     with pytest.raises(RuntimeError, match=r"sm_70.*JAX_SCAN_BACKEND=xla"):
-        devices.visible.__wrapped__()
+        devices.visible()
+
+
+def test_an_old_default_gpu_does_not_stop_a_gradient_on_the_cpu(monkeypatch):
+    with_gpus(monkeypatch, [0], (70, 80, 96 * 1024, 1))
+    monkeypatch.setattr(_backends, "default_platform", lambda: "cuda")
+    x = jax.device_put(np.float32([2, 3, 4]), jax.devices("cpu")[0])
+    assert jax.jit(jax.grad(lambda x: jax_scan.cumprod(x).sum()))(x).tolist() == [16, 10, 6]
+
+
+def test_plans_ignore_the_gpus_that_jax_does_not_use(monkeypatch):
+    with_gpus(monkeypatch, [1], (86, 6, 99 * 1024, 1), (90, 132, 227 * 1024, 8))
+    assert devices.visible() == H100
+
+
+def test_a_cluster_is_no_larger_than_the_gpu_allows(monkeypatch):
+    with_gpus(monkeypatch, [0], (90, 16, 227 * 1024, 3))
+    monkeypatch.setattr(explain, "default_platform", lambda: "cuda")
+    reports = [jax_scan.explain(jax_scan.cumsum, np.ones(n, "f4")) for n in range(4000, 60000, 999)]
+    assert {int(size) for size in re.findall(r"cluster=(\d+)", "".join(reports))} == {1, 3}
+
+
+@pytest.mark.gpu
+def test_this_gpu_says_how_large_a_cluster_it_takes():
+    target = devices.visible.__wrapped__()
+    assert (target.cluster > 1) == (min(target.architectures) >= 90)
+
+
+def test_nvrtc_is_that_of_the_bindings_cuda_version(monkeypatch):
+    compiler._nvrtc()
+    opened, major = [], importlib.metadata.version("cuda-bindings").partition(".")[0]
+    monkeypatch.setattr(ctypes, "CDLL", opened.append)
+    compiler._open_packaged_nvrtc(major)
+    assert [Path(path).name for path in opened] == [f"libnvrtc.so.{major}"]
+    assert compiler._call("nvrtcVersion")[0] == int(major)
+
+
+def test_an_old_nvrtc_is_refused(monkeypatch):
+    monkeypatch.setattr(compiler._nvrtc(), "nvrtcVersion", lambda: (0, 12, 1))
+    with pytest.raises(RuntimeError, match=r"NVRTC 12\.4 or later, and found 12\.1"):
+        compiler._nvrtc.__wrapped__()
 
 
 def test_the_cache_is_keyed_by_all_that_matters(monkeypatch):
+    assert re.search(rb"V\d+\.\d+\.\d+", compiler._identity())
     built = []
     monkeypatch.setattr(compiler, "_build", lambda *what: built.append(what) or b"image")
     compile_anew = compiler.compile_image.__wrapped__
@@ -92,4 +148,6 @@ def test_the_cache_is_keyed_by_all_that_matters(monkeypatch):
         assert compile_anew(source, architecture) == b"image"
     monkeypatch.setattr(compiler, "headers", lambda: {"common.cuh": b"changed"})
     compile_anew("a", 90)
-    assert len(built) == len(list(cache.directory().iterdir())) == 4
+    monkeypatch.setattr(compiler, "_identity", lambda: b"another patch")
+    compile_anew("a", 90)
+    assert len(built) == len(list(cache.directory().iterdir())) == 5

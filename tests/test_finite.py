@@ -53,7 +53,8 @@ def assert_follows(got, want, bound):
 def hostile(rng, shape, dtype, usual):
     """Ordinary values, with short bursts of zeros, infinities, NaNs and huge and tiny numbers."""
     info = jnp.finfo(dtype)
-    top, big = info.max * 0.8, info.max**0.6
+    # One complex product can overflow or not by whether its multiplies and adds are fused.
+    top, big = info.max * (0.8 if np.dtype(dtype).kind == "f" else 0.01), info.max**0.6
     bursts = [
         *([0], [np.inf], [-np.inf], [np.nan], [big], [1 / big], [0, big, big]),
         *([1 / big, big, big, 1 / big], [big, 1 / big, 1 / big, big], [-top, top, top, -top]),
@@ -205,7 +206,7 @@ def test_an_unstable_fixed_point_holds(backend, gate):
     assert_equal(jax_scan.linear_recurrence(gate, b, init=1), np.ones_like(b))
 
 
-def test_huge_sums_stay_accurate(backend, rng):
+def test_huge_sums_stay_accurate(kernels, rng):
     x = np.float32(rng.random(40_000) * 1e33)
     got = np.asarray(jax_scan.cumsum(x))
     assert (np.diff(got) >= 0).all()

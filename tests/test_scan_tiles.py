@@ -1,5 +1,7 @@
 """Scans at the borders of tiles, in every regime."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,7 +151,7 @@ def test_random_shapes_get_valid_tiles(rng):
         state = max(size, *others, 4) * int(rng.choice([1, 2]))
         carry = min(state * int(rng.choice([1, 2])), 32)
         footprint = Footprint((Stage(size), *stages), state, carry, rng.random() < 0.5)
-        target = H100 if rng.random() < 0.5 else PORTABLE
+        target = [H100, PORTABLE, dataclasses.replace(H100, cluster=3)][rng.integers(3)]
         tile = scan_tuning.tune(sizes, footprint, target)
         assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
         assert 32 <= tile.threads <= 1024
@@ -166,7 +168,7 @@ def test_random_shapes_get_valid_tiles(rng):
         else:
             assert sizes.exact_n
             assert tile.steps * tile.cluster >= n
-            assert tile.cluster <= (8 if target.has_clusters else 1)
+            assert tile.cluster <= target.cluster
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])

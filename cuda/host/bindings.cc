@@ -120,12 +120,10 @@ NB_MODULE(_launcher, module) {
     host_library = new Driver(library);
     return capsule(kExecuteOnHost);
   });
-  module.def("devices", [] {
-    nb::list devices;
-    for (const DeviceInfo& info : Driver::system().devices()) {
-      devices.append(nb::make_tuple(info.architecture, info.multiprocessors, info.shared_bytes));
-    }
-    return devices;
+  module.def("describe_device", [](int ordinal) {
+    const DeviceInfo info = Driver::system().device(ordinal);
+    const int cluster = Driver::system().largest_cluster(ordinal);
+    return nb::make_tuple(info.architecture, info.multiprocessors, info.shared_bytes, cluster);
   });
 }
 

@@ -14,7 +14,19 @@ constexpr int kCapabilityMinor = 76;
 constexpr int kSharedBytesOptIn = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
 
+constexpr int kOldestWithClusters = 90;
+constexpr char kEmptyKernel[] =
+    ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
+
 }  // namespace
+
+// CUlaunchConfig.
+struct Driver::LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Stream stream = nullptr;
+  void* attributes = nullptr;
+  unsigned attribute_count = 0;
+};
 
 template <class... Params, class... Args>
 void Driver::call(const Entry<Params...>& entry, Args... args) const {
@@ -41,8 +53,8 @@ Driver::Driver(const std::string& library) {
     }
   };
   [&](auto&... entries) { (find(entries), ...); }(
-      init_, error_string_, version_, device_count_, device_, device_attribute_, stream_context_,
-      context_device_, push_context_, pop_context_, load_module_, module_function_,
+      init_, error_string_, version_, device_, retain_context_, cluster_size_, device_attribute_,
+      stream_context_, context_device_, push_context_, pop_context_, load_module_, module_function_,
       set_function_attribute_, fill_, launch_);
   call(init_, 0u);
 }
@@ -68,16 +80,25 @@ DeviceInfo Driver::describe(int device) const {
           attribute(kMultiprocessorCount), attribute(kSharedBytesOptIn)};
 }
 
-std::vector<DeviceInfo> Driver::devices() const {
-  int count;
-  call(device_count_, &count);
-  std::vector<DeviceInfo> found;
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
-    int device;
-    call(device_, &device, ordinal);
-    found.push_back(describe(device));
-  }
-  return found;
+DeviceInfo Driver::device(int ordinal) const {
+  int device;
+  call(device_, &device, ordinal);
+  return describe(device);
+}
+
+int Driver::largest_cluster(int ordinal) const {
+  const DeviceInfo info = device(ordinal);
+  if (info.architecture < kOldestWithClusters) return 1;
+  int device, size;
+  Context context;  // XLA holds the same one for as long as the process lives
+  call(device_, &device, ordinal);
+  call(retain_context_, &context, device);
+  const Scope scope(*this, context);
+  // The driver answers only for a kernel.
+  const Function kernel = load_function(load_module(kEmptyKernel), "empty");
+  const LaunchConfig config{{8, 1, 1}, {32, 1, 1}, unsigned(info.shared_bytes)};
+  call(cluster_size_, &size, kernel, &config);
+  return size;
 }
 
 Context Driver::context_of(Stream stream) const {

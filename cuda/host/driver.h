@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 namespace jax_scan {
 
@@ -34,7 +33,9 @@ class Driver {
   static const Driver& system();
 
   int version() const;  // the newest CUDA that it runs; 12080 for 12.8
-  std::vector<DeviceInfo> devices() const;
+  DeviceInfo device(int ordinal) const;
+  // In blocks, even if each needs a whole multiprocessor. Small GPUs and MIG slices allow few.
+  int largest_cluster(int ordinal) const;
   Context context_of(Stream stream) const;
 
   // These act in the current context.
@@ -57,6 +58,8 @@ class Driver {
   };
 
  private:
+  struct LaunchConfig;
+
   template <class... Args>
   struct Entry {
     const char* name;
@@ -70,10 +73,11 @@ class Driver {
   Entry<unsigned> init_{"cuInit"};
   Entry<int, const char**> error_string_{"cuGetErrorString"};
   Entry<int*> version_{"cuDriverGetVersion"};
-  Entry<int*> device_count_{"cuDeviceGetCount"};
   Entry<int*, int> device_{"cuDeviceGet"};
   Entry<int*, int, int> device_attribute_{"cuDeviceGetAttribute"};
   Entry<Stream, Context*> stream_context_{"cuStreamGetCtx"};
+  Entry<Context*, int> retain_context_{"cuDevicePrimaryCtxRetain"};
+  Entry<int*, Function, const LaunchConfig*> cluster_size_{"cuOccupancyMaxPotentialClusterSize"};
   Entry<int*> context_device_{"cuCtxGetDevice"};
   Entry<Context> push_context_{"cuCtxPushCurrent_v2"};
   Entry<Context*> pop_context_{"cuCtxPopCurrent_v2"};

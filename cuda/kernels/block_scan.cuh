@@ -24,13 +24,15 @@ struct BlockScan {
 
   // Gives `prefix` all that precedes this part, and returns the span up to the part's end. Every
   // thread calls it. Parts without items follow those with items, so no operator sees their totals.
-  // If any part's total is doubtful, so are the spans of all parts of its sequence.
+  // A doubt that arises in a warp reaches the spans of all parts of its sequence.
   template <class Receiver>
   static Span<Op> scan(Span<Op> total, int part, bool has_items, Receiver& prefix,
                        Storage& storage) {
+    // A part's prefix covers the same items as its neighbour's total, so one audit serves both.
+    typename Op::Audit audit;
     const auto receive = [&](int level, const Span<Op>& earlier) {
       prefix.prepend(level, earlier);
-      total = total.after(earlier);
+      total = total.after(earlier, audit);
     };
 
     const int lane = thread_index() % kWarp, warp = thread_index() / kWarp;
@@ -55,17 +57,21 @@ struct BlockScan {
     Span<Op>* own = storage.warp_totals + (kCrossesWarps ? warp * kLanes + lane % kLanes : 0);
     if (kCrossesWarps && lane >= kWarp - kLanes) *own = total;
     if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
-      total.doubtful = any_part(total.doubtful, part, storage);
+      total.doubtful = any_part(total.judged(audit).doubtful, part, storage);
     } else if constexpr (kCrossesWarps) {
       sync_block();
     }
     if constexpr (kCrossesWarps) {
       const int before = part / kWarpParts;
       if (has_items && before > 0) {
-        receive(kWarpLevels, fold_spans<kParts / kWarpParts - 1, Op::kIsCheap>(before, [&](int i) {
-                  const Span<Op>& warp_total = own[(i - before) * kLanes];
-                  return Span<Op>{warp_total.value, kSegmented && warp_total.closed};
-                }));
+        const auto warp_total = [&](int i) {
+          const Span<Op>& stored = own[(i - before) * kLanes];
+          return Span<Op>{stored.value, kSegmented && stored.closed};
+        };
+        const auto earlier =
+            fold_spans<Op, kParts / kWarpParts - 1, Op::kIsCheap>(before, warp_total);
+        receive(kWarpLevels, earlier);
+        total.doubtful |= earlier.doubtful | audit.doubts(total.value);
       }
     }
     return total;
@@ -75,7 +81,7 @@ struct BlockScan {
   // If sequences cross warps, it is also a barrier.
   static bool any_part(bool vote, int part, Storage& storage) {
     if constexpr (kCrossesWarps) {
-      if (!sync_block_any(vote)) return false;
+      if (!JAX_SCAN_RARELY(sync_block_any(vote))) return false;
       const int lane = thread_index() % kWarp,
                 first_warp = thread_index() / kWarp - part / kWarpParts;
       Span<Op>* warps = storage.warp_totals + first_warp * kLanes + lane % kLanes;

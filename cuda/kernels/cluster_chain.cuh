@@ -28,47 +28,50 @@ class ClusterChain {
   };
 
   // A block's memory may be written only once it has started, which this arrival announces.
-  ClusterChain(Storage& storage, const Argument&, u32) : storage_(storage) { arrive_in_cluster(); }
+  ClusterChain(Storage& storage, const Argument&, const Link& link)
+      : storage_(storage), index_(link.index) {
+    arrive_in_cluster();
+  }
 
   template <class Running>
-  void pass(const Link& link, const Span<Op>& total, Running& prefix, int level) {
+  bool pass(const Seat& seat, const Span<Op>& total, Running& prefix, int level) const {
     if (Op::kIsChecked && thread_index() < kColumns) storage_.have_arrived[thread_index()] = 0;
     wait_for_cluster();
-    if (link.publishes) {
-      if constexpr (Op::kIsChecked) storage_.totals[link.index][link.column] = total;
+    if (seat.publishes) {
+      if constexpr (Op::kIsChecked) storage_.totals[index_][seat.column] = total;
 #pragma unroll
       for (u32 later = 1; later < kLinks; ++later) {
-        if (later > link.index) *in_block(later, &storage_.totals[link.index][link.column]) = total;
+        if (later > index_) *in_block(later, &storage_.totals[index_][seat.column]) = total;
       }
     }
     sync_cluster();
 
-    if (!link.has_items || link.index == 0) return;
-    before_ =
-        fold_spans<kLinks - 1, Op::kIsCheap>(link.index, [&](int i) { return total_of(i, link); });
+    if (!seat.has_items || index_ == 0) return false;
+    Span<Op> lead = first_tiles(index_, seat.column);
     if constexpr (Op::kIsChecked) {
-      if (before_.doubtful) {
-        while (!load_acquire(storage_.have_arrived + link.column)) back_off();
-        return prefix.prepend(level, {Op::resume(storage_.lasts[link.column]), true});
+      if (JAX_SCAN_RARELY(lead.doubtful)) {
+        while (!load_acquire(storage_.have_arrived + seat.column)) back_off();
+        lead.value = Op::resume(storage_.lasts[seat.column]);
       }
     }
-    prefix.prepend(level, before_);
+    prefix.prepend(level, {lead.value, false});
+    return total.audited_after({lead.value, true}).doubtful;
   }
 
-  void finish(const Link& link, typename Op::Result last) const {
-    const Span<Op> own = total_of(link.index, link);
-    if (!(link.index == 0 ? own : own.after(before_)).doubtful) return;
-    *in_block(link.index + 1, storage_.lasts + link.column) = last;
-    store_release(in_block(link.index + 1, storage_.have_arrived + link.column), 1);
+  void finish(int column, typename Op::Result last) const {
+    if (!first_tiles(index_ + 1, column).doubtful) return;
+    *in_block(index_ + 1, storage_.lasts + column) = last;
+    store_release(in_block(index_ + 1, storage_.have_arrived + column), 1);
   }
 
  private:
-  Span<Op> total_of(int index, const Link& link) const {
-    return storage_.totals[index][link.column].template known<kSegmented>();
+  Span<Op> first_tiles(int count, int column) const {
+    return fold_spans<Op, kLinks - 1, Op::kIsCheap>(
+        count, [&](int i) { return storage_.totals[i][column].template known<kSegmented>(); });
   }
 
   Storage& storage_;
-  Span<Op> before_{};  // the fold of the earlier tiles
+  const u32 index_;
 };
 
 }  // namespace jax_scan

@@ -107,8 +107,8 @@ class DeviceCompact {
     Prefix<Add<Count>, Block::kLevels + Chain::kLevels> prefix;
     const auto total = Block::scan({own, false}, thread_index(), true, prefix, storage_.block);
     const bool publishes = thread_index() == kThreads - 1 && share_.tile + 1 < args_.tiles;
-    Chain(storage_.chain, args_.chain, args_.tiles)
-        .pass({share_.tile, share_.row, 1, 0, true, publishes}, total, prefix, Block::kLevels);
+    Chain(storage_.chain, args_.chain, {share_.tile, u32(args_.tiles), share_.row, 1})
+        .pass({0, true, publishes}, total, prefix, Block::kLevels);
     return prefix.value();
   }
 

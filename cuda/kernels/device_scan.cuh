@@ -21,7 +21,7 @@
 
 namespace jax_scan {
 
-// What a chain offers. Every thread constructs it as the block starts, and later calls pass().
+// What a chain offers. Every thread constructs it while the tile loads, and later calls pass().
 struct NoChain {
   static constexpr int kLevels = 0;  // how many of a prefix's levels it fills
   struct Argument {
@@ -29,15 +29,18 @@ struct NoChain {
   };
   struct Storage {};
 
-  NoChain(Storage&, const Argument&, u32 /*links*/) {}
-  // Hands the tile's totals on, and gives `prefix` what earlier tiles hold. `total` is the span
-  // from the tile's start through this thread's part.
+  NoChain(Storage&, const Argument&, const Link&) {}
+  // Hands the tile's totals on, and gives `prefix` the state before the tile, which is never in
+  // doubt. `total` is the span from the tile's start through this thread's part. Returns whether
+  // the fold of the two is doubtful.
   template <class Total, class Running>
-  void pass(const Link&, const Total& /*total*/, Running& /*prefix*/, int /*first level*/) const {}
+  bool pass(const Seat&, const Total& /*total*/, Running& /*prefix*/, int /*first level*/) const {
+    return false;
+  }
   // With a checked operator, the thread that made a column's last result calls this with it, in
   // every tile but the last.
   template <class Result>
-  void finish(const Link&, Result) const {}
+  void finish(int /*column*/, Result) const {}
 };
 
 template <class Config, class Op = typename Config::Op, bool kSegmented = Config::kCuts != kNoCuts>
@@ -85,20 +88,30 @@ class DeviceScan {
     u32 link;  // the tile's position along its sequences, in the direction of travel
   };
 
+  // A thread's last result, and whether it is the column's last and a later tile may need it.
+  struct Ending {
+    typename Op::Result last;
+    int column;
+    bool is_sent;
+  };
+
  public:
   explicit DeviceScan(const ScanArguments<Config>& arguments)
       : args_(arguments), storage_(shared_storage<Storage>()) {}
 
   void run() const {
-    Chain chain(storage_.chain, args_.chain, args_.links);
     const Place place = locate(block_index());
     const Box& box = place.frame.box;
     const Tile tile(storage_.tile, args_.arrays, place.frame);
     tile.load();
+    const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
+    const Chain chain(storage_.chain, args_.chain,
+                      {place.link, u32(args_.links), first_sequence, box.columns});
     if constexpr (Config::kPrefetch > 0) prefetch_tile(block_index() + Config::kPrefetch);
     wait_for_copies();
     sync_block();
 
+    Ending ending{};
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       // From fastest to slowest, the thread index counts kLanes adjacent sequences, their kParts
@@ -112,7 +125,7 @@ class DeviceScan {
         part.count = lesser(Config::kItems, box.steps - part.step);
       }
       if constexpr (kParts > 1 || kChained) {
-        scan_in_parts(tile, chain, place, part, rank);
+        ending = scan_in_parts(tile, chain, place.frame, part, rank);
       } else if (part.count > 0) {
         Prefix<Op, 0, false> prefix;  // one thread has the whole sequence, and takes it in order
         tile.scan(part, prefix);
@@ -122,45 +135,42 @@ class DeviceScan {
 
     sync_block();
     tile.store();
+    if constexpr (Op::kIsChecked) {
+      if (ending.is_sent) chain.finish(ending.column, ending.last);
+    }
   }
 
  private:
   // Every thread calls it, with the part that has that `rank` in its sequence.
-  void scan_in_parts(const Tile& tile, Chain& chain, const Place& place, Part part,
-                     int rank) const {
-    const Box& box = place.frame.box;
-    const bool has_items = part.count > 0, sends = has_items && place.frame.has_later;
-    const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
-    const Link link{place.link,  first_sequence, box.columns,
-                    part.column, has_items,      sends && rank == kParts - 1};
+  Ending scan_in_parts(const Tile& tile, const Chain& chain, const Frame& frame, Part part,
+                       int rank) const {
+    const bool has_items = part.count > 0, sends = has_items && frame.has_later;
+    Seat seat{part.column, has_items, sends && rank == kParts - 1};
 
     Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
     Span<Op> total{};
     if (has_items) total = tile.reduce(part);
     total = Block::scan(total, rank, has_items, prefix, storage_.block);
-    chain.pass(link, total, prefix, Block::kLevels);
+    total.doubtful |= chain.pass(seat, total, prefix, Block::kLevels);
 
-    bool is_last = link.publishes;
     if constexpr (Op::kIsChecked) {
       // A sum's folds add no doubt, so its parts agree already.
-      const bool doubts = has_items && (total.doubtful || (!Op::kIsFloatSum && prefix.doubtful()));
-      if (Op::kIsFloatSum ? doubts : Block::any_part(doubts, rank, storage_.block)) {
+      const bool doubts = has_items && total.doubtful;
+      if (JAX_SCAN_RARELY(Op::kIsFloatSum ? doubts
+                                          : Block::any_part(doubts, rank, storage_.block))) {
         // Only the chain precedes the first part, and it gives nothing doubtful.
-        if (rank > 0) return;
-        part.count = box.steps;
-        is_last = sends;
+        if (rank > 0) return {};
+        part.count = frame.box.steps;
+        seat.publishes = sends;
         if constexpr (Op::kIsFloatSum) {
           SumInOrder<Op> sum(prefix.value());
           tile.template scan<1>(part, sum);
-          if (is_last) chain.finish(link, sum.value());
-          return;
+          return {sum.value(), part.column, sends};
         }
       }
     }
     if (has_items) tile.scan(part, prefix);
-    if constexpr (Op::kIsChecked) {
-      if (is_last) chain.finish(link, Op::result(prefix.value()));
-    }
+    return {Op::result(prefix.value()), part.column, seat.publishes};
   }
 
   // Tile numbers count columns, then slices, then links, so that a tile's predecessor has had as

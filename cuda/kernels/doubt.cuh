@@ -17,18 +17,18 @@ template <>
 struct Range<float> {
   // Below this, the 2^24 items that a group of tiles may hold have a finite sum.
   static constexpr float kHugeSum = 0x1p103f;
-  // Within this growth, items below kHugeOffset keep a thread's offset finite.
-  static constexpr float kGrowth = 0x1p32f, kHugeOffset = 0x1p87f;
+  // Gates that grow a state by at most kGrowth keep one below kHuge from overflowing.
+  static constexpr float kGrowth = 0x1p24f, kHuge = 0x1p79f;
   // A product of gates below kFaint may have lost digits to underflow, and have grown since. That
   // matters only if it meets a state that it could leave above kNegligible.
-  static constexpr float kFaint = 0x1p-94f, kNegligible = 0x1p-70f;
+  static constexpr float kFaint = 0x1p-102f, kNegligible = 0x1p-78f;
 };
 
 template <>
 struct Range<double> {
   static constexpr double kHugeSum = 0x1p970;
-  static constexpr double kGrowth = 0x1p256, kHugeOffset = 0x1p750;
-  static constexpr double kFaint = 0x1p-766, kNegligible = 0x1p-713;
+  static constexpr double kGrowth = 0x1p53, kHuge = 0x1p917;
+  static constexpr double kFaint = 0x1p-969, kNegligible = 0x1p-916;
 };
 
 // The absolute value, or for a complex number that of its larger part.
@@ -62,45 +62,58 @@ class FinitePeak {
   u32 peak_ = 0;
 };
 
-// Bounds how much any stretch of the gates that it sees can grow a state.
+// Keeps the most that any stretch of the gates that it sees can grow a state.
 template <class T>
 class Growth {
  public:
   void see(T gate) {
     if constexpr (kIsComplex<T>) {
-      bound_ *= fmax(gate.re * gate.re + gate.im * gate.im, Real<T>(1));
+      ending_here_ = fmax(ending_here_, Real<T>(1)) * (gate.re * gate.re + gate.im * gate.im);
     } else {
-      bound_ *= fmax(fabs(gate), T(1));
+      ending_here_ = fmax(ending_here_, T(1)) * fabs(gate);
     }
+    most_ = fmax(most_, ending_here_);
   }
   bool is_steep() const {
-    constexpr Real<T> kMost = Range<Real<T>>::kGrowth;
-    return bound_ > (kIsComplex<T> ? kMost * kMost : kMost);
+    constexpr Real<T> kLimit = Range<Real<T>>::kGrowth;
+    return most_ > (kIsComplex<T> ? kLimit * kLimit : kLimit);
   }
 
  private:
-  Real<T> bound_ = 1;  // squared, for complex gates
+  Real<T> ending_here_ = 1, most_ = 1;  // squared, for complex gates
 };
 
+// Keeps the greatest operands of a series of folds, in each of which some gates multiply a value.
 template <class T>
-bool is_steep(T gates) {
-  return magnitude(gates) > Range<Real<T>>::kGrowth;
-}
-
-// Whether a product of gates that underflowed may have erased a state that still counts in
-// `result`.
-template <class T>
-bool may_be_erased(T state, T result) {
+struct FoldPeaks {
   using Limits = Range<Real<T>>;
-  return magnitude(state) * Limits::kFaint > fmax(magnitude(result), Limits::kNegligible);
-}
+  Real<T> value = 0, gates = 0;
 
-// Whether `gates * state` is near overflow, or dwarfs both the state and the `result` that it went
-// into. An offset has then cancelled it, and left its rounding error for later gates to grow.
+  void see_value(T x) { value = fmax(value, magnitude(x)); }
+  void see_gates(T product) { gates = fmax(gates, magnitude(product)); }
+  bool is_steep() const { return gates > Limits::kGrowth; }
+  bool is_huge() const { return value > Limits::kHuge; }
+  // Whether gates that underflowed may have erased a value that still counts in the last `result`.
+  bool may_have_erased(T result) const {
+    return value * Limits::kFaint > fmax(magnitude(result), Limits::kNegligible);
+  }
+};
+
+// Whether `gates * state` dwarfs both the state and the `result` that it went into. An offset has
+// then cancelled it, and left its rounding error for later gates to grow.
 template <class T>
 bool overshoots(T state, T gates, T result) {
-  const Real<T> usual = 256 * fmax(magnitude(state), magnitude(result));
-  return magnitude(gates) * magnitude(state) > fmin(usual, Range<Real<T>>::kHugeSum);
+  return magnitude(gates) * magnitude(state) > 256 * fmax(magnitude(state), magnitude(result));
 }
+
+// The audit of an operator whose folds cannot mislead; see operators.cuh.
+struct NoAudit {
+  template <class State>
+  void see(const State&, const State&, const State&, bool) {}
+  template <class State>
+  bool doubts(const State&) const {
+    return false;
+  }
+};
 
 }  // namespace jax_scan

@@ -11,6 +11,7 @@
       name(const Arguments arguments)
 
 #define JAX_SCAN_NOINLINE __noinline__
+#define JAX_SCAN_RARELY(condition) __builtin_expect(condition, false)
 
 namespace jax_scan {
 
@@ -102,7 +103,9 @@ Word atomic_add(Word* address, Word addend) {
 }
 inline void atomic_or(unsigned* address, unsigned bits) { atomicOr(address, bits); }
 
-// Called between polls for another block's work.
+// One of these is called between polls for another block's work. Where few threads poll, a pause
+// would only delay them.
+inline void keep_polling() {}
 inline void back_off() { __nanosleep(32); }
 
 // Starts a copy from global to shared memory. It has landed once this thread has called

@@ -25,10 +25,10 @@ template <class Op, int kThreads, int kColumns, int kGroup, int kWindow, bool kS
           bool kBare>
 class LookBackChain {
   using State = typename Op::State;
+  using Result = typename Op::Result;
   using TileSlot = Either<kBare, BareSlot<State>, Slot<State>>;
   using GroupSlot = Slot<Carry<Op>>;
-  using Result = typename Op::Result;
-  using ResultSlot = Either<kSame<typename Op::Part, float>, BareSlot<Result>, Slot<Result>>;
+  using LastSlot = Either<kSame<typename Op::Part, float>, BareSlot<Result>, Slot<Result>>;
   static_assert(!kBare || !kSegmented);
 
   // A group is folded in two steps: a thread for each stretch of it, then the stretches' totals.
@@ -42,99 +42,69 @@ class LookBackChain {
   static constexpr int kSpacing = (kLineBytes - 1) / (kColumns * sizeof(Message)) + 1;
 
  public:
-  static constexpr int kLevels = 3 + (kStretches > 1);
+  // A float sum keeps apart the tile's own stretch, the earlier ones, and the carry's two parts.
+  static constexpr int kLevels = Op::kIsFloatSum ? 3 + (kStretches > 1) : 1;
 
+  // Every link but the last is a sender. All slots start zeroed.
   struct Argument {
-    TileSlot* tiles;    // for each chain, [senders, spacing, columns]; zeroed
-    GroupSlot* groups;  // for each chain, [senders / kGroup, spacing, columns]; zeroed
-    ResultSlot* lasts;  // for each chain, [senders, columns], if the operator is checked; zeroed
+    TileSlot* tiles;    // for each chain, [senders, spacing, columns]
+    GroupSlot* groups;  // for each chain, [senders / kGroup, spacing, columns]
+    LastSlot* lasts;    // for each chain, [senders, columns], if the operator is checked
   };
 
   struct Storage {
-    Carry<Op> carries[kColumns];
-    Span<Op> totals[kColumns], stretches[kStretches][kColumns];
-    bool doubtful_carries[kColumns];
+    union {
+      Span<Op> total;       // of a tile that ends its group
+      State lead[kLevels];  // and then, what precedes the tile, nearest first
+    } columns[kColumns];
+    Span<Op> stretches[kStretches][kColumns];
   };
 
-  LookBackChain(Storage& storage, const Argument& argument, u32 links)
-      : storage_(storage), argument_(argument), senders_(links - 1) {}
+  // The addresses are pinned so that they are worked out here, while the tile is still loading.
+  LookBackChain(Storage& storage, const Argument& argument, const Link& link)
+      : storage_(storage),
+        argument_(argument),
+        link_(link),
+        own_tile_(pin_global(slots(argument.tiles, link.count - 1, link.index))),
+        own_group_(pin_global(slots(argument.groups, (link.count - 1) / kGroup, group()))) {}
 
   template <class Running>
-  void pass(const Link& link, const Span<Op>& total, Running& prefix, int level) const {
-    const u32 group = link.index / kGroup;
-    const int rank = link.index % kGroup;
-    const bool ends_group = rank + 1 == kGroup && link.index < senders_;
-    if (link.publishes) {
-      if (ends_group) {
-        storage_.totals[link.column] = total;
-        if (kSegmented && total.closed) publish_group(link, link.column, total);
+  bool pass(const Seat& seat, const Span<Op>& total, Running& prefix, int level) const {
+    if (seat.publishes) {
+      if (ends_group()) {
+        storage_.columns[seat.column].total = total;
+        if (kSegmented && total.closed) publish_group(seat.column, total);
       } else {
-        tile_slot(link, link.index, link.column)
-            ->publish(total.closed, total.value, total.doubtful);
+        own_tile_[seat.column].publish(total.closed, total.value, total.doubtful);
       }
     }
-    if (link.index == 0 && !ends_group) return;
+    if (link_.index == 0 && !ends_group()) return false;
 
-    // The block's last threads each find a column's carry, while its first fold the stretches.
+    // The block's last threads each find what precedes a column. Its first fold the stretches.
     const int column = thread_index() - (kThreads - kColumns);
-    const bool looks_back = u32(column) < u32(link.columns);
-    const int window = looks_back ? lesser<u32>(group, kWindow) : 0;
-    Watch<GroupSlot, kWindow> groups(group_slot(link, group - window, column),
-                                     link.columns * kSpacing<GroupSlot>, window);
-    fold_stretch(link);
+    const bool looks_back = u32(column) < u32(link_.columns);
+    const int window = lesser<u32>(group(), kWindow);
+    Watch<GroupSlot, kWindow> groups(own_group_ + (column - window * pitch<GroupSlot>()),
+                                     pitch<GroupSlot>());
+    if (looks_back && window > 0) groups.glance(window);
+    bool has_doubt = fold_stretch();
+    if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
+      has_doubt = sync_block_any(has_doubt);
+    } else {
+      sync_block();
+    }
+    if (looks_back) find_lead(column, groups, window, Op::kIsChecked && has_doubt);
     sync_block();
 
-    if (looks_back) {
-      Span<Op> whole{};
-      if (ends_group) {
-        whole = known(storage_.totals[column]);
-        for_each_within(rank, column, [&](int, Span<Op> earlier) { whole = whole.after(earlier); });
-        whole.closed |= group == 0;
-        publish_group(link, column, whole);
-      }
-      bool needs_carry = group > 0;
-      if constexpr (kSegmented) {
-        for_each_within(rank, column,
-                        [&](int, Span<Op> earlier) { needs_carry &= !earlier.closed; });
-      }
-      if (needs_carry) {
-        groups.wait(kClosed);
-        Found found = Found::in(groups[0]);
+    if (!seat.has_items || link_.index == 0) return false;
+    const State* lead = storage_.columns[seat.column].lead;
 #pragma unroll
-        for (int i = 1; i < kWindow; ++i) {
-          if (i >= window) break;
-          const Found next = Found::in(groups[i]);
-          found = groups[i].status() == kClosed
-                      ? next
-                      : found.then({next.carry.value, false, next.doubtful});
-        }
-        if (ends_group && !whole.closed) {
-          const Found through = found.then(whole);
-          group_slot(link, group, column)->publish(true, through.carry, through.doubtful);
-        }
-        storage_.carries[column] = found.carry;
-        if constexpr (Op::kIsChecked) storage_.doubtful_carries[column] = found.doubtful;
-      }
-    }
-    if (group > 0) sync_block();
-
-    if (!link.has_items || link.index == 0) return;
-    if constexpr (Op::kIsChecked) {
-      Running before_tile;
-      hand_over(link, before_tile, level);
-      if (before_tile.doubtful()) {
-        Watch<ResultSlot, 1> last(last_slot(link, link.index - 1), 0, 1);
-        last.wait(kOpen);
-        return prefix.prepend(level, {Op::resume(last[0].value()), true});
-      }
-      // Only a sum needs the pieces apart.
-      if constexpr (!Op::kIsFloatSum) return prefix.prepend(level, before_tile.span());
-    }
-    hand_over(link, prefix, level);
+    for (int i = 0; i < kLevels; ++i) prefix.prepend(level + i, {lead[i], false});
+    return total.audited_after({lead[0], true}).doubtful;
   }
 
-  void finish(const Link& link, Result last) const {
-    last_slot(link, link.index)->publish(false, last);
+  void finish(int column, Result last) const {
+    last_slot(link_.index, column)->publish(false, last);
   }
 
  private:
@@ -147,82 +117,147 @@ class LookBackChain {
       return {slot.value(), Op::kIsChecked && slot.doubtful()};
     }
     Found then(const Span<Op>& total) const {
-      return {carry.then(total.value), total.is_doubtful_after({carry.value, true, doubtful})};
+      return {carry.then(total.value), total.audited_after({carry.value, true, doubtful}).doubtful};
     }
   };
 
-  // Prepends all that precedes the tile to `prefix`.
-  template <class Running>
-  void hand_over(const Link& link, Running& prefix, int level) const {
-    bool closed = link.index < kGroup;
-    for_each_within(link.index % kGroup, link.column, [&](int step, Span<Op> earlier) {
-      prefix.prepend(level + step, earlier);
-      closed |= earlier.closed;
-    });
-    if (closed) return;
-    prefix.prepend_carry(level + kLevels - 2, storage_.carries[link.column],
-                         Op::kIsChecked && storage_.doubtful_carries[link.column]);
-  }
+  // Gathers what precedes a tile, nearest first, until it meets a closed span.
+  struct Lead {
+    Span<Op> span{};
+    bool is_empty = true;
+    State terms[kLevels];
 
-  void publish_group(const Link& link, int column, const Span<Op>& total) const {
-    group_slot(link, link.index / kGroup, column)
-        ->publish(total.closed, Carry<Op>::of(total.value), total.doubtful);
-  }
-
-  static Span<Op> known(const Span<Op>& span) { return span.template known<kSegmented>(); }
-  static Span<Op> span_in(const TileSlot& slot) {
-    return known({slot.value(), slot.status() == kClosed, slot.doubtful()});
-  }
-
-  template <class Message>
-  static Message* slot(Message* all, u32 length, const Link& link, u32 index, int column) {
-    return all + (link.first_sequence * length + i64(index) * link.columns) * kSpacing<Message> +
-           column;
-  }
-  TileSlot* tile_slot(const Link& link, u32 index, int column) const {
-    return slot(argument_.tiles, senders_, link, index, column);
-  }
-  GroupSlot* group_slot(const Link& link, u32 group, int column) const {
-    return slot(argument_.groups, senders_ / kGroup, link, group, column);
-  }
-  // These are seldom polled, so they need no spacing.
-  ResultSlot* last_slot(const Link& link, u32 index) const {
-    return argument_.lasts + link.first_sequence * senders_ + i64(index) * link.columns +
-           link.column;
-  }
-
-  // Folds the tiles of this thread's stretch and column that precede the link.
-  void fold_stretch(const Link& link) const {
-    const int stretch = thread_index() / kColumns, column = thread_index() % kColumns;
-    const int count = int(link.index % kGroup) - stretch * kStretch;
-    if (count <= 0 || column >= link.columns) return;
-    if constexpr (kSegmented) {  // most runs are short, and then one tile is all to wait for
-      Watch<TileSlot, 1> previous(tile_slot(link, link.index - 1, column), 0, 1);
-      previous.wait(kOpen);
-      if (previous[0].status() == kClosed) {
-        storage_.stretches[stretch][column] = span_in(previous[0]);
-        return;
+    Lead() {
+      if constexpr (Op::kIsFloatSum) {
+#pragma unroll
+        for (State& term : terms) term = negative_zero<State>();
       }
     }
-    Watch<TileSlot, kStretch> tiles(tile_slot(link, link.index - count, column),
-                                    link.columns * kSpacing<TileSlot>, count);
-    tiles.wait(kOpen);
-    storage_.stretches[stretch][column] =
-        fold_spans<kStretch, true>(count, [&](int i) { return span_in(tiles[i]); });
+    void prepend(int level, const Span<Op>& earlier) {
+      if (span.closed) return;
+      span = is_empty ? earlier : span.audited_after(earlier);
+      is_empty = false;
+      terms[Op::kIsFloatSum ? level : 0] = Op::kIsFloatSum ? earlier.value : span.value;
+    }
+  };
+
+  u32 group() const { return link_.index / kGroup; }
+  int rank() const { return link_.index % kGroup; }
+  bool ends_group() const { return rank() + 1 == kGroup && link_.index + 1 < link_.count; }
+
+  template <class Message>
+  int pitch() const {
+    return link_.columns * kSpacing<Message>;
+  }
+  // Those of this chain's `index`, in an array that has `length` for each chain.
+  template <class Message>
+  Message* slots(Message* all, u32 length, u32 index) const {
+    return all + (link_.first_sequence * length + i64(index) * link_.columns) * kSpacing<Message>;
+  }
+  // These are seldom polled, so they need no spacing.
+  LastSlot* last_slot(u32 index, int column) const {
+    return argument_.lasts + link_.first_sequence * (link_.count - 1) + i64(index) * link_.columns +
+           column;
   }
 
-  // Visits what precedes a tile in its group: within its own stretch, then the earlier stretches.
-  template <class Visit>
-  void for_each_within(int rank, int column, Visit visit) const {
-    const auto stretch = [&](int i) { return known(storage_.stretches[i][column]); };
-    if (rank % kStretch > 0) visit(0, stretch(rank / kStretch));
-    if (kStretches > 1 && rank >= kStretch)
-      visit(1, fold_spans<kStretches - 1, Op::kIsCheap>(rank / kStretch, stretch));
+  void publish_group(int column, const Span<Op>& total) const {
+    own_group_[column].publish(total.closed, Carry<Op>::of(total.value), total.doubtful);
+  }
+
+  // Folds the tiles of this thread's stretch and column that precede the link. Returns whether that
+  // fold is doubtful.
+  bool fold_stretch() const {
+    const int stretch = thread_index() / kColumns, column = thread_index() % kColumns;
+    const int count = rank() - stretch * kStretch;
+    if (count <= 0 || column >= link_.columns) return false;
+    const auto span_in = [](const TileSlot& slot) {
+      return Span<Op>{slot.value(), slot.status() == kClosed, slot.doubtful()}
+          .template known<kSegmented>();
+    };
+    Span<Op> folded{};
+    if constexpr (kSegmented) {  // most runs are short, and then one tile is all to wait for
+      Watch<TileSlot, 1> previous(own_tile_ + (column - pitch<TileSlot>()), 0, 1);
+      previous.wait(kOpen);
+      folded = span_in(previous[0]);
+    }
+    if (!folded.closed) {
+      Watch<TileSlot, kStretch> tiles(own_tile_ + (column - count * pitch<TileSlot>()),
+                                      pitch<TileSlot>(), count);
+      tiles.wait(kOpen);
+      folded = fold_spans<Op, kStretch, true>(count, [&](int i) { return span_in(tiles[i]); });
+    }
+    storage_.stretches[stretch][column] = folded;
+    return folded.doubtful;
+  }
+
+  // One thread calls it for each column. It also publishes for a tile that ends its group.
+  void find_lead(int column, Watch<GroupSlot, kWindow>& groups, int window, bool has_doubt) const {
+    bool doubts_a_stretch = false;
+    if (JAX_SCAN_RARELY(has_doubt)) {
+#pragma unroll 1
+      for (int i = 0; i * kStretch < rank(); ++i)
+        doubts_a_stretch |= storage_.stretches[i][column].doubtful;
+    }
+
+    Lead lead;
+    Span<Op> whole{};
+    if (ends_group()) whole = storage_.columns[column].total.template known<kSegmented>();
+    const auto stretch = [&](int i) {
+      const Span<Op>& stored = storage_.stretches[i][column];
+      return Span<Op>{stored.value, kSegmented && stored.closed};
+    };
+    const auto receive = [&](int level, Span<Op> earlier) {
+      earlier.doubtful |= doubts_a_stretch;
+      if (ends_group()) whole = whole.audited_after(earlier);
+      lead.prepend(level, earlier);
+    };
+    if (rank() % kStretch > 0) receive(0, stretch(rank() / kStretch));
+    if (kStretches > 1 && rank() >= kStretch && !lead.span.closed) {
+      receive(1, fold_spans<Op, kStretches - 1, Op::kIsCheap>(rank() / kStretch, stretch));
+    }
+    whole.closed |= group() == 0;
+    if (ends_group()) publish_group(column, whole);
+
+    if (group() > 0 && !lead.span.closed) {
+      const Found found = carry_through(groups, window);
+      if (ends_group() && !whole.closed) {
+        const Found through = found.then(whole);
+        own_group_[column].publish(true, through.carry, through.doubtful);
+      }
+      if constexpr (Op::kIsFloatSum) lead.prepend(kLevels - 2, {found.carry.error, false});
+      lead.prepend(kLevels - 1, {found.carry.value, true, found.doubtful});
+    }
+    if constexpr (Op::kIsChecked) {
+      if (JAX_SCAN_RARELY(lead.span.doubtful)) {
+        Watch<LastSlot, 1> last(last_slot(link_.index - 1, column), 0, 1);
+        last.wait(kOpen);
+        lead = Lead();
+        lead.prepend(0, {Op::resume(last[0].value()), true});
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLevels; ++i) storage_.columns[column].lead[i] = lead.terms[i];
+  }
+
+  // The carry through the last of the `window` groups.
+  static Found carry_through(Watch<GroupSlot, kWindow>& groups, int window) {
+    groups.wait(kClosed);
+    Found found = Found::in(groups[0]);
+#pragma unroll
+    for (int i = 1; i < kWindow; ++i) {
+      if (i >= window) break;
+      const Found next = Found::in(groups[i]);
+      const Span<Op> total{next.carry.value, false, next.doubtful};
+      found = groups[i].status() == kClosed ? next : found.then(total);
+    }
+    return found;
   }
 
   Storage& storage_;
   const Argument& argument_;
-  const u32 senders_;  // all links but the last
+  const Link link_;
+  TileSlot* const own_tile_;    // the slots of this link
+  GroupSlot* const own_group_;  // and of its group
 };
 
 }  // namespace jax_scan

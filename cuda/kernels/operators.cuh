@@ -1,9 +1,10 @@
 // The scan operators. Each has a `State`, builds one from an element and its gate, and joins two
 // with `combine(earlier, later)`. None needs an identity.
 //
-// An operator with kIsChecked also says when a total is doubtful (doubt.cuh). Its `Screen` judges
-// the items of one thread. Its `misleads` judges one fold, of which `is_state` says that the
-// earlier operand reaches back to the start of its segment.
+// An operator with kIsChecked also says when a total is doubtful (doubt.cuh). Its `Screen` sees the
+// items of one thread. Its `Audit` sees a series of folds, as (earlier, later, result, is_state),
+// and judges the last result. `is_state` says that the earlier operand reaches back to the start of
+// its segment, and so may be as large as it likes.
 #pragma once
 
 #include "doubt.cuh"
@@ -19,6 +20,7 @@ struct ScalarOperator {
   static constexpr bool kIsFloatSum = false;
   static constexpr bool kIsCheap = true;  // enough to unroll every fold
   static constexpr bool kIsChecked = false;
+  using Audit = NoAudit;
   // False if `combine` has multiplies and adds that the compiler may fuse as it likes.
   static constexpr bool kRoundsAlike = true;
   static State state(T x, T /*gate*/) { return x; }
@@ -38,7 +40,6 @@ struct Add : ScalarOperator<T> {
   struct Screen : FinitePeak<T> {
     bool doubts() const { return this->reaches(Range<Real<T>>::kHugeSum); }
   };
-  static bool misleads(T, T, bool /*is_state*/) { return false; }
 };
 
 template <class T>
@@ -49,10 +50,14 @@ struct Mul : ScalarOperator<T> {
   struct Screen : Growth<T> {
     bool doubts() const { return this->is_steep(); }
   };
-  static bool misleads(T a, T b, bool is_state) {
-    const T product = combine(a, b);
-    return (!is_state & is_steep(product)) | may_be_erased(a, product);
-  }
+  struct FloatAudit : FoldPeaks<T> {
+    void see(T earlier, T, T product, bool is_state) {
+      this->see_value(earlier);
+      if (!is_state) this->see_gates(product);
+    }
+    bool doubts(T product) const { return this->is_steep() | this->may_have_erased(product); }
+  };
+  using Audit = Either<kIsChecked, FloatAudit, NoAudit>;
 };
 
 // A NaN wins, and +0 is greater than -0. Complex numbers order by real part, then imaginary.
@@ -160,17 +165,29 @@ struct Affine {
   }
 
   struct Screen {
-    FinitePeak<T> offsets;
+    FoldPeaks<T> offsets;
     Growth<T> gates;
 
-    void see(State item) { offsets.see(item.offset), gates.see(item.gate); }
-    bool doubts() const { return offsets.reaches(Range<Real<T>>::kHugeOffset) | gates.is_steep(); }
+    void see(State item) { offsets.see_value(item.offset), gates.see(item.gate); }
+    bool doubts() const { return offsets.is_huge() | gates.is_steep(); }
   };
-  static bool misleads(State a, State b, bool is_state) {
-    const State both = combine(a, b);
-    return (!is_state & is_steep(both.gate)) | may_be_erased(a.offset, both.offset) |
-           overshoots(a.offset, b.gate, both.offset);
-  }
+  struct FloatAudit {
+    FoldPeaks<T> peaks;
+    bool has_overshot = false;
+
+    void see(State earlier, State later, State both, bool is_state) {
+      peaks.see_value(earlier.offset);
+      if (is_state) {
+        has_overshot |= overshoots(earlier.offset, later.gate, both.offset);
+      } else {
+        peaks.see_gates(both.gate);
+      }
+    }
+    bool doubts(State last) const {
+      return has_overshot | peaks.is_steep() | peaks.is_huge() | peaks.may_have_erased(last.offset);
+    }
+  };
+  using Audit = Either<kIsChecked, FloatAudit, NoAudit>;
 };
 
 template <class T>

@@ -85,7 +85,9 @@ class ScanTile {
   Span<Op> reduce(const Part& part) const {
     Either<Op::kIsChecked, ScreenedTotal<Op>, Prefix<Op, 0>> total;
     const bool closed = walk<false, Config::kBatch>(part, total);
-    return {total.value(), closed, Op::kIsChecked && total.doubtful()};
+    Span<Op> span{total.value(), closed};
+    if constexpr (Op::kIsChecked) span.doubtful = total.doubtful();
+    return span;
   }
 
   // `prefix` holds all that precedes the part. The walk takes kBatch items at a time.

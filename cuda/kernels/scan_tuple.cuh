@@ -23,9 +23,14 @@ struct AffineAndGates : Affine<T> {
   static State state(Result leaves, Result /*gate*/) { return bit_cast<State>(leaves); }
   static Result result(State state) { return bit_cast<Result>(state); }
   static State resume(Result result) { return bit_cast<State>(result); }
-  static bool misleads(State a, State b, bool is_state) {
-    return Affine<T>::misleads(a, b, is_state) | Mul<T>::misleads(a.gate, b.gate, is_state);
-  }
+
+  // The product of gates is a result too, and stays right while no stretch of them is steep.
+  struct Audit : Affine<T>::Audit {
+    void see(State earlier, State later, State both, bool is_state) {
+      Affine<T>::Audit::see(earlier, later, both, is_state);
+      if (is_state) this->peaks.see_gates(earlier.gate), this->peaks.see_gates(both.gate);
+    }
+  };
 };
 
 // An element of a leaf, which moves in one instruction.

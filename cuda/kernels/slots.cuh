@@ -26,6 +26,14 @@ class Slot {
     }
   }
 
+  // A message that needs no waiting for.
+  static Slot settled() {
+    Slot slot;
+#pragma unroll
+    for (u64& word : slot.words_) word = u64(kClosed) << 32;
+    return slot;
+  }
+
   Slot snapshot() const {
     Slot copy;
 #pragma unroll
@@ -71,6 +79,13 @@ class BareSlot {
     }
   }
 
+  static BareSlot settled() {
+    BareSlot slot;
+#pragma unroll
+    for (u32& word : slot.words_) word = ~0u;
+    return slot;
+  }
+
   BareSlot snapshot() const {
     BareSlot copy;
 #pragma unroll
@@ -102,25 +117,29 @@ class BareSlot {
 template <class Message, int kMost>
 class Watch {
  public:
+  Watch(const Message* first, int pitch) : first_(first), pitch_(pitch) {
+#pragma unroll
+    for (Message& message : seen_) message = Message::settled();
+  }
+  Watch(const Message* first, int pitch, int count) : Watch(first, pitch) { glance(count); }
+
   // Takes a first look, without waiting for it.
-  Watch(const Message* first, int pitch, int count) : first_(first), pitch_(pitch), count_(count) {
+  void glance(int count) {
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      if (i < count) seen_[i] = first[i * pitch].snapshot();
+      if (i < count) seen_[i] = first_[i * pitch_].snapshot();
     }
   }
 
   // Until all are published, and the first has at least that status.
   void wait(Status of_first) {
-    const auto lacks = [&](int i) {
-      return i < count_ && seen_[i].status() < (i ? kOpen : of_first);
-    };
+    const auto lacks = [&](int i) { return seen_[i].status() < (i ? kOpen : of_first); };
     while (true) {
       bool waiting = false;
 #pragma unroll
       for (int i = 0; i < kMost; ++i) waiting |= lacks(i);
       if (!waiting) return;
-      back_off();
+      keep_polling();
 #pragma unroll
       for (int i = 0; i < kMost; ++i) {
         if (lacks(i)) seen_[i] = first_[i * pitch_].snapshot();
@@ -132,7 +151,7 @@ class Watch {
 
  private:
   const Message* first_;
-  int pitch_, count_;
+  int pitch_;
   Message seen_[kMost];
 };
 

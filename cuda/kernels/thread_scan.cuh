@@ -25,34 +25,56 @@ struct Span {
     return {value, kSegmented && closed, Op::kIsChecked && doubtful};
   }
 
-  Span after(const Span& earlier) const {
-    if (closed) return *this;
-    return {Op::combine(earlier.value, value), earlier.closed, is_doubtful_after(earlier)};
+  // It leaves doubt as it is, which keeps it short enough to need no branch.
+  template <class Audit = NoAudit>
+  Span after(const Span& earlier, Audit&& audit = {}, bool is_state = false) const {
+    Span both = *this;
+    if (!closed) {
+      both.value = Op::combine(earlier.value, value);
+      audit.see(earlier.value, value, both.value, is_state);
+    }
+    both.closed |= earlier.closed;
+    return both;
   }
 
-  bool is_doubtful_after(const Span& earlier) const {
-    if constexpr (Op::kIsChecked) {
-      return doubtful | earlier.doubtful | Op::misleads(earlier.value, value, earlier.closed);
-    } else {
-      return false;
-    }
+  // This span, with the verdict of the audit that saw it being made.
+  Span judged(const typename Op::Audit& audit) const {
+    return {value, closed, bool(doubtful | audit.doubts(value))};
+  }
+
+  Span audited_after(const Span& earlier) const {
+    typename Op::Audit audit;
+    Span both = after(earlier, audit, earlier.closed).judged(audit);
+    both.doubtful |= !closed & earlier.doubtful;
+    return both;
   }
 };
 
-// The fold, from the left, of the first `count` spans that `span_at` gives. There are 1 to kMost.
-template <int kMost, bool kUnrolled, class SpanAt>
-auto fold_spans(int count, SpanAt span_at) {
-  auto folded = span_at(0);
+// The audited fold, from the left, of the first `count` spans that `span_at` gives. There are 1 to
+// kMost. Unrolled, it reads all kMost, so that no read waits for a branch. The fold is doubtful
+// if any span is, even one before a start.
+template <class Op, int kMost, bool kUnrolled, class SpanAt>
+Span<Op> fold_spans(int count, SpanAt span_at) {
+  typename Op::Audit audit;
+  Span<Op> folded = span_at(0);
+  bool doubtful = folded.doubtful;
   if constexpr (kUnrolled) {
 #pragma unroll
     for (int i = 1; i < kMost; ++i) {
-      if (i < count) folded = span_at(i).after(folded);
+      const Span<Op> next = span_at(i);
+      if (i < count) folded = next.after(folded, audit);
+      doubtful |= (i < count) & next.doubtful;
     }
   } else if constexpr (kMost > 1) {
 #pragma unroll 1
-    for (int i = 1; i < count; ++i) folded = span_at(i).after(folded);
+    for (int i = 1; i < count; ++i) {
+      const Span<Op> next = span_at(i);
+      folded = next.after(folded, audit);
+      doubtful |= next.doubtful;
+    }
   }
-  return folded;
+  folded.doubtful = doubtful;
+  return folded.judged(audit);
 }
 
 // The fold of whole groups of tiles. Which block extends a carry depends on timing, so every use of
@@ -103,17 +125,22 @@ struct Carry<Op, true> {
   }
 };
 
-// A tile's place in a chain, and one thread's place in the tile.
+// A tile's place in a chain of `count`, which holds `columns` sequences.
 struct Link {
-  u32 index;
+  u32 index, count;
   i64 first_sequence;
-  int columns, column;
+  int columns;
+};
+
+// One thread's place in a tile.
+struct Seat {
+  int column;
   bool has_items;
   bool publishes;  // the thread holds its column's total, which a later tile needs
 };
 
 // A running prefix. It is given what precedes the thread's items, nearest first, each at a level of
-// its own below kLevels. A carry takes two levels, and comes last. Then it is given the items.
+// its own below kLevels. Then it is given the items.
 template <class Op, int kLevels, bool = Op::kIsFloatSum>
 class Prefix {
   using State = typename Op::State;
@@ -123,12 +150,6 @@ class Prefix {
     span_ = empty_ ? earlier : span_.after(earlier);
     empty_ = false;
   }
-  void prepend_carry(int level, const Carry<Op>& carry, bool doubtful) {
-    prepend(level, {carry.value, true, doubtful});
-  }
-  // These two are for what has been prepended, before any item is appended.
-  bool doubtful() const { return span_.doubtful; }
-  Span<Op> span() const { return span_; }
 
   void restart() { empty_ = true; }
   void append(State item) {
@@ -157,13 +178,7 @@ class Prefix<Op, kLevels, true> {
     if (complete_) return;
     earlier_[level] = earlier.value;
     complete_ = earlier.closed;
-    doubtful_ |= earlier.doubtful;
   }
-  void prepend_carry(int level, const Carry<Op>& carry, bool doubtful) {
-    prepend(level, {carry.error, false, doubtful});
-    prepend(level + 1, {carry.value, true});
-  }
-  bool doubtful() const { return doubtful_; }
 
   void restart() {
     batch_ = batches_ = negative_zero<State>();
@@ -187,7 +202,7 @@ class Prefix<Op, kLevels, true> {
  private:
   State earlier_[greater(kLevels, 1)];
   State batch_ = negative_zero<State>(), batches_ = negative_zero<State>();
-  bool complete_ = false, restarted_ = false, doubtful_ = false;
+  bool complete_ = false, restarted_ = false;
 };
 
 // A running float sum that adds each item to the whole sum, so that it overflows only where a

@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
+from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
+from jax_scan._backends.arrays import is_sharded
 from jax_scan._backends.forms import ScanForm, SortForm
 from jax_scan._primitives import scan_p, sort_p, top_k_p
-from jax_scan._primitives.common import is_sharded
 
 _CUMULATIVE = {
     lax.cumsum_p: "add",
@@ -67,20 +69,35 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
     def accelerated(*args: Any, **kwargs: Any) -> Any:
-        returned: list[Any] = []
+        given = {id(x) for x in jax.tree.leaves((args, kwargs))}
+        kept: list[Any] = []  # the structure of the result, and its leaves that are not arrays
 
-        def traced_results() -> dict[int, Any]:
-            returned.extend(jax.tree.flatten(fun(*args, **kwargs)))
-            return {i: y for i, y in enumerate(returned[0]) if isinstance(y, jax.core.Tracer)}
+        def arrays_returned() -> dict[int, Any]:
+            leaves, structure = jax.tree.flatten(fun(*args, **kwargs))
+            arrays = {i: y for i, y in enumerate(leaves) if _is_array(y, given)}
+            kept.extend([structure, *(None if i in arrays else y for i, y in enumerate(leaves))])
+            return arrays
 
-        closed, shapes = jax.make_jaxpr(traced_results, return_shape=True)()
+        closed, shapes = jax.make_jaxpr(arrays_returned, return_shape=True)()
         results = jax.core.eval_jaxpr(_rewrite(closed.jaxpr), closed.consts)
-        leaves, structure = returned
+        structure, *leaves = kept
         for i, y in zip(sorted(shapes), results, strict=True):
-            leaves[i] = y
+            leaves[i] = as_jax_array(y)
         return jax.tree.unflatten(structure, leaves)
 
     return accelerated
+
+
+def _is_array(leaf: Any, given: set[int]) -> bool:
+    """Says so of a result's leaf. An object that `fun` made could hide tracers, and is refused."""
+    if isinstance(leaf, (*ARRAYS, np.generic)):
+        return True
+    if isinstance(leaf, (*PYTHON_SCALARS, str, bytes, type, np.dtype)) or id(leaf) in given:
+        return False
+    raise TypeError(
+        f"accelerate: fun returned a {type(leaf).__name__}, which is not a valid JAX type; return "
+        "arrays, or register its class as a pytree"
+    )
 
 
 def _rewrite(jaxpr: Any) -> Any:
@@ -90,11 +107,20 @@ def _rewrite(jaxpr: Any) -> Any:
             makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
             equations = [_replace(equation, makers) for equation in jaxpr.eqns]
             is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
-            _rewritten[jaxpr] = None if is_same else jaxpr.replace(eqns=equations)
+            checked = [step for new in equations for step in (new, *_nan_checks(new))]
+            _rewritten[jaxpr] = None if is_same else jaxpr.replace(eqns=checked)
         else:
             inner = _rewrite(jaxpr.jaxpr)
             _rewritten[jaxpr] = None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     return _rewritten[jaxpr] or jaxpr
+
+
+def _nan_checks(equation: Any) -> list[Any]:
+    """What `debugging.show_nans` would add after one of our scans."""
+    y = equation.outvars[0] if equation.primitive is scan_p else None
+    if y is None or not jnp.issubdtype(y.aval.dtype, jnp.inexact):
+        return []
+    return [equation.replace(primitive=lax.add_p, invars=[y, y], outvars=[Var(y.aval)], params={})]
 
 
 def _replace(equation: Any, makers: dict[Any, Any]) -> Any:

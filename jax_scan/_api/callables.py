@@ -10,17 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._api import meshes, sharded
-from jax_scan._api.checks import check_array, check_axis
-from jax_scan._api.scan_arguments import along_axis, bind_checked, like_a_step, with_rank
-from jax_scan._backends.arrays import broadcast_like, cast
+from jax_scan._api import debugging, meshes, sharded
+from jax_scan._api.checks import as_jax_array, check_array, check_axis
+from jax_scan._api.scan_arguments import (
+    along_axis,
+    along_shards,
+    bind_checked,
+    like_a_step,
+    with_rank,
+)
+from jax_scan._backends.arrays import broadcast_like, cast, shard_together
 from jax_scan._backends.forms import CombineForm, ScanForm
-from jax_scan._backends.runs import delay, heads
-from jax_scan._operators import AFFINE, Unsupported
+from jax_scan._backends.runs import delay, heads_of_all
+from jax_scan._backends.shards import Shards
+from jax_scan._operators import Unsupported, accumulator
 from jax_scan._operators.steps import HEAVY_SCOPE
 from jax_scan._primitives import combine
 from jax_scan._primitives.combine import Combine, Leaves
-from jax_scan._primitives.common import shard_together
 
 
 def heavy(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +64,7 @@ def associative_scan(
         raise ValueError(f"{name}: elems={elems!r} holds no array; pass at least one")
     paths = ["elems" + jax.tree_util.keystr(keys) for keys, _ in named]
     pairs = zip(paths, named, strict=True)
-    leaves = [jnp.asarray(check_array(name, path, x, numeric=False)) for path, (_, x) in pairs]
+    leaves = [as_jax_array(check_array(name, path, x, numeric=False)) for path, (_, x) in pairs]
     axis = check_axis(name, axis, leaves[0].shape)  # as in JAX, a negative one counts in the first
     axes = [check_axis(name, axis, x.shape) for x in leaves]
     lengths = {path: x.shape[at] for path, x, at in zip(paths, leaves, axes, strict=True)}
@@ -70,7 +76,9 @@ def associative_scan(
     forms = [
         ScanForm("", at, x.dtype, reverse=bool(reverse)) for x, at in zip(leaves, axes, strict=True)
     ]
-    return jax.tree.unflatten(structure, scan_with(function, leaves, (), [None] * len(axes), forms))
+    results = scan_with(function, leaves, (), [None] * len(axes), forms)
+    debugging.show_operator(function, leaves, results, axis, bool(reverse))
+    return jax.tree.unflatten(structure, results)
 
 
 def on_leaves(function: str, name: str, op: Callable[..., Any], structure: Any) -> Combine:
@@ -98,40 +106,83 @@ def scan_with(
     forms: Sequence[ScanForm],
     axis_name: Hashable | None = None,
 ) -> Leaves:
-    """Any scan by a function, once its arguments are checked. Each leaf has a form.
-
-    The kernels of generated operators scan inclusively, so XLA folds the init into the input.
-    """
+    """Any scan by a function, once its arguments are checked. Each leaf has a form."""
     leaves = [
-        x if _is_plainly(x, form.dtype) else cast(x, form.dtype)
+        x if _is_plainly(x, form.dtype) else cast(as_jax_array(x), form.dtype)
         for x, form in zip(xs, forms, strict=True)
     ]
-    axes, reverse = [form.axis for form in forms], forms[0].reverse
-    n, has_init = leaves[0].shape[axes[0]], inits[0] is not None
+    axes = [form.axis for form in forms]
     aligned = [along_axis(mark, leaves[0].ndim, axes[0]) for mark in marks]
-    if meshes.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks)):
-        return _on_explicit_mesh(function, leaves, marks, inits, forms, axis_name)
-    shards = sharded.Shards.of(axis_name, reverse)
-    if n == 0 or not (marks or has_init or shards):
-        return _inclusive(function, leaves, axes, reverse)
-    if (results := _as_known(function, leaves, marks, inits, forms, axis_name)) is not None:
-        return results
+    is_split = meshes.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks))
+    has_options = marks or inits[0] is not None or axis_name is not None
+    if not is_split and (leaves[0].shape[axes[0]] == 0 or not has_options):
+        results = _inclusive(function, leaves, axes, forms[0].reverse)
+        return list(map(debugging.show_nans, results))
+    built_in = _as_known(function, leaves, marks, inits, forms, axis_name)
+    if len(built_in) == len(leaves):
+        return list(built_in.values())
+    leaves, wide = _as_precise_as(inits, function, leaves, forms)
+    scan = _on_explicit_mesh if is_split else _with_options
+    each = enumerate(zip(scan(function, leaves, marks, inits, wide, axis_name), forms, strict=True))
+    return [built_in.get(i, debugging.show_nans(y.astype(form.dtype))) for i, (y, form) in each]
 
-    each = zip(leaves, forms, strict=True)
-    by_rank = {(x.ndim, form.axis): _starts(x, marks, form, shards) for x, form in each}
-    seeds, starts, distinct = [], [], dict[Any, jax.Array]()
+
+def _as_precise_as(
+    inits: Sequence[Any], function: Combine, leaves: Leaves, forms: Sequence[ScanForm]
+) -> tuple[Leaves, Sequence[ScanForm]]:
+    """The scan in float32, if rounding some init to a leaf's narrow type might change it.
+
+    An operator that insists on the narrow type keeps it.
+    """
+    wide = [
+        accumulator(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype for x in leaves
+    ]
+
+    def is_kept(init: Any, x: jax.Array, dtype: np.dtype) -> bool:
+        if init is None or x.dtype in (dtype, jnp.result_type(init)):
+            return True
+        return isinstance(init, np.ndarray) and np.array_equal(init.astype(x.dtype), init)
+
+    if all(map(is_kept, inits, leaves, wide)):
+        return leaves, forms
+    widened = list(map(cast, leaves, wide))
+    try:
+        jax.eval_shape(function, widened, widened)
+    except (TypeError, ValueError):
+        return leaves, forms
+    return widened, [dataclasses.replace(f, dtype=t) for f, t in zip(forms, wide, strict=True)]
+
+
+def _with_options(
+    function: Combine,
+    leaves: Leaves,
+    marks: Sequence[Any],
+    inits: Sequence[Any],
+    forms: Sequence[ScanForm],
+    axis_name: Hashable | None,
+) -> Leaves:
+    """The kernels of generated operators scan inclusively, so XLA folds the init into the input."""
+    forms = [along_shards(form, x, axis_name) for form, x in zip(forms, leaves, strict=True)]
+    axes, reverse, has_init = [form.axis for form in forms], forms[0].reverse, inits[0] is not None
+    by_rank = {
+        (x.ndim, form.axis): heads_of_all(
+            x, [along_axis(m, x.ndim, form.axis) for m in marks], form
+        )
+        for x, form in zip(leaves, forms, strict=True)
+    }
+    leaves, seeds, starts, distinct = list(leaves), [], [], dict[Any, jax.Array]()
     for i, (x, init, form) in enumerate(zip(leaves, inits, forms, strict=True)):
-        seed = [like_a_step(init, x.ndim, form)] if has_init else []
+        seed = [like_a_step(init, x.ndim, form).astype(x.dtype)] if has_init else []
         leaves[i], flags, *seed = shard_together([x, by_rank[x.ndim, form.axis], *seed])
         starts.append(distinct.setdefault((form.axis, jax.typeof(flags)), flags))
         seeds += [broadcast_like(step, leaves[i]) for step in seed]
     if has_init:
         if forms[0].exclusive:
-            delayed = map(shards.delay, leaves, axes) if shards else map(delay, leaves, forms)
-            firsts, leaves = seeds, list(delayed)
+            firsts, leaves = seeds, list(map(delay, leaves, forms))
         else:
             narrowed = functools.partial(_at_starts, everywhere=bool(marks))
-            firsts = function(*(list(map(narrowed, xs, starts, forms)) for xs in (seeds, leaves)))
+            sides = (list(map(narrowed, xs, starts, forms)) for xs in (seeds, leaves))
+            firsts = combine.guarding(function)(*sides)
         leaves = list(map(jnp.where, starts, firsts, leaves))
 
     def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
@@ -139,8 +190,11 @@ def scan_with(
             return combine.bind_in_runs(function, leaves, cuts, axes, reverse)
         return _inclusive(function, leaves, axes, reverse)
 
-    if shards:
-        return shards.scan_twice(function, inclusive, leaves, starts, axes, has_runs=bool(marks))
+    if forms[0].shards:
+        shards = Shards(forms[0].shards, reverse)
+        return sharded.scan_twice(
+            shards, function, inclusive, leaves, starts, axes, has_runs=bool(marks)
+        )
     return inclusive(leaves, starts if marks else None)
 
 
@@ -170,7 +224,9 @@ def _on_explicit_mesh(
     def of_piece(arrays: Leaves, name: Hashable) -> Leaves:
         own = list(map(jnp.squeeze, arrays[count : count + len(seeds)], axes)) or inits
         names = meshes.within(axis_name, name)
-        return scan_with(function, arrays[:count], arrays[count + len(seeds) :], own, forms, names)
+        return _with_options(
+            function, arrays[:count], arrays[count + len(seeds) :], own, forms, names
+        )
 
     return meshes.on_each_piece(of_piece, arrays, every, count)
 
@@ -179,17 +235,6 @@ def _inclusive(function: Combine, leaves: Leaves, axes: Sequence[int], reverse: 
     if leaves[0].shape[axes[0]] in (0, 1):
         return leaves
     return combine.bind_combine(function, leaves, CombineForm.whole(axes, reverse))
-
-
-def _starts(
-    x: jax.Array, marks: Sequence[Any], form: ScanForm, shards: sharded.Shards | None
-) -> jax.Array:
-    own: list[Any] = [along_axis(mark, x.ndim, form.axis) for mark in marks]
-    if shards:
-        return shards.starts(x, own, form)
-    if len(own) > 1:  # a run starts where any key changes
-        form = dataclasses.replace(form, cuts="keys")
-    return functools.reduce(jnp.logical_or, (heads(x, mark, form) for mark in own or [None]))
 
 
 def _at_starts(x: jax.Array, starts: jax.Array, form: ScanForm, *, everywhere: bool) -> jax.Array:
@@ -206,20 +251,17 @@ def _as_known(
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
     axis_name: Hashable | None,
-) -> Leaves | None:
-    """The results, if each leaf is a named scan or a recurrence, whose kernel does everything."""
+) -> dict[int, jax.Array]:
+    """The results of the leaves that a named scan or a recurrence makes, with every option."""
     axes = [form.axis for form in forms]
     try:
         op, _ = combine.prepare(function, leaves, axes)
     except Unsupported:
-        return None
-    every = [known for known in op.known if known]
-    # The recurrence's derivatives are those of an inclusive scan.
-    if len(every) < len(leaves) or (forms[0].exclusive and any(k.op == AFFINE for k in every)):
-        return None
-    results = []
-    for i, known in enumerate(every):
-        gate = combine.aligned_gate(leaves, op, axes, i)
-        form = dataclasses.replace(forms[i], op=known.op)
-        results.append(bind_checked(leaves[i], gate, marks, inits[i], form, axis_name))
+        return {}
+    results = {}
+    for i, known in enumerate(op.known):
+        if known and (all(op.known) or op.is_known_float(i)):
+            gate = combine.aligned_gate(leaves, op, axes, i)
+            form = dataclasses.replace(forms[i], op=known.op)
+            results[i] = bind_checked(leaves[i], gate, marks, inits[i], form, axis_name)
     return results

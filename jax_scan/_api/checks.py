@@ -26,7 +26,30 @@ def check_array(function: str, name: str, value: Any, *, numeric: bool = True) -
         raise TypeError(
             f"{function}: {name} has dtype {value.dtype}; pass booleans or numbers instead"
         )
+    if would_wrap(value):
+        raise ValueError(
+            f"{function}: {name} holds integers that do not fit in 32 bits; turn on x64 with "
+            "jax.config.update('jax_enable_x64', True)"
+        )
     return value
+
+
+def as_jax_array(x: Any) -> jax.Array:
+    """`x`, which if it is NumPy's is copied, so that changing it later changes no result."""
+    return x if isinstance(x, jax.Array) else jnp.array(x)
+
+
+def would_wrap(x: Any) -> bool:
+    """Whether `x` holds 64-bit NumPy integers that JAX would wrap, as it cuts them to 32 bits."""
+    if not isinstance(x, (np.ndarray, np.integer)) or x.dtype.kind not in "iu" or x.itemsize < 8:
+        return False
+    narrow = jax.dtypes.canonicalize_dtype(x.dtype)
+    return narrow != x.dtype and bool(np.count_nonzero(x.astype(narrow) != x))
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, or an array that stands for one."""
+    return type(x) in PYTHON_SCALARS or (isinstance(x, jax.Array) and jax.typeof(x).weak_type)
 
 
 def _is_numeric(dtype: Any) -> bool:

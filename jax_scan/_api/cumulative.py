@@ -107,8 +107,8 @@ def _as_numpy(function: str, op: str, a: Any, axis: Any, dtype: Any, out: Any) -
         dtype = check_dtype(function, dtype)
     elif (dtype := jnp.result_type(a)) == np.bool_:
         dtype = jax.dtypes.canonicalize_dtype(int)
-    if axis is None:
-        a, axis = jnp.ravel(a), 0
+    if axis is None or jnp.ndim(a) == 0:
+        a, axis = jnp.ravel(a), 0 if axis is None else axis
     axis = check_axis(function, axis, jnp.shape(a))
     return scan_array(a, (), None, ScanForm(check_operator(function, op, dtype), axis, dtype))
 

@@ -8,12 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS
+from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, would_wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PLAIN = (*ARRAYS, *PYTHON_SCALARS, jax.core.Tracer, type(None), str, type, np.dtype, np.generic)
+_PLAIN = (jax.Array, *PYTHON_SCALARS, jax.core.Tracer, type(None), str, type, np.dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -25,21 +25,17 @@ def _is_plain(value: Any) -> bool:
     """Functions and other pytrees would be keys of jit's cache, which may be new on each call."""
     if type(value) is tuple or type(value) is list:
         items = (bool, ARRAYS) if type(value) is tuple else ARRAYS
-        return all(isinstance(item, items) for item in value)
-    return isinstance(value, _PLAIN)
+        return all(isinstance(item, items) and not would_wrap(item) for item in value)
+    return isinstance(value, (*_PLAIN, np.ndarray, np.generic)) and not would_wrap(value)
 
 
-def _keeps_init(init: Any, dtype: Any = None, **_: Any) -> bool:
-    """A Python number that does not fit the result's type is an error, where jit would wrap it."""
-    if not isinstance(init, PYTHON_SCALARS) or init in (0, 1):
-        return True
-    return dtype is None and not isinstance(init, int)
-
-
-def dispatched(*arrays: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def dispatched(
+    *arrays: str, keeps: Callable[..., bool] | None = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Runs a public function whole under jit, so that its checks run once for each signature.
 
-    The parameters other than `arrays` are static. An `init` must be keyword-only.
+    The parameters other than `arrays` are static. `keeps` takes the same arguments, and says
+    whether jit would leave the meaning of the Python numbers among them as it is.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -51,7 +47,7 @@ def dispatched(*arrays: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             given = (*args, *kwargs.values()) if kwargs else args
             # The first test is the usual one, and runs no Python.
             are_plain = all(map(_is_plain_type, map(type, given))) or all(map(_is_plain, given))
-            if are_plain and ("init" not in kwargs or _keeps_init(**kwargs)):
+            if are_plain and (keeps is None or keeps(*args, **kwargs)):
                 try:
                     return compiled(*args, **kwargs)
                 except (TypeError, ValueError, OverflowError):

@@ -17,9 +17,11 @@ from jax_scan._primitives import (
     adjoint_p,
     combine_p,
     compact_p,
+    guard_p,
     plain_p,
     scan_p,
     search_p,
+    sharded_scan_p,
     sort_p,
     tangent_p,
     top_k_p,
@@ -59,6 +61,10 @@ def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive is plain_p or equation.primitive in KERNELS:
             yield equation
+        elif equation.primitive is sharded_scan_p:
+            yield equation.replace(primitive=scan_p)
+        elif equation.primitive is guard_p:
+            yield from _our_equations(equation.params["function"].jaxpr.jaxpr)
         elif equation.primitive.name == "custom_linear_solve":  # its other functions do not run
             yield from _our_equations(equation.params["jaxprs"].solve.jaxpr)
         else:
@@ -81,6 +87,7 @@ def _title(equation: Any) -> str:
     if primitive in (compact_p, search_p):
         return f"{'search' if primitive is search_p else 'nonzero items'} of {types}"
     what = {scan_p: "scan", tangent_p: "tangent scan", adjoint_p: "backward scan"}[primitive]
+    what += " of each shard" * bool(form.shards)
     return f"{what} of {types} along axis {form.axis}, by {form.op}"
 
 
@@ -96,9 +103,12 @@ def _paths(equation: Any) -> Iterator[str]:
         yield "nothing runs, because it is empty"
     else:
         avals = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+        params = dict(equation.params)
+        if equation.primitive is scan_p:
+            params["form"] = dataclasses.replace(params["form"], shards=())
         try:
             with custom_call.rehearsal() as plans:
-                lowered = jax.make_jaxpr(functools.partial(kernels, **equation.params))(*avals)
+                lowered = jax.make_jaxpr(functools.partial(kernels, **params))(*avals)
         except Unsupported as obstacle:
             yield f"plain XLA, because {obstacle}"
             return

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_scan._backends.arrays import is_sharded
 from jax_scan._primitives.combine import Leaves
-from jax_scan._primitives.common import is_sharded
 
 
 def splitting_axes(arrays: Sequence[Any], axes: Sequence[int]) -> Hashable | None:

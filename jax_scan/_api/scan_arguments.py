@@ -1,6 +1,6 @@
 """Checks the arguments of a scan, and brings them into the primitive's form."""
 
-import functools
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._api import meshes, sharded
-from jax_scan._api.checks import PYTHON_SCALARS, broadcasts_to, check_array
-from jax_scan._backends.arrays import cast
+from jax_scan._api import meshes
+from jax_scan._api.checks import broadcasts_to, check_array, is_weak
+from jax_scan._api.debugging import show_nans
+from jax_scan._api.promotion import holds
+from jax_scan._backends.arrays import cast, precise
 from jax_scan._backends.forms import ScanForm, ScanOperands
-from jax_scan._backends.runs import delay
-from jax_scan._operators import NAMED
+from jax_scan._backends.runs import along_all_steps, heads_of_all
+from jax_scan._operators import NAMED, accumulator
 from jax_scan._primitives import bind_scan
 
 Shape = tuple[Any, ...]
@@ -36,14 +38,43 @@ def check_operator(function: str, op: Any, dtype: np.dtype) -> str:
     return (NAMED[op].on_bool or op) if dtype == np.bool_ else op
 
 
-def check_init(function: str, name: str, init: Any, shape: Shape, form: ScanForm) -> Any:
-    if isinstance(init, PYTHON_SCALARS) and not isinstance(init, complex):
-        try:
-            return np.array(init, form.dtype)
-        except (OverflowError, ValueError):
+def check_promotion(function: str, operands: dict[str, Any]) -> np.dtype:
+    """Returns the type to which the named `operands` promote, which must hold any integer ones."""
+    dtype = jnp.result_type(*operands.values())
+    strong = {name: x.dtype for name, x in operands.items() if not is_weak(x)}
+    are_integers = all(jnp.issubdtype(own, jnp.integer) for own in strong.values())
+    if are_integers and len(set(strong.values())) > 1:
+        widest = jax.dtypes.canonicalize_dtype(jnp.result_type(*strong.values()))
+        if not all(holds(widest, jax.dtypes.canonicalize_dtype(own)) for own in strong.values()):
+            types = " and ".join(f"{name} has dtype {own}" for name, own in strong.items())
             raise ValueError(
-                f"{function}: {name}={init} does not fit in {form.dtype}; pass a wider dtype"
-            ) from None
+                f"{function}: {types}, and no integer type holds all their values; cast them to "
+                "one type"
+            )
+    return dtype
+
+
+def _python_init(function: str, name: str, init: Any, form: ScanForm) -> np.ndarray:
+    if jnp.issubdtype(form.dtype, jnp.inexact):
+        with np.errstate(over="ignore"):
+            return np.array(init, accumulator(form.dtype))
+    if form.op in ("min", "max") and not form.exclusive and form.dtype != np.bool_:
+        # An init that every item beats shows in no result.
+        limits = jnp.iinfo(form.dtype)
+        init = min(init, limits.max) if form.op == "min" else max(init, limits.min)
+    try:
+        return np.array(init, form.dtype)
+    except (OverflowError, ValueError):
+        raise ValueError(
+            f"{function}: {name}={init} does not fit in {form.dtype}; pass a wider dtype"
+        ) from None
+
+
+def check_init(function: str, name: str, init: Any, shape: Shape, form: ScanForm) -> Any:
+    if type(init) in (bool, int, float):
+        return _python_init(function, name, init, form)
+    if jnp.issubdtype(jnp.result_type(init), jnp.inexact) and not is_weak(init):
+        init = cast(init, form.dtype)
     batch = shape[: form.axis] + shape[form.axis + 1 :]
     if not broadcasts_to(jnp.shape(init), batch):
         raise ValueError(
@@ -110,7 +141,25 @@ def along_axis(marks: Any, rank: int, axis: int) -> jax.Array:
 
 
 def like_a_step(init: Any, rank: int, form: ScanForm) -> jax.Array:
-    return lax.expand_dims(with_rank(cast(init, form.dtype), rank - 1), [form.axis])
+    """`init` in the primitive's form."""
+    init = jnp.asarray(init)
+    are_integers = all(jnp.issubdtype(kind, jnp.integer) for kind in (init.dtype, form.dtype))
+    if are_integers and is_weak(init) and form.op in ("min", "max"):
+        # A traced Python int may not fit. Sums wrap in any case, but an order must not.
+        own, limits = jnp.iinfo(init.dtype), jnp.iinfo(form.dtype)
+        init = jnp.clip(init, max(own.min, limits.min), min(own.max, limits.max))
+    return lax.expand_dims(with_rank(precise(init, form.dtype), rank - 1), [form.axis])
+
+
+def along_shards(form: ScanForm, x: jax.Array, axis_name: Hashable | None) -> ScanForm:
+    """`form`, with the named axes that split its scanned one."""
+    if axis_name is None or lax.axis_size(axis_name) == 1:
+        return form
+    if any(map(jax.export.is_symbolic_dim, x.shape)):  # JAX would crash as it runs
+        raise ValueError(
+            "JAX cannot export a scan along a sharded axis with symbolic sizes; fix the sizes"
+        )
+    return dataclasses.replace(form, shards=meshes.names_of(axis_name))
 
 
 def bind_checked(
@@ -129,20 +178,22 @@ def bind_checked(
     arrays, count = [*operands.present(), *marks], len(operands.names())
     axes = [form.axis] * len(arrays)
     if not (names := meshes.splitting_axes(arrays, axes)):
-        return _bind_local(operands, marks, form, axis_name)
+        return show_nans(_bind_local(operands, marks, form, axis_name))
 
     def of_shard(arrays: list[jax.Array]) -> jax.Array:
         own = ScanOperands.named(operands.names(), arrays[:count])
         return _bind_local(own, arrays[count:], form, meshes.within(axis_name, names))
 
-    return meshes.on_each_shard(of_shard, arrays, form.axis)
+    return show_nans(meshes.on_each_shard(of_shard, arrays, form.axis))
 
 
 def _bind_local(
     operands: ScanOperands, marks: list[jax.Array], form: ScanForm, axis_name: Hashable | None
 ) -> jax.Array:
-    if shards := sharded.Shards.of(axis_name, form.reverse):
-        return sharded.scan_shard(operands, marks, form, shards)
-    if len(marks) > 1:  # a run starts where any key changes
-        marks = [functools.reduce(jnp.logical_or, (key != delay(key, form) for key in marks))]
+    x, gate, *_ = operands
+    form = along_shards(form, x, axis_name)
+    if form.shards and gate is not None:
+        operands = operands._replace(gate=along_all_steps(gate, x, form.axis))
+    if len(marks) > 1 or (marks and form.shards):
+        marks, form = [heads_of_all(x, marks, form)], dataclasses.replace(form, cuts="starts")
     return bind_scan(operands._replace(marks=marks[0] if marks else None), form)

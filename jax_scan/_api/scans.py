@@ -10,7 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api import callables
-from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
+from jax_scan._api.checks import (
+    PYTHON_SCALARS,
+    check_array,
+    check_axis,
+    check_dtype,
+    check_flag,
+    is_weak,
+)
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import (
     bind_checked,
@@ -19,15 +26,23 @@ from jax_scan._api.scan_arguments import (
     check_keys,
     check_marks,
     check_operator,
+    check_promotion,
     check_reset,
     with_rank,
 )
-from jax_scan._backends.arrays import castable
+from jax_scan._backends.arrays import castable, precise
 from jax_scan._backends.forms import Cuts, ScanForm
 from jax_scan._operators import AFFINE, NAMED
 
 
-@dispatched("x", "init", "reset")
+def _keeps_init(*_: Any, init: Any = None, dtype: Any = None, **__: Any) -> bool:
+    """A Python number that does not fit the result's type is an error, where jit would wrap it."""
+    if not isinstance(init, PYTHON_SCALARS) or init in (0, 1):
+        return True
+    return dtype is None and not isinstance(init, int)
+
+
+@dispatched("x", "init", "reset", keeps=_keeps_init)
 def scan(
     x: Any,
     op: str | Callable[[Any, Any], Any] = "add",
@@ -60,7 +75,7 @@ def scan(
             They broadcast to the shape of `x`, except that a 1-D array lies along `axis`.
         dtype: The result's type, to which `x` and `init` are cast first. The default is
             `jnp.result_type(x, init)`, so "add" on bool is OR. Floats narrower than 32 bits
-            accumulate in float32.
+            accumulate in float32, and Python numbers keep that precision.
         axis_name: Inside `shard_map`, the mesh axis, or a tuple of them, that splits `axis`. The
             result is this shard of the whole array's.
     """
@@ -71,7 +86,7 @@ def scan(
     )
 
 
-@dispatched("keys", "values", "init")
+@dispatched("keys", "values", "init", keeps=_keeps_init)
 def scan_by_key(
     keys: ArrayLike | tuple[ArrayLike, ...],
     values: Any,
@@ -101,7 +116,7 @@ def scan_by_key(
     )
 
 
-@dispatched("a", "b", "init", "reset")
+@dispatched("a", "b", "init", "reset", keeps=_keeps_init)
 def linear_recurrence(
     a: ArrayLike,
     b: ArrayLike,
@@ -130,7 +145,7 @@ def linear_recurrence(
     """
     name = "linear_recurrence"
     a, b = check_array(name, "a", a), check_array(name, "b", b)
-    inits = [] if init is None else [check_array(name, "init", init)]
+    inits = {} if init is None else {"init": check_array(name, "init", init)}
     try:
         shape = jnp.broadcast_shapes(jnp.shape(a), jnp.shape(b))
     except ValueError:
@@ -138,13 +153,13 @@ def linear_recurrence(
             f"{name}: a has shape {jnp.shape(a)} and b has shape {jnp.shape(b)}; pass arrays that "
             "broadcast together"
         ) from None
-    dtype = jnp.result_type(a, b, *inits)
+    dtype = check_promotion(name, {"a": a, "b": b, **inits})
     if dtype == np.bool_:
         raise TypeError(f"{name}: a and b both have dtype bool; cast one of them to a number")
     axis, reverse = check_axis(name, axis, shape), check_flag(name, "reverse", reverse)
     marks = check_marks(name, check_reset(name, reset), shape, axis)
     form = ScanForm(AFFINE, axis, dtype, reverse=reverse, cuts="starts" if marks else None)
-    init = check_init(name, "init", inits[0], shape, form) if inits else None
+    init = check_init(name, "init", inits["init"], shape, form) if inits else None
     return _recurrence(a, b, marks, init, form, check_axis_name(name, axis_name))
 
 
@@ -209,8 +224,8 @@ def _scan_tree(
             raise ValueError(
                 f"{function}: the lengths along axis {axis} are {lengths}; pass leaves that agree"
             )
-        promoted = jnp.result_type(x) if start is None else jnp.result_type(x, start)
-        kind = promoted if dtype is None else dtype
+        given = {name + path: x} | ({} if start is None else {"init" + path: start})
+        kind = check_promotion(function, given) if dtype is None else dtype
         named = "" if callable(op) else check_operator(function, op, kind)
         form = ScanForm(named, along, kind, exclusive, reverse, cuts)
         if start is not None:
@@ -226,24 +241,36 @@ def _scan_tree(
         arrays.append(x)
         inits.append(start)
         forms.append(form)
-    structure, given = jax.tree.structure(tree), tuple(marks.values())
+    structure, every = jax.tree.structure(tree), tuple(marks.values())
     if callable(op):
         combine = callables.on_leaves(function, "op", op, structure)
         return jax.tree.unflatten(
-            structure, callables.scan_with(combine, arrays, given, inits, forms, axis_name)
+            structure, callables.scan_with(combine, arrays, every, inits, forms, axis_name)
         )
     each = zip(arrays, inits, forms, strict=True)
     return jax.tree.unflatten(
-        structure, [scan_array(x, given, start, form, axis_name) for x, start, form in each]
+        structure,
+        [scan_array(x, every, start, form, axis_name, dtype is None) for x, start, form in each],
     )
 
 
-@functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
+def _promoted(x: Any, dtype: np.dtype) -> jax.Array:
+    """`x` as a scan's operand. A Python number keeps the accumulator's precision."""
+    return precise(x, dtype) if is_weak(x) else castable(x, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("form", "axis_name", "promotes"), inline=True)
 def scan_array(
-    x: Any, marks: tuple[Any, ...], init: Any, form: ScanForm, axis_name: Hashable | None = None
+    x: Any,
+    marks: tuple[Any, ...],
+    init: Any,
+    form: ScanForm,
+    axis_name: Hashable | None = None,
+    promotes: bool = False,
 ) -> jax.Array:
-    """Scans one array, once its arguments are checked."""
-    return bind_checked(castable(x, form.dtype), None, marks, init, form, axis_name)
+    """Scans one array, once its arguments are checked. Unless it `promotes`, it casts first."""
+    x = (_promoted if promotes else castable)(x, form.dtype)
+    return bind_checked(x, None, marks, init, form, axis_name)
 
 
 @functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
@@ -256,5 +283,5 @@ def _recurrence(
     axis_name: Hashable | None = None,
 ) -> jax.Array:
     rank = max(jnp.ndim(a), jnp.ndim(b))
-    a, b = (with_rank(castable(x, form.dtype), rank) for x in (a, b))
+    a, b = (with_rank(_promoted(x, form.dtype), rank) for x in (a, b))
     return bind_checked(jnp.broadcast_arrays(a, b)[1], a, marks, init, form, axis_name)

@@ -12,9 +12,17 @@ from jax.typing import ArrayLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_integer
 from jax_scan._api.dispatch import dispatched
+from jax_scan._api.promotion import (
+    common_type,
+    holds_indices,
+    nearest,
+    nearest_python,
+    widen_exactly,
+)
 from jax_scan._backends.arrays import unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
 from jax_scan._backends.order import index_dtype, is_nonzero
+from jax_scan._operators.dtypes import native
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
@@ -107,7 +115,21 @@ def _list_nonzero(
     if all(type(fill) is int and limits.min <= fill <= limits.max for fill in fills):
         return _compact(a, CompactForm(size, fills, dtype, stacked))
     fills = tuple(check_array(function, "fill_value", fill) for fill in fills)
+    promoted = jnp.result_type(dtype, *fills)
+    longest = max((n for n in shape if isinstance(n, int)), default=0)
+    if not holds_indices(promoted, longest) or any(map(functools.partial(_wraps, promoted), fills)):
+        raise ValueError(
+            f"{function}: fill_value={fill_value!r} makes the result {promoted}, which cannot hold "
+            f"both it and the indices of {longest} items; pass a fill that fits in {dtype}"
+        )
     return _compact_and_fill(a, fills, CompactForm(size, (-1,) * len(shape), dtype, stacked))
+
+
+def _wraps(dtype: np.dtype, fill: Any) -> bool:
+    """Whether `fill` is an integer of a known value that `dtype` does not hold."""
+    if isinstance(fill, jax.core.Tracer) or not jnp.issubdtype(dtype, jnp.integer):
+        return False
+    return not np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max
 
 
 def _count(a: Any) -> Any:
@@ -143,7 +165,13 @@ def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -
     return form.arranged([column.astype(dtype) for column in filled])
 
 
-@dispatched("a", "v", "sorter")
+def _keeps_query(a: Any = None, v: Any = None, *_: Any, **__: Any) -> bool:
+    """jit would round a Python float to float32, which is too coarse beside integers."""
+    is_integer = getattr(getattr(a, "dtype", None), "kind", None) in ("i", "u")
+    return not is_integer or type(v) is not float
+
+
+@dispatched("a", "v", "sorter", keeps=_keeps_query)
 def searchsorted(
     a: ArrayLike,
     v: ArrayLike,
@@ -154,7 +182,8 @@ def searchsorted(
 ) -> jax.Array:
     """A drop-in for `jax.numpy.searchsorted`. Every `method` runs the same kernel.
 
-    `a`, or `a[sorter]`, is in the order of `sort`: zeros tie, and NaNs tie and are greatest.
+    `a`, or `a[sorter]`, is in the order of `sort`: zeros tie, and NaNs tie and are greatest. Keys
+    and queries of different types compare by value.
     """
     a, v = check_array("searchsorted", "a", a), check_array("searchsorted", "v", v)
     if jnp.ndim(a) != 1:
@@ -176,13 +205,23 @@ def searchsorted(
             raise ValueError(
                 f"searchsorted: sorter has shape {jnp.shape(sorter)}; pass a 1-D array"
             )
-    return _search(a, v, sorter, side == "right")
+    right = side == "right"
+    if type(v) is int or not _keeps_query(a, v):
+        v, excess = nearest_python(v, jnp.result_type(a))
+        right = excess < 0 if excess else right
+    return _search(a, v, sorter, right)
 
 
 @functools.partial(jax.jit, static_argnames="right", inline=True)
 def _search(a: jax.Array, v: jax.Array, sorter: jax.Array | None, right: bool) -> jax.Array:
-    common = jnp.result_type(a, v)
     a = a if sorter is None else unshard(a, [0])[unshard(sorter, [0])]
     n = a.shape[0]  # which is itself an answer
     dtype = np.dtype(np.int32) if jax.export.is_symbolic_dim(n) else index_dtype(n + 1)
-    return bind_search(a.astype(common), v.astype(common), SearchForm(right, dtype))
+    if (common := common_type(a.dtype, v.dtype)) is not None:
+        a, v = widen_exactly(a, common), widen_exactly(v, common)
+        return bind_search(a, v, SearchForm(right, dtype))
+    # No key lies between a query and its nearest, which precedes it only if it is less.
+    a = a.astype(native(a.dtype))
+    near, excess = nearest(v, a.dtype)
+    before, through = (bind_search(a, near, SearchForm(side, dtype)) for side in (False, True))
+    return jnp.where((excess < 0) | ((excess == 0) & right), through, before)

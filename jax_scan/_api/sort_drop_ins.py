@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag, check_integer
 from jax_scan._api.dispatch import dispatched
+from jax_scan._api.promotion import holds_indices
 from jax_scan._api.sorts import check_same_shapes, check_sort_keys, sort_with
 from jax_scan._backends.forms import SortForm
 from jax_scan._backends.order import index_dtype
@@ -133,11 +134,7 @@ def _check_drop_in(function: str, a: Any, axis: Any, kind: Any, order: Any) -> t
 def _check_holds_indices(dtype: np.dtype, n: Any) -> None:
     if dtype == np.bool_:
         raise TypeError("argsort: dtype=bool cannot hold indices; pass an integer type")
-    if jnp.issubdtype(dtype, jnp.integer):
-        greatest = int(jnp.iinfo(dtype).max)
-    else:
-        greatest = min(2 ** (jnp.finfo(dtype).nmant + 1), int(jnp.finfo(dtype).max))
-    if not jax.export.is_symbolic_dim(n) and n - 1 > greatest:
+    if not holds_indices(dtype, n):
         raise ValueError(
             f"argsort: dtype={dtype} cannot hold the indices of {n} items; pass a wider dtype "
             "(64-bit types need jax_enable_x64)"

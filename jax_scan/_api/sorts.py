@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_scan._api.checks import check_array, check_axis, check_flag
+from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._backends.forms import SortForm
 from jax_scan._backends.order import index_dtype, permute_exactly
@@ -66,7 +66,7 @@ def mergesort(
         results = sort_with([*arrays, *leaves], form)
     else:
         on_scalars = _checked_comparator(less, form, isinstance(keys, tuple))
-        everything = [jnp.asarray(x) for x in (*arrays, *leaves)]
+        everything = [as_jax_array(x) for x in (*arrays, *leaves)]
         results = _sort_and_gather(functools.partial(sort_by, on_scalars), everything, form)
     sorted_keys = tuple(results[: len(arrays)]) if isinstance(keys, tuple) else results[0]
     moved = results[len(arrays) :]

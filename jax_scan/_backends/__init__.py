@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from jax_scan._backends import setting
 from jax_scan._backends.cuda.custom_call import Plan, compile_ahead, rehearsal
+from jax_scan._backends.cuda.devices import UnsupportedGpu
 from jax_scan._operators import Unsupported
 
 # What each primitive lowers to, by platform, where it has kernels. They may raise Unsupported.
@@ -57,10 +58,12 @@ def _plans(
 def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any) -> None:
     """Gives the kernels of a call that is being traced a head start in compiling.
 
-    It is only a guess: a later transformation may change the call.
+    It is only a guess: a later transformation may change the call, and it may run on another
+    device than the default one. So if that cannot run kernels, it is not for this function to say.
     """
     if any(isinstance(x, jax.core.Tracer) for x in operands) and kernels_enabled():
-        compile_ahead(_plans(primitive, default_platform(), operands, params))
+        with contextlib.suppress(UnsupportedGpu):
+            compile_ahead(_plans(primitive, default_platform(), operands, params))
 
 
 def register_lowering(
@@ -74,14 +77,16 @@ def register_lowering(
             traced = functools.partial(function, **params)
             return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
 
-        if kernels_enabled() and (own := KERNELS[primitive].get(platform)):
-            with setting.of(ctx.module_context), contextlib.suppress(Unsupported):
-                # A call of several kernels compiles them all at once.
-                plans = _plans(primitive, platform, ctx.avals_in, params)
-                compile_ahead(itertools.islice(plans, 1, None))
-                return lower(own)
-        return lower(plain)
+        with setting.for_types_of(ctx.avals_in, ctx.avals_out, params):
+            if kernels_enabled() and (own := KERNELS.get(primitive, {}).get(platform)):
+                with setting.of(ctx.module_context), contextlib.suppress(Unsupported):
+                    # A call of several kernels compiles them all at once.
+                    plans = _plans(primitive, platform, ctx.avals_in, params)
+                    compile_ahead(itertools.islice(plans, 1, None))
+                    return lower(own)
+            return lower(plain)
 
-    KERNELS[primitive] = dict(kernels.items())
+    if kernels:
+        KERNELS[primitive] = dict(kernels.items())
     for platform in None, "cuda", "cpu":
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_scan import _cpu
 from jax_scan._backends import ffi, setting
-from jax_scan._backends.arrays import with_batch_of
+from jax_scan._backends.arrays import widened, with_batch_of
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import ScanForm, SortForm
 from jax_scan._backends.order import in_order, index_dtype
@@ -61,13 +61,14 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     if x.size == 0:
         return x.astype(form.dtype)
     wide = np.dtype(np.int32) if form.dtype == np.bool_ else accumulator(form.dtype)
-    x = x.astype(form.dtype).astype(wide)
-    gate, init = (y if y is None else y.astype(form.dtype).astype(wide) for y in (gate, init))
+    x = widened(x, form.dtype).astype(wide)
+    gate, init = (y if y is None else widened(y, form.dtype).astype(wide) for y in (gate, init))
     starts = marks if marks is None or form.cuts == "starts" else heads(x, marks, form)
     others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
     flags = {"has_starts": starts is not None, "has_init": init is not None}
     flags |= {"exclusive": form.exclusive, "reverse": form.reverse}
-    (y,) = _call(SCAN, [x, *others], [wide], form.axis, x.shape[form.axis], op=form.op, **flags)
+    op = "adjoint" if form.keeps_zero else form.op
+    (y,) = _call(SCAN, [x, *others], [wide], form.axis, x.shape[form.axis], op=op, **flags)
     return y.astype(form.dtype)
 
 

@@ -20,12 +20,13 @@ class ScanOperands(NamedTuple):
     """A scan's arrays, or something about each of them. None marks an absent one.
 
     All have x's rank. The others may have size 1 on any axis, and then broadcast along it.
+    Numbers are cast to the result's type, but for floats that have its accumulator's type.
     """
 
     x: Any
     gate: Any = None  # only for AFFINE
     marks: Any = None
-    init: Any = None  # of the result's dtype, and size 1 on the scanned axis
+    init: Any = None  # of size 1 on the scanned axis
     state: Any = None  # only for an adjoint
 
     def present(self) -> list[Any]:
@@ -46,7 +47,7 @@ class ScanForm:
     op: str  # a named operator, or AFFINE
     axis: int
     dtype: np.dtype  # of the result; see `fuses_cast`
-    exclusive: bool = False  # needs an init
+    exclusive: bool = False  # needs an init, and a named operator
     reverse: bool = False
     cuts: Cuts | None = None  # given exactly if there are marks
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
@@ -114,14 +115,11 @@ class CombineForm:
     axes: tuple[int, ...]  # of each leaf
     reverse: bool
     wanted: tuple[int, ...]  # the leaves that have a result
-    # For each leaf, which other says where its runs start. The operator itself makes the cuts;
-    # this lets derivatives make them too.
-    starts: tuple[int | None, ...]
 
     @classmethod
     def whole(cls, axes: Sequence[int], reverse: bool) -> "CombineForm":
-        """Of one run, with a result for every leaf."""
-        return cls(tuple(axes), reverse, tuple(range(len(axes))), (None,) * len(axes))
+        """With a result for every leaf."""
+        return cls(tuple(axes), reverse, tuple(range(len(axes))))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import SortForm
-from jax_scan._operators.dtypes import accumulator, is_native
+from jax_scan._operators.dtypes import accumulator, is_native, native
 
 
 def index_dtype(n: Any) -> np.dtype:
@@ -50,6 +50,28 @@ def total_order(x: jax.Array) -> jax.Array:
         below = -bits & ~sign if name.endswith("fnuz") else ~bits  # their NaN is -0, and least
         return jnp.where(bits >= sign, below, bits | sign)
     return bits ^ sign if x.dtype.kind == "i" else bits
+
+
+def sort_keys(x: jax.Array) -> list[jax.Array]:
+    """Integers or booleans that order as the sorts order `x`, the most significant first.
+
+    XLA's own comparisons take subnormal numbers for zero on some platforms, and garble some of the
+    narrowest types.
+    """
+    if jnp.iscomplexobj(x):
+        return [*sort_keys(x.real), *sort_keys(x.imag)]
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return [x.astype(native(x.dtype))]
+    ranks = total_order(x)
+    ranks = jnp.where(is_nonzero(x), ranks, total_order(jnp.zeros((), x.dtype)))
+    return [jnp.where(jnp.isnan(x), ~jnp.zeros((), ranks.dtype), ranks)]
+
+
+def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
+    """As `a == b`, which on some platforms takes a subnormal number for zero."""
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return a == b
+    return functools.reduce(jnp.logical_and, map(jnp.equal, sort_keys(a), sort_keys(b)), a == b)
 
 
 def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:

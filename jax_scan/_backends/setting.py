@@ -5,6 +5,10 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
+_WIDE_TYPES = {"int64", "uint64", "float64", "complex128"}
+
 _is_exported = contextvars.ContextVar("is_exported", default=False)
 _is_partitioned = contextvars.ContextVar("is_partitioned", default=False)
 
@@ -23,6 +27,26 @@ def of(module_context: Any) -> Iterator[None]:
     finally:
         for token in tokens:
             token.var.reset(token)
+
+
+@contextlib.contextmanager
+def for_types_of(*values: Any) -> Iterator[None]:
+    """The JAX settings under which to work on a call that involves `values`.
+
+    JAX lowers and transforms a call after tracing it, when any block that changed a setting for it
+    has ended. Outside `jax.enable_x64`, its 64-bit arrays would then be cut to 32 bits.
+    """
+    dtypes: set[Any] = set()
+    for value in jax.tree.leaves(values, is_leaf=lambda value: hasattr(value, "aval")):
+        dtypes.update(getattr(value, "dtypes", ()))  # of a traced function
+        value = getattr(value, "aval", value)
+        dtypes.update(getattr(value, name, None) for name in ("dtype", "index_dtype"))
+    needs_x64 = any(str(dtype) in _WIDE_TYPES for dtype in dtypes)
+    with (
+        jax.enable_x64(True) if needs_x64 else contextlib.nullcontext(),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def is_exported() -> bool:

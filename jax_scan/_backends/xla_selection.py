@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import is_nonzero, top_k_by_rank
-from jax_scan._backends.xla_sort import sortable
+from jax_scan._backends.order import is_nonzero, sort_keys, top_k_by_rank
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -44,5 +43,32 @@ def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
 
 def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
     """Implements the search primitive."""
-    in_one = functools.partial(jnp.searchsorted, side="right" if form.right else "left")
-    return _batched(in_one, tables.ndim - 1)(sortable(tables), sortable(queries)).astype(form.dtype)
+    if tables.size == 0 or queries.size == 0:
+        return jnp.zeros_like(queries, form.dtype)
+    n = tables.shape[-1]
+    is_symbolic = jax.export.is_symbolic_dim(n)
+    if is_symbolic:  # it may turn out empty, and a gather needs something to read
+        tables = lax.pad(
+            tables, jnp.zeros((), tables.dtype), [(0, 0, 0)] * (tables.ndim - 1) + [(0, 1, 0)]
+        )
+    length = jnp.asarray(n, form.dtype)
+    bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
+    wanted = sort_keys(queries)
+
+    def read(table: jax.Array, index: jax.Array) -> jax.Array:
+        sharding = jax.typeof(index).sharding
+        out_sharding = sharding if any(sharding.spec) else None
+        return table.at[index].get(
+            mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
+        )
+
+    def add_bit(done: jax.Array, count: jax.Array) -> jax.Array:
+        """Finds the next bit of the number of keys that precede each query."""
+        tried = count | 1 << (bits - 1 - done).astype(form.dtype)
+        keys = _batched(read, tables.ndim - 1)(tables, jnp.minimum(tried, length) - 1)
+        precedes: Any = form.right
+        for key, query in zip(sort_keys(keys)[::-1], wanted[::-1], strict=True):
+            precedes = jnp.where(key == query, precedes, key < query)
+        return jnp.where(precedes & (tried <= length), tried, count)
+
+    return lax.fori_loop(0, bits, add_bit, jnp.zeros_like(queries, form.dtype))

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_scan._backends.arrays import broadcast_like
 from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import in_order, index_dtype, order_in_stages
+from jax_scan._backends.order import in_order, index_dtype, order_in_stages, sort_keys
 from jax_scan._operators import Traced, accumulator
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
@@ -44,41 +44,22 @@ def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm
     positions, one = jnp.zeros_like(keys[0], steps.dtype) + line, jnp.ones((), steps.dtype)
     if keys[0].size == 0:
         return positions
-    state = [positions, *keys], one, one
-    if isinstance(steps, jax.core.Tracer):
-        return lax.while_loop(lambda state: state[1] < n, stage, state)[0][0]
-    while state[1] < n:  # outside jit, JAX would compile its loop anew on each call
-        state = stage(state)
-    return state[0][0]
-
-
-def sortable(x: jax.Array) -> jax.Array:
-    """XLA garbles 2-bit integers, and puts the NaN of a float without -0 first."""
-    name = x.dtype.name
-    return x.astype(accumulator(x.dtype)) if name.endswith(("int2", "fnuz")) else x
+    return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
 
 
 def _carrier(x: jax.Array) -> jax.Array:
-    """`x` as a sort must move it. XLA widens these floats to sort them, which rewrites NaNs."""
+    """`x` as a sort must move it. XLA widens these floats to sort them, which rewrites NaNs.
+
+    It garbles 2-bit integers.
+    """
     if x.dtype.name.startswith(("bfloat16", "float8")):
         return x.view(f"u{x.dtype.itemsize}")
-    return sortable(x)
+    return x.astype(accumulator(x.dtype)) if x.dtype.name.endswith("int2") else x
 
 
 def _restored(y: jax.Array, dtype: Any) -> jax.Array:
     is_bits = jnp.issubdtype(dtype, jnp.floating) and y.dtype.kind == "u"
     return y.view(dtype) if is_bits else y.astype(dtype)
-
-
-def _ascending(key: jax.Array, descending: bool) -> list[jax.Array]:
-    """Keys that ascend as `key` ascends or descends."""
-    if not descending:
-        return [key]
-    if jnp.issubdtype(key.dtype, jnp.complexfloating):
-        return [*_ascending(key.real, True), *_ascending(key.imag, True)]
-    if jnp.issubdtype(key.dtype, jnp.floating):  # NaNs come first, whatever their sign
-        return [key == key, -key.astype(accumulator(key.dtype))]
-    return [~key]
 
 
 def sort_by(
@@ -110,7 +91,7 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
         results.append(_positions(first, axis))
         dtypes.append(form.index_dtype)
     pairs = zip(operands, form.descending, strict=False)
-    keys = [part for key, descending in pairs for part in _ascending(sortable(key), descending)]
+    keys = [~part if descending else part for key, descending in pairs for part in sort_keys(key)]
     arrays = keys + [x for x in results if not any(x is key for key in keys)]
     outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}

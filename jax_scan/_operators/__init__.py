@@ -7,6 +7,7 @@ A user's function goes from a jaxpr (traced.py) to flat steps (steps.py), which 
 from jax_scan._operators.dtypes import accumulator
 from jax_scan._operators.ir import Unsupported
 from jax_scan._operators.named import AFFINE, NAMED, Operator
-from jax_scan._operators.traced import Traced, trace
+from jax_scan._operators.replay import trace
+from jax_scan._operators.traced import Traced
 
 __all__ = ["AFFINE", "NAMED", "Operator", "Traced", "Unsupported", "accumulator", "trace"]

@@ -43,6 +43,13 @@ def _all_ones(dtype: np.dtype) -> complex:
     )
 
 
+def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
+    """JAX's gives NaN for two complex numbers whose real parts are the same infinity."""
+    if not jnp.iscomplexobj(a):
+        return jnp.logaddexp(a, b)
+    return jnp.where(jnp.isinf(a.real) & (a.real == b.real), a, jnp.logaddexp(a, b))
+
+
 _BITS = ("bool", "integral")
 _INEXACT = ("real floating", "complex floating")
 
@@ -51,7 +58,7 @@ NAMED = {
     "mul": Operator(lax.mul, "Mul", lambda _: 1, on_bool="and"),
     "min": Operator(lax.min, "Min", _greatest, on_bool="and"),
     "max": Operator(lax.max, "Max", _least, on_bool="or"),
-    "logaddexp": Operator(jnp.logaddexp, "LogAddExp", lambda dtype: _least(dtype).real, _INEXACT),
+    "logaddexp": Operator(_logaddexp, "LogAddExp", lambda dtype: _least(dtype).real, _INEXACT),
     "and": Operator(lax.bitwise_and, "And", _all_ones, _BITS),
     "or": Operator(lax.bitwise_or, "Or", lambda _: 0, _BITS),
     "xor": Operator(lax.bitwise_xor, "Xor", lambda _: 0, _BITS),

@@ -47,7 +47,7 @@ class Steps:
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
     is_heavy: bool
-    custom_rules: frozenset[str]  # the primitives in it that bring their own derivatives
+    depends_on_platform: bool  # if so, these are a GPU's steps
 
 
 class _Flattener:
@@ -55,8 +55,7 @@ class _Flattener:
         self.numbers, self.attempts = itertools.count(), 0
         self.constants: dict[Value, bytes] = {}
         self.steps: list[Step] = []
-        self.is_heavy = False
-        self.custom_rules: set[str] = set()
+        self.is_heavy = self.depends_on_platform = False
 
     def new(self, shape: Sequence[Any], dtype: np.dtype) -> Value:
         return Value(next(self.numbers), tuple(shape), dtype)
@@ -115,8 +114,6 @@ class _Flattener:
     def equation(self, equation: Any, xs: list[Value]) -> Sequence[Value]:
         name, params = equation.primitive.name, equation.params
         avals = [var.aval for var in equation.outvars]
-        if name.startswith("custom_"):
-            self.custom_rules.add(name)
         if name in _IDENTITIES:
             return xs
         if name in _CALLS:
@@ -161,6 +158,7 @@ class _Flattener:
         """Runs every branch, and selects. A choice by platform takes the GPU's."""
         branches = params["branches"]
         if platforms := params.get("branches_platforms"):
+            self.depends_on_platform = True
             chosen = (i for i, names in enumerate(platforms) if not names or "cuda" in names)
             return self.call(branches[next(chosen, 0)], xs)
         results = zip(*(self.call(branch, xs) for branch in branches), strict=True)
@@ -196,5 +194,5 @@ def flatten(closed: Any) -> Steps:
             needed.update(step.inputs)
             steps.append(step)
     constants = tuple(item for item in flattener.constants.items() if item[0] in needed)
-    rules = frozenset(flattener.custom_rules)
-    return Steps(inputs, constants, tuple(steps[::-1]), outputs, flattener.is_heavy, rules)
+    traits = flattener.is_heavy, flattener.depends_on_platform
+    return Steps(inputs, constants, tuple(steps[::-1]), outputs, *traits)

@@ -2,48 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_scan._operators.analysis import Analysis, analyse
 from jax_scan._operators.known import Known, recognise
+from jax_scan._operators.replay import Replayed
 from jax_scan._operators.steps import Steps, flatten
-
-# Only NumPy arrays up to this size are compiled in. JAX's arrays are operands, so that a new value
-# needs no new kernel.
-_MOST_CONSTANT_ELEMENTS = 1024
 
 _recognise = functools.lru_cache(maxsize=128)(recognise)
 
 
-def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """A jaxpr that holds no tracer, and the closed-over arrays that it takes after `avals`."""
-    closed = jax.make_jaxpr(function)(*avals)
-    hoisted = {
-        i: x
-        for i, x in enumerate(closed.consts)
-        if isinstance(x, jax.Array) or np.size(x) > _MOST_CONSTANT_ELEMENTS
-    }
-    if not hoisted or closed.effects:
-        return closed, []
-
-    def explicit(arguments: Sequence[Any], given: dict[int, Any]) -> list[Any]:
-        constants = [given.get(i, x) for i, x in enumerate(closed.consts)]
-        return jax.core.eval_jaxpr(closed.jaxpr, constants, *arguments)
-
-    return jax.make_jaxpr(explicit)(avals, hoisted), list(hoisted.values())
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Traced:
+class Traced(Replayed):
     """A function that a kernel can run, of `count` leaves twice and then its closed-over arrays."""
 
-    jaxpr: Any
     count: int
+    compares: bool
     steps: Steps
     analysis: Analysis
 
@@ -51,13 +28,7 @@ class Traced:
     def of(cls, jaxpr: Any, count: int, *, compares: bool = False) -> "Traced":
         """Raises Unsupported if there is no kernel for it."""
         steps = flatten(jaxpr)
-        return cls(jaxpr, count, steps, analyse(steps, count, compares=compares))
-
-    def __call__(self, *arguments: Any) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *arguments)
-
-    def __repr__(self) -> str:
-        return f"<{len(self.steps.steps)} steps>"
+        return cls(jaxpr, count, compares, steps, analyse(steps, count, compares=compares))
 
     @property
     def closed_over(self) -> int:
@@ -65,23 +36,29 @@ class Traced:
 
     @property
     def known(self) -> list[Known | None]:
+        # The steps follow only the GPU's branches, but what is known serves every platform.
+        if self.steps.depends_on_platform:
+            return [None] * self.count
         return _recognise(self.analysis)
+
+    def are_known(self, leaves: Iterable[int]) -> bool:
+        return all(self.known[leaf] for leaf in leaves)
+
+    def is_known_float(self, leaf: int) -> bool:
+        """Whether the leaf needs a built-in scan, for its guarantees and its derivatives."""
+        is_inexact = jnp.issubdtype(self.analysis.leaves[leaf].dtype, jnp.inexact)
+        return is_inexact and self.known[leaf] is not None
 
     def is_recurrence_and_gates(self, leaves: Sequence[int]) -> bool:
         """Whether `leaves` are a recurrence and then its gates, of one inexact type."""
         known, dtypes = self.known[leaves[0]], {self.analysis.leaves[i].dtype for i in leaves}
         is_pair = known is not None and list(leaves[1:]) == [known.gate]
-        return is_pair and len(dtypes) == 1 and jnp.issubdtype(dtypes.pop(), jnp.inexact)
+        return is_pair and len(dtypes) == 1 and self.is_known_float(leaves[0])
 
-    def interned(self) -> "Traced":
-        """One object for all functions with equal values, so that eager calls compile once."""
-        seen = _first_seen(self.steps, tuple(self.jaxpr.in_avals))
-        # The user may since have changed the first one's constants.
-        if not seen or flatten(seen[0].jaxpr) != self.steps:
-            seen[:] = [self]
-        return seen[0]
+    def _with_jaxpr(self, jaxpr: Any) -> "Traced":
+        steps = dataclasses.replace(flatten(jaxpr), is_heavy=self.steps.is_heavy)
+        analysis = analyse(steps, self.count, compares=self.compares)
+        return dataclasses.replace(self, jaxpr=jaxpr, steps=steps, analysis=analysis)
 
-
-@functools.lru_cache(maxsize=128)
-def _first_seen(*key: Any) -> list[Traced]:
-    return []
+    def _traits(self) -> Hashable:
+        return self.count, self.compares, self.steps.is_heavy

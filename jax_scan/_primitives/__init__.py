@@ -1,13 +1,16 @@
 """The JAX primitives. Each accepts one strict form, and has its rules beside it."""
 
-# These two register their primitives' rules.
+# These register their primitives' rules.
 from jax_scan._primitives import combine_derivatives as combine_derivatives
 from jax_scan._primitives import scan_derivatives as scan_derivatives
+from jax_scan._primitives import sharded_scan as sharded_scan
+from jax_scan._primitives import taylor as taylor
 from jax_scan._primitives.combine import combine_p
 from jax_scan._primitives.compact import bind_compact, compact_p
+from jax_scan._primitives.guard import guard_p
 from jax_scan._primitives.plain import plain_p
 from jax_scan._primitives.recurrence import adjoint_p, tangent_p
-from jax_scan._primitives.scan import bind_scan, scan_p
+from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
 from jax_scan._primitives.search import bind_search, search_p
 from jax_scan._primitives.sort import bind_sort, sort_by, sort_p
 from jax_scan._primitives.top_k import bind_top_k, top_k_p
@@ -21,9 +24,11 @@ __all__ = [
     "bind_top_k",
     "combine_p",
     "compact_p",
+    "guard_p",
     "plain_p",
     "scan_p",
     "search_p",
+    "sharded_scan_p",
     "sort_by",
     "sort_p",
     "tangent_p",

@@ -11,10 +11,11 @@ from jax import lax
 from jax.interpreters import batching, partial_eval
 
 from jax_scan._backends import cuda, register_lowering, xla_scan
-from jax_scan._backends.arrays import castable
+from jax_scan._backends.arrays import castable, is_sharded
 from jax_scan._backends.forms import CombineForm, ScanForm, ScanOperands, split_closed_over
 from jax_scan._operators import Traced, Unsupported
-from jax_scan._primitives.common import batch_together, is_sharded, new_primitive, trace_varying
+from jax_scan._primitives.common import batch_together, new_primitive, trace_varying
+from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.plain import mark_plain
 from jax_scan._primitives.scan import bind_scan
 
@@ -29,7 +30,10 @@ def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Tra
     count = len(leaves)
 
     def one_step(x: jax.Array, axis: int) -> Any:
-        return jax.typeof(x).update(shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        aval = jax.typeof(x)
+        spec = jax.P(*aval.sharding.spec[:axis], None, *aval.sharding.spec[axis + 1 :])
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
 
     try:
         jaxpr, closed_over, leaves = trace_varying(
@@ -49,41 +53,56 @@ def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Tra
     return op, flat
 
 
-def bind_combine(function: Combine, leaves: Leaves, form: CombineForm) -> Leaves:
-    """Scans with `function`, which must take any number of steps."""
+def bind_combine(
+    function: Combine, leaves: Leaves, form: CombineForm, flags: Sequence[int] = ()
+) -> Leaves:
+    """Scans with `function`, which must take any number of steps.
+
+    The leaves in `flags` say where runs start.
+    """
     try:
         op, flat = prepare(function, leaves, form.axes)
     except Unsupported as obstacle:
+        results = guarded(
+            lambda *xs: xla_scan.scan_leaves(function, xs, form.axes, form.reverse), *leaves
+        )
         reason = f"the operator does not fit a kernel: {obstacle}"
-    else:
-        if any(op.analysis.leaves[flags].fields > 1 for flags in form.starts if flags is not None):
-            raise ValueError(
-                "the keys or reset have an axis along which the operator mixes elements; give them "
-                "size 1 there, so that a run starts for the whole state at once"
-            )
-        if all(known and known.gate is None for known in op.known):
-            return by_known_scans(*flat, op=op, form=form)
-        return list(combine_p.bind(*flat, op=op, form=form))
-    results = xla_scan.scan_leaves(function, leaves, form.axes, form.reverse)
-    return mark_plain([results[i] for i in form.wanted], reason)
+        return mark_plain([results[i] for i in form.wanted], reason)
+    if any(op.analysis.leaves[i].fields > 1 for i in flags):
+        raise ValueError(
+            "the keys or reset have an axis along which the operator mixes elements; give them "
+            "size 1 there, so that a run starts for the whole state at once"
+        )
+    if all(known and known.gate is None for known in op.known):
+        return by_known_scans(*flat, op=op, form=form)
+    built_in = [i for i in form.wanted if op.is_known_float(i) or all(op.known)]
+    found: dict[int, jax.Array] = {}
+    for wanted in filter(None, (built_in, [i for i in form.wanted if i not in built_in])):
+        own = dataclasses.replace(form, wanted=tuple(wanted))
+        found.update(zip(wanted, combine_p.bind(*flat, op=op, form=own), strict=True))
+    return [found[i] for i in form.wanted]
 
 
-def unless_cut(
-    function: Combine,
-    cuts: Leaves,
-    earlier: Leaves,
-    later: Leaves,
-    stand_in: Callable[[Leaves], Leaves] = lax.stop_gradient,
-) -> Leaves:
-    """`function(earlier, later)`, but `later` where cut. A leaf that it passes on is kept.
+def unless_cut(function: Combine, cuts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+    """`function(earlier, later)`, but `later` where cut.
 
-    At a cut it sees only `stand_in(later)`, which has no tangent. So not even a NaN gets from the
-    earlier run, or from the discarded result, into a derivative.
+    At a cut the function sees only `later`, without its tangent. So not even a derivative rule of
+    the user's own carries a NaN from one run to another.
     """
-    fixed = stand_in(later)
+    fixed = lax.stop_gradient(later)
     sides = [list(map(jnp.where, cuts, fixed, side)) for side in (earlier, later)]
     each = zip(cuts, later, function(*sides), sides[1], strict=True)
     return [x if y is given else jnp.where(cut, x, y) for cut, x, y, given in each]
+
+
+def guarding(function: Combine) -> Combine:
+    """`function`, for applications outside a scan whose results may be discarded."""
+
+    def apply(earlier: Leaves, later: Leaves) -> Leaves:
+        count = len(earlier)
+        return guarded(lambda *xs: function(list(xs[:count]), list(xs[count:])), *earlier, *later)
+
+    return apply
 
 
 def bind_in_runs(
@@ -98,13 +117,8 @@ def bind_in_runs(
         joined = unless_cut(function, [later[i] for i in own], earlier[:count], later[:count])
         return joined + [a | b for a, b in zip(earlier[count:], later[count:], strict=True)]
 
-    form = CombineForm(
-        (*axes, *(axes[i] for i in first)),
-        reverse,
-        tuple(range(count)),
-        (*own, *(None for _ in first)),
-    )
-    return bind_combine(in_runs, leaves + [starts[i] for i in first], form)
+    form = CombineForm((*axes, *(axes[i] for i in first)), reverse, tuple(range(count)))
+    return bind_combine(in_runs, leaves + [starts[i] for i in first], form, own)
 
 
 def aligned_gate(
@@ -141,22 +155,28 @@ def on_kernels(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
     for group in op.analysis.groups(form.wanted):
         if op.is_recurrence_and_gates(group[::-1]):
             group = group[::-1]
-        # Only the built-in kernels guard floats against overflow, and one takes such a pair.
-        are_floats = any(jnp.issubdtype(flat[leaf].dtype, jnp.inexact) for leaf in group)
-        is_built_in = all(op.known[leaf] for leaf in group) and (len(group) == 1 or are_floats)
-        is_pair = op.is_recurrence_and_gates(group)
-        scan = by_known_scans if is_built_in and not is_pair else cuda.combine
+        # One kernel makes a recurrence and its gates' products. Other floats get a kernel each.
+        is_built_in = op.are_known(group) and (
+            len(group) == 1 or any(map(op.is_known_float, group))
+        )
+        scan = (
+            by_known_scans
+            if is_built_in and not op.is_recurrence_and_gates(group)
+            else cuda.combine
+        )
         own = dataclasses.replace(form, wanted=tuple(group))
         results.update(zip(group, scan(*flat, op=op, form=own), strict=True))
     return [results[leaf] for leaf in form.wanted]
 
 
 def in_xla(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
-    return (by_known_scans if all(op.known) else xla_scan.combine)(*flat, op=op, form=form)
+    return (by_known_scans if op.are_known(form.wanted) else xla_scan.combine)(
+        *flat, op=op, form=form
+    )
 
 
 def _on_cpu(*flat: jax.Array, op: Traced, form: CombineForm) -> Leaves:
-    if not all(op.known):
+    if not op.are_known(form.wanted):
         raise Unsupported("the CPU kernels take only the named operators and recurrences")
     return by_known_scans(*flat, op=op, form=form)
 
@@ -173,7 +193,7 @@ def _batch(
     dims, other_dims = split_closed_over(flat_dims, op)
     if all(dim is None for dim in flat_dims):
         return combine_p.bind(*flat, op=op, form=form), [None] * len(form.wanted)
-    if all(op.known) and None in dims:  # a shared gate is then not copied
+    if op.are_known(form.wanted) and None in dims:  # a shared gate is then not copied
         scans = jax.vmap(lambda *xs: by_known_scans(*xs, op=op, form=form), tuple(flat_dims))
         return scans(*flat), [0] * len(form.wanted)
 

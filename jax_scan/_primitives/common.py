@@ -1,21 +1,27 @@
 """What the primitives' rules share."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
-from jax_scan._operators import Traced, trace
+from jax_scan._backends.arrays import vary_over, vary_together
+from jax_scan._operators import accumulator, trace
+from jax_scan._operators.replay import Replayed
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    shared = {name: p.interned() for name, p in params.items() if isinstance(p, Traced)}
-    return xla.apply_primitive(primitive, *operands, **params | shared)
+    """A primitive has at most one function, whose closed-over arrays are its last operands."""
+    constants: list[Any] = []
+    for name, value in params.items():
+        if isinstance(value, Replayed):
+            params[name], constants = value.interned()
+    return xla.apply_primitive(primitive, *operands, *constants, **params)
 
 
 def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
@@ -25,51 +31,27 @@ def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
     return primitive
 
 
-def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
-    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    every = frozenset().union(*own)
-    return [
-        x if axes == every else lax.pcast(x, tuple(sorted(every - axes, key=str)), to="varying")
-        for x, axes in zip(arrays, own, strict=True)
-    ]
-
-
 def trace_varying(
     function: Callable[..., list[jax.Array]],
     arrays: Sequence[jax.Array],
     avals_of: Callable[[list[jax.Array]], list[Any]],
 ) -> tuple[Any, list[jax.Array], list[jax.Array]]:
-    """A jaxpr of `function`, what it closes over, and `arrays`, made to vary wherever that does."""
+    """A jaxpr of `function`, what it closes over, and `arrays`.
+
+    Inside shard_map, each array and the function's result in its place are made to vary alike.
+    """
 
     def varying(*xs: jax.Array) -> list[jax.Array]:
-        return vary_together([xs[0], *function(*xs)])[1:]
+        return [vary_together(pair)[1] for pair in zip(xs, function(*xs), strict=False)]
 
-    arrays = vary_together(arrays)
-    jaxpr, closed_over = trace(varying, avals_of(arrays))
-    widened = vary_together([*arrays, *closed_over])[: len(arrays)]
-    if widened[0] is not arrays[0]:
-        jaxpr, closed_over = trace(varying, avals_of(widened))
-    return jaxpr, closed_over, widened
-
-
-def shard_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """On an explicit mesh, splits each array along the axes that another is split along.
-
-    That moves no data. The arrays have one rank, and an axis of size 1 may be broadcast.
-    """
-    shardings = [jax.typeof(x).sharding for x in arrays]
-    split = [sharding for sharding in shardings if any(sharding.spec)]
-    if not split:
-        return list(arrays)
-    common = [next(filter(None, axes), None) for axes in zip(*(s.spec for s in split), strict=True)]
-    results = []
-    for x, sharding in zip(arrays, shardings, strict=True):
-        wanted = zip(sharding.spec, common, x.shape, strict=True)
-        spec = jax.P(*(own or (None if size == 1 else shared) for own, shared, size in wanted))
-        same = tuple(spec) == tuple(sharding.spec)
-        results.append(x if same else jax.sharding.reshard(x, split[0].update(spec=spec)))
-    return results
+    arrays = list(arrays)
+    while True:
+        jaxpr, closed_over = trace(varying, avals_of(arrays))
+        kinds = (y.manual_axis_type.varying for y in jaxpr.out_avals)
+        grown = list(map(vary_over, arrays, kinds))
+        if all(map(operator.is_, grown, arrays)):
+            return jaxpr, closed_over, arrays
+        arrays[: len(grown)] = grown
 
 
 def batch_together(
@@ -89,11 +71,6 @@ def batch_together(
         broadcast(x, mesh) if dim is None else jnp.moveaxis(x, dim, position)
         for x, dim, mesh in zip(arrays, dims, meshes, strict=True)
     ]
-
-
-def is_sharded(aval: Any, axis: int) -> bool:
-    """Whether an explicit mesh splits `axis`."""
-    return aval.sharding.spec[axis] is not None
 
 
 def zero_tangent(y: jax.Array) -> ad.Zero:
@@ -124,4 +101,6 @@ def sum_like(cotangent: jax.Array, aval: Any) -> jax.Array:
     axes = [i for i, size in enumerate(aval.shape) if size == 1 and cotangent.shape[i] != 1]
     if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         cotangent = cotangent.real
-    return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(aval.dtype)
+    if axes:
+        cotangent = cotangent.sum(axes, accumulator(cotangent.dtype), keepdims=True)
+    return cotangent.astype(aval.dtype)

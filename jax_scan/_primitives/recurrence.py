@@ -16,10 +16,11 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_scan._backends import cuda, expect_lowering, register_lowering
-from jax_scan._backends.arrays import broadcast_like
+from jax_scan._backends.arrays import broadcast_like, widened
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._backends.runs import delay, heads, previous
 from jax_scan._primitives.common import jvp_of_moved, sum_like
+from jax_scan._primitives.guard import times
 from jax_scan._primitives.scan import bind_operands, bind_scan, new_scan_primitive
 
 tangent_p = new_scan_primitive("jax_scan_tangent")
@@ -28,15 +29,21 @@ adjoint_p = new_scan_primitive("jax_scan_adjoint", multiple_results=True)
 
 def bind_tangent(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> jax.Array:
     """The tangent of h, which `primals` holds in place of x. The gate must have a tangent."""
+    if form.shards:  # the fused forms know only one device
+        form = dataclasses.replace(form, operands=primals.names())
+        flat = *primals.present(), *tangents.present()
+        return tangent_by_parts(*flat, form=form, moving=tangents.names())
     return bind_operands(tangent_p, primals, form, *tangents.present(), moving=tangents.names())
 
 
 def _times_previous(factor: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
-    """factor[i] * h[i - 1]. Where a run starts without an init, the gate plays no part."""
+    """factor[i] * h[i - 1]. Where a run starts without an init, the gate plays no part.
+
+    The product has the accumulator's type.
+    """
     h, _, marks, init, _ = primals
-    starts = heads(h, marks, form)
-    product = factor * previous(h, init, starts, form)
-    return jnp.where(starts, 0, product) if init is None else product
+    h = widened(h, form.dtype)
+    return times(widened(factor, form.dtype), previous(h, init, heads(h, marks, form), form))
 
 
 def _split(flat: Sequence[Any], form: ScanForm, moving: Sequence[str]) -> list[ScanOperands]:
@@ -46,9 +53,9 @@ def _split(flat: Sequence[Any], form: ScanForm, moving: Sequence[str]) -> list[S
 
 def tangent_by_parts(*flat: jax.Array, form: ScanForm, moving: Sequence[str]) -> jax.Array:
     primals, tangents = _split(flat, form, moving)
-    source = _times_previous(tangents.gate.astype(form.dtype), primals, form)
+    source = _times_previous(tangents.gate, primals, form)
     if tangents.x is not None:
-        source += tangents.x.astype(form.dtype)
+        source += widened(tangents.x, form.dtype)
     return bind_scan(primals._replace(x=source, init=tangents.init), form)
 
 
@@ -62,17 +69,17 @@ def adjoint_by_parts(*flat: jax.Array, form: ScanForm, has_result: bool) -> list
     outputs = [result] if has_result else []
     if h is not None:
         primals = ScanOperands(broadcast_like(h, result), gate, marks, init)
-        outputs.append(_times_previous(result, primals, form.backward()))
+        outputs.append(_times_previous(result, primals, form.backward()).astype(form.dtype))
     return outputs
 
 
 def _init_cotangent(result: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
     """What reaches init from each start of a run, before summing."""
-    gate = primals.gate.astype(form.dtype)
-    if primals.marks is not None:
-        return jnp.where(heads(result, primals.marks, form), gate * result, 0)
+    gate, result = widened(primals.gate, form.dtype), widened(result, form.dtype)
+    if primals.marks is not None or form.shards:
+        return times(gate, jnp.where(heads(result, primals.marks, form), result, 0))
     first = functools.partial(lax.index_in_dim, index=-1 if form.reverse else 0, axis=form.axis)
-    return first(gate) * first(result)
+    return times(first(gate), first(result))
 
 
 def pull_back(
@@ -89,9 +96,12 @@ def pull_back(
     has_result = not fuses or wanted.x is not None or wanted.init is not None
     operands = ScanOperands(cotangent, gate, marks, *((init, h) if fuses else ()))
     backward = dataclasses.replace(form.backward(), operands=operands.names(), keeps_zero=True)
-    # JAX lowers one call at a time, and this one last. So it compiles beside the forward kernel.
-    expect_lowering(adjoint_p, operands.present(), form=backward, has_result=has_result)
-    outputs = bind_operands(adjoint_p, operands, backward, has_result=has_result)
+    if form.shards:
+        outputs = adjoint_by_parts(*operands.present(), form=backward, has_result=has_result)
+    else:
+        # JAX lowers one call at a time, and this one last. So it compiles beside the forward one.
+        expect_lowering(adjoint_p, operands.present(), form=backward, has_result=has_result)
+        outputs = bind_operands(adjoint_p, operands, backward, has_result=has_result)
     found = ScanOperands(outputs[0], outputs[-1])
     if wanted.gate is not None and not fuses:
         found = found._replace(gate=_times_previous(outputs[0], primals, form))

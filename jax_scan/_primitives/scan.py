@@ -1,4 +1,4 @@
-"""The scan primitive. Its derivatives are in scan_derivatives.py."""
+"""The scan primitives. Their derivatives are in scan_derivatives.py."""
 
 import dataclasses
 import functools
@@ -12,16 +12,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_scan
+from jax_scan._backends.arrays import shard_together, vary_together
 from jax_scan._backends.forms import ScanForm, ScanOperands
-from jax_scan._primitives.common import (
-    batch_together,
-    new_primitive,
-    shard_together,
-    vary_together,
-)
+from jax_scan._backends.runs import heads, previous
+from jax_scan._backends.shards import Shards
+from jax_scan._operators import AFFINE
+from jax_scan._primitives.common import batch_together, new_primitive
 
 
-def _batch(
+def batch_scan(
     primitive: Primitive,
     axis_data: Any,
     flat: Sequence[jax.Array],
@@ -47,7 +46,7 @@ def _batch(
 def new_scan_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
     """A primitive with a ScanForm, whose other operands broadcast against the first."""
     primitive = new_primitive(name, multiple_results=multiple_results)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(batch_scan, primitive)
     return primitive
 
 
@@ -61,10 +60,17 @@ def bind_operands(
 
 
 scan_p = new_scan_primitive("jax_scan_scan")
+sharded_scan_p = new_scan_primitive("jax_scan_sharded_scan")  # lowered in sharded_scan.py
 
 
 def bind_scan(operands: ScanOperands, form: ScanForm) -> jax.Array:
-    return bind_operands(scan_p, operands, form)
+    if form.op == AFFINE and form.exclusive:  # the recurrence's derivatives are inclusive
+        y = bind_scan(operands, dataclasses.replace(form, exclusive=False))
+        return previous(y, operands.init, heads(y, operands.marks, form), form)
+    if not form.shards:
+        return bind_operands(scan_p, operands, form)
+    x = Shards(form.shards, form.reverse).varying(operands.x)
+    return bind_operands(sharded_scan_p, operands._replace(x=x), form)
 
 
 def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
@@ -72,4 +78,5 @@ def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
 
 
 scan_p.def_abstract_eval(_abstract_eval)
+sharded_scan_p.def_abstract_eval(_abstract_eval)
 register_lowering(scan_p, xla_scan.scan, cuda=cuda.scan, cpu=cpu.scan)

@@ -3,7 +3,7 @@
 A sum is linear, and transposes to a sum in the other direction. The tangents of any other operator
 obey dy[i] = A[i] dy[i - 1] + B[i] dx[i], where A and B are its partial derivatives at that step: a
 linear recurrence. Nothing is divided by an input, and runs are cut by selection, so a NaN stays in
-its own run.
+its own run. A cotangent of zero adds nothing, whatever it is multiplied by (guard.py).
 """
 
 import dataclasses
@@ -15,13 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_scan._backends.arrays import broadcast_like, filled
-from jax_scan._backends.forms import ScanForm, ScanOperands, fuses_cast
+from jax_scan._backends.arrays import broadcast_like, filled, widened
+from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.order import are_equal
 from jax_scan._backends.runs import heads, previous
-from jax_scan._operators import AFFINE, accumulator
+from jax_scan._operators import AFFINE
 from jax_scan._primitives.common import sum_like, zero_tangent
+from jax_scan._primitives.guard import times
 from jax_scan._primitives.recurrence import bind_tangent, pull_back, undefined_types
-from jax_scan._primitives.scan import bind_scan, scan_p
+from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -51,44 +53,60 @@ def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
     """Each result copies the tangent of the latest element that attains it, or of init."""
     x = primals.x.astype(form.dtype)
     y, starts = bind_scan(primals, form), heads(x, primals.marks, form)
-    taken = (y == x) | jnp.isnan(x)
+    taken = are_equal(y, x) | jnp.isnan(x)
     source = jnp.zeros_like(y)
     if tangents.init is not None:
-        source = jnp.where(starts, broadcast_like(tangents.init, y), source)
+        source = jnp.where(starts, broadcast_like(tangents.init.astype(y.dtype), y), source)
     source = jnp.where(taken, 0 if tangents.x is None else tangents.x.astype(form.dtype), source)
     copying = dataclasses.replace(form, op="add", cuts="starts")
     return y, bind_scan(ScanOperands(source, marks=taken | starts), copying)
 
 
-def _logaddexp_shares(before: jax.Array, x: jax.Array) -> Pair:
-    """The derivatives of logaddexp(before, x) by each operand."""
-    # Equal infinities share evenly, like any tie. Their difference would be NaN.
-    tied = jnp.isinf(x) & (x == before)
-    gap = jnp.where(tied, 0, x) - jnp.where(tied, 0, before)
-    if not jnp.iscomplexobj(gap):
-        return lax.logistic(-gap), lax.logistic(gap)
-    rising = gap.real > 0
-    ratio = jnp.exp(jnp.where(rising, -gap, gap))  # at most 1 in magnitude
-    return jnp.where(rising, ratio, 1) / (1 + ratio), jnp.where(rising, 1, ratio) / (1 + ratio)
+def _weight(x: jax.Array, level: jax.Array) -> jax.Array:
+    """exp(x - level). An infinity that is the level has weight 1, so equal ones share evenly."""
+    is_tied = jnp.isinf(level) & (x.real == level)
+    return jnp.exp(jnp.where(is_tied, 0, x) - jnp.where(is_tied, 0, level))
+
+
+def _whole(x: jax.Array) -> jax.Array:
+    return jnp.round(lax.stop_gradient(x).real)
+
+
+def exponentials(operands: ScanOperands, form: ScanForm) -> tuple[jax.Array, jax.Array, Any, Any]:
+    """Returns the terms of an inclusive logaddexp scan as `level + log(total(weights, start))`.
+
+    The weights are taken relative to the greatest item so far, and not to the results, which lose
+    their differences beside a large offset. That level is rounded to an integer, so that it seldom
+    changes, and most gates of the recurrence `total` are exactly 1.
+    """
+    x, init = widened(operands.x, form.dtype), operands.init
+    own, first, start = _whole(x), None, None
+    if init is not None:
+        init = widened(init, form.dtype)
+        first = _whole(init)
+        start = _weight(init, first)
+    levels = ScanOperands(own, None, operands.marks, first)
+    level = bind_scan(levels, dataclasses.replace(form, op="max", dtype=own.dtype))
+    before = previous(level, first, heads(x, operands.marks, form), form)
+    # Without an init the gate at a start is not used, but it should not look steep.
+    gate = _weight(jnp.minimum(before, level), level)
+
+    def total(items: jax.Array, start: jax.Array | None) -> jax.Array:
+        recurrence = dataclasses.replace(form, op=AFFINE, dtype=x.dtype)
+        return bind_scan(ScanOperands(items, gate, operands.marks, start), recurrence)
+
+    return level, _weight(x, level), start, total
 
 
 def _logaddexp_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
-    # Narrow floats would lose the differences between neighbouring results.
-    wide = dataclasses.replace(form, dtype=accumulator(form.dtype))
-    x, _, marks, init, _ = primals
-    init, dx, dinit = (
-        None if value is None else value.astype(wide.dtype)
-        for value in (init, tangents.x, tangents.init)
+    """Each result's tangent is the mean of those so far, weighted by exp(x)."""
+    _, weights, start, total = exponentials(primals, form)
+    dx, dinit = (t if t is None else widened(t, form.dtype) for t in (tangents.x, tangents.init))
+    moved = total(
+        jnp.zeros_like(weights) if dx is None else times(weights, dx),
+        None if dinit is None else times(start, dinit),
     )
-    x = x if fuses_cast(x.dtype, wide.dtype) else x.astype(wide.dtype)
-    y, starts = bind_scan(ScanOperands(x, None, marks, init), wide), heads(x, marks, form)
-    by_before, by_x = _logaddexp_shares(previous(y, init, starts, form), x.astype(wide.dtype))
-    if init is None:
-        by_x = jnp.where(starts, 1, by_x)
-    source = jnp.zeros_like(y) if dx is None else by_x * dx
-    recurrence = dataclasses.replace(wide, op=AFFINE)
-    dy = bind_scan(ScanOperands(source, by_before, marks, dinit), recurrence)
-    return y.astype(form.dtype), dy.astype(form.dtype)
+    return bind_scan(primals, form), times(1 / total(weights, start), moved).astype(form.dtype)
 
 
 _RULES = {
@@ -123,12 +141,16 @@ def _sum_transpose(
     cotangent: jax.Array, marks: Any, wanted: ScanOperands, form: ScanForm
 ) -> ScanOperands:
     dx = dinit = None
+    if wanted.init is not None and form.shards:  # a run's init is that of the shard where it starts
+        backward = dataclasses.replace(form.backward(), exclusive=False)
+        totals = bind_scan(ScanOperands(cotangent, None, marks), backward)
+        dinit = sum_like(jnp.where(heads(totals, marks, form), totals, 0), wanted.init)
+    elif wanted.init is not None:  # every result holds its init once
+        dinit = sum_like(cotangent, wanted.init)
     if wanted.x is not None:
         zero = filled(0, form.dtype, cotangent.ndim) if form.exclusive else None
         scanned = bind_scan(ScanOperands(cotangent, None, marks, zero), form.backward())
         dx = sum_like(scanned, wanted.x)
-    if wanted.init is not None:  # every result holds its init once
-        dinit = sum_like(cotangent, wanted.init)
     return ScanOperands(dx, init=dinit)
 
 
@@ -146,5 +168,6 @@ def _transpose(cotangent: Any, *flat: Any, form: ScanForm) -> list[Any]:
     return [getattr(found, name) for name in form.operands]
 
 
-ad.primitive_jvps[scan_p] = _jvp
-ad.primitive_transposes[scan_p] = _transpose
+for _primitive in scan_p, sharded_scan_p:
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose

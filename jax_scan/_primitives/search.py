@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_scan._backends import cuda, register_lowering, xla_selection
-from jax_scan._backends.arrays import unshard
+from jax_scan._backends.arrays import unshard, vary_together
 from jax_scan._backends.forms import SearchForm
 from jax_scan._primitives.common import (
     batch_together,
     new_primitive,
     no_derivative,
-    vary_together,
 )
 
 search_p = new_primitive("jax_scan_search")

@@ -10,18 +10,12 @@ from jax import lax
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_sort
+from jax_scan._backends.arrays import is_sharded, shard_together, vary_together
 from jax_scan._backends.forms import SortForm, split_closed_over
 from jax_scan._backends.order import index_dtype, permute
 from jax_scan._operators import Traced, Unsupported
-from jax_scan._primitives.common import (
-    batch_together,
-    is_sharded,
-    new_primitive,
-    shard_together,
-    trace_varying,
-    vary_together,
-    zero_tangent,
-)
+from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
+from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.plain import mark_plain
 
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
@@ -42,8 +36,9 @@ def sort_by(
 ) -> list[jax.Array]:
     """Sorts by `less`, a function from the scalars of two keys to a bool."""
 
-    def scalar(key: jax.Array) -> Any:
-        aval = jax.typeof(key)
+    def scalar(first: jax.Array, key: jax.Array) -> Any:
+        """Every key varies as the first does, which follows the verdict."""
+        aval = jax.typeof(first).update(dtype=key.dtype, weak_type=jax.typeof(key).weak_type)
         return aval.update(shape=(), sharding=aval.sharding.update(spec=jax.P()))
 
     def verdict(*keys: jax.Array) -> list[jax.Array]:
@@ -51,12 +46,14 @@ def sort_by(
 
     count = form.key_count
     jaxpr, closed_over, operands = trace_varying(
-        verdict, shard_together(operands), lambda xs: list(map(scalar, xs[:count])) * 2
+        verdict,
+        vary_together(shard_together(operands)),
+        lambda xs: [scalar(xs[0], x) for x in xs[:count]] * 2,
     )
     try:
         comparator = Traced.of(jaxpr, count, compares=True)
     except Unsupported as reason:
-        results = xla_sort.sort_by(less, operands, form)
+        results = guarded(lambda *xs: xla_sort.sort_by(less, xs, form), *vary_together(operands))
         return mark_plain(results, f"the comparator does not fit a kernel: {reason}")
     return bind_sort(operands, form, comparator, closed_over)
 
@@ -85,9 +82,9 @@ def _batch(
     operands, closed_over = split_closed_over(flat, less)
     dims, closed_over_dims = split_closed_over(flat_dims, less)
     if any(dim is not None for dim in closed_over_dims):
-        plain = functools.partial(xla_sort.sort, form=form, less=less)
+        plain = jax.vmap(functools.partial(xla_sort.sort, form=form, less=less), tuple(flat_dims))
         reason = "vmap gives each row a comparator of its own"
-        results = mark_plain(jax.vmap(plain, tuple(flat_dims))(*flat), reason)
+        results = mark_plain(guarded(plain, *flat), reason)
         return results, [0] * len(results)
     position = next((dim for dim in dims if dim is not None), None)
     if position is not None:

@@ -9,10 +9,10 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import cpu, cuda, register_lowering, xla_selection
-from jax_scan._backends.arrays import unshard
+from jax_scan._backends.arrays import is_sharded, unshard
 from jax_scan._backends.order import permute, top_k_by_rank
 from jax_scan._operators.dtypes import is_native
-from jax_scan._primitives.common import is_sharded, new_primitive, zero_tangent
+from jax_scan._primitives.common import new_primitive, zero_tangent
 
 top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
 

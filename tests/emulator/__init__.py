@@ -18,7 +18,7 @@ from jax_scan._backends.cuda.program import Program, size_in_bytes
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
-H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024)
+H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024, cluster=8)
 
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-pipe"]
 _KERNEL_FLAGS = ["-O0", "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]

@@ -43,7 +43,8 @@ void pretend(int gpu_is, int driver_is, int error) {
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = reason, 0; }
 int cuDriverGetVersion(int* value) { return *value = version, 0; }
-int cuDeviceGetCount(int* count) { return *count = 0, 0; }
+int cuDevicePrimaryCtxRetain(void** context, int) { return *context = contexts, 0; }
+int cuOccupancyMaxPotentialClusterSize(int* size, void*, const void*) { return *size = 8, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
   return *value = which == kCapabilityMajor ? architecture / 10 : 0, 0;

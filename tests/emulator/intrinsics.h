@@ -14,6 +14,7 @@
   JAX_SCAN_KERNEL(name, Arguments, threads, blocks)
 
 #define JAX_SCAN_NOINLINE
+#define JAX_SCAN_RARELY(condition) (condition)
 
 namespace jax_scan {
 
@@ -89,6 +90,7 @@ Word atomic_add(Word* address, Word addend) {
   return (*address += addend) - addend;
 }
 inline void atomic_or(unsigned* address, unsigned bits) { *address |= bits; }
+inline void keep_polling() { emulator::yield(true); }
 inline void back_off() { emulator::yield(true); }
 
 template <class T>

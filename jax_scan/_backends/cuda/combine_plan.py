@@ -47,7 +47,9 @@ def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
     viewed = [with_batch_of(viewed[0], x, range(len(views[0].rows))) for x in viewed]
 
     def call() -> list[jax.Array]:
-        plan, layouts = (tuple_plan if is_recurrence or tuple_plan.suits(job) else tree_plan).plan(job)
+        plan, layouts = (tuple_plan if is_recurrence or tuple_plan.suits(job) else tree_plan).plan(
+            job
+        )
         buffers = list(map(Buffer, viewed, layouts))
         return custom_call.emit(plan, buffers, buffers[: job.written], job.rows)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,42 @@ KERNEL_DIR = Path(_launcher.__file__).parent / _launcher.KERNEL_DIR
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space")
 _FAMILIES = OLDEST_ARCHITECTURE, 80, 90, 100, 120  # a cubin also runs on later minor versions
 _PTX_ARCHITECTURE = 90
+_OLDEST_NVRTC = 12, 4  # older ones cannot compile every kernel
+_NVRTC_PACKAGES = {"12": "nvidia-cuda-nvrtc-cu12", "13": "nvidia-cuda-nvrtc"}
+_REMEDY = (
+    "Install jax_scan with its cuda13 extra, or cuda12 if JAX uses CUDA 12: in the project's "
+    "folder, run `pip install '.[cuda13]'`."
+)
+
+
+def _open_packaged_nvrtc(major: str) -> None:
+    """Opens the NVRTC of that CUDA version if pip installed it. The bindings then use that one.
+
+    They would otherwise take the newest, whose code the driver for an older extra refuses.
+    """
+    with contextlib.suppress(ImportError, KeyError):
+        for file in importlib.metadata.files(_NVRTC_PACKAGES[major]) or ():
+            if file.name == f"libnvrtc.so.{major}":
+                ctypes.CDLL(str(file.locate()))
 
 
 @functools.cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
+        from cuda.bindings import __version__, nvrtc
 
-        _, major, minor = nvrtc.nvrtcVersion()  # the first call opens the library
+        _open_packaged_nvrtc(__version__.partition(".")[0])
+        _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
-            "jax_scan compiles its GPU kernels with NVRTC, which did not load. Install jax_scan "
-            "with its cuda13 extra, or cuda12 if JAX uses CUDA 12: in the project's folder, run "
-            "`pip install '.[cuda13]'`."
+            f"jax_scan compiles its GPU kernels with NVRTC, which did not load. {_REMEDY}"
         ) from error
-    # NVRTC 13.0 cannot find its own builtins if JAX's plugin opened it first.
+    if (major, minor) < _OLDEST_NVRTC:
+        oldest = ".".join(map(str, _OLDEST_NVRTC))
+        raise RuntimeError(
+            f"jax_scan needs NVRTC {oldest} or later, and found {major}.{minor}. {_REMEDY}"
+        )
+    # NVRTC 13.0 cannot find its own builtins if it was opened by its path.
     with contextlib.suppress(ImportError, OSError, RuntimeError, TypeError):
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -73,6 +95,12 @@ def _build(source: str, flags: tuple[str, ...], output: str) -> bytes:
         _call("nvrtcDestroyProgram", program)
 
 
+@functools.cache
+def _identity() -> bytes:
+    """Names NVRTC's build. Its version lacks the patch number, but the header of its PTX has it."""
+    return _build("", (), "PTX")
+
+
 def every_architecture() -> list[int | None]:
     """Those whose code between them runs on any supported GPU, newest first, then None for PTX.
 
@@ -92,5 +120,5 @@ def compile_image(source: str, architecture: int | None) -> bytes:
         nearest = max(a for a in known if a <= (architecture or _PTX_ARCHITECTURE))
         output, name = "PTX", f"compute_{nearest}"
     flags = (*_FLAGS, f"--gpu-architecture={name}")
-    key = cache.digest(str(_call("nvrtcVersion")), *flags, source, *headers().values())
+    key = cache.digest(_identity(), *flags, source, *headers().values())
     return cache.fetch(key, lambda: _build(source, flags, output))

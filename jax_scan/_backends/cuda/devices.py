@@ -3,11 +3,17 @@
 import dataclasses
 import functools
 
+import jax
+
 from jax_scan import _launcher
 from jax_scan._backends import setting
 
 OLDEST_ARCHITECTURE = 75
 _RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it asks for
+
+
+class UnsupportedGpu(RuntimeError):
+    """The kernels cannot run on the GPUs that JAX uses."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +24,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # the most for one block
     tuned_bytes: int = 0  # that of the GPU to tune for, if it has more
-
-    @property
-    def has_clusters(self) -> bool:
-        return min(self.architectures, default=0) >= 90
+    cluster: int = 1  # the most blocks in one
 
     @property
     def multiprocessor_bytes(self) -> int:
@@ -49,20 +52,26 @@ def target() -> Target:
     return PORTABLE if setting.is_exported() else visible()
 
 
+def _ordinals() -> list[int]:
+    """CUDA's numbers for the GPUs that JAX uses, which may be only some of this machine's."""
+    try:
+        return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+    except RuntimeError:  # JAX has no CUDA back end
+        return []
+
+
 @functools.cache
 def visible() -> Target:
-    """This machine's GPUs. JAX does not tell a lowering which of them will run it."""
-    try:
-        found = _launcher.devices()
-    except RuntimeError:  # no driver, or no device
-        return PORTABLE
+    """This process's GPUs. JAX does not tell a lowering which of them will run it."""
+    found = list(map(_launcher.describe_device, _ordinals()))
     usable = [device for device in found if device[0] >= OLDEST_ARCHITECTURE]
     if found and not usable:
-        raise RuntimeError(
+        raise UnsupportedGpu(
             f"jax_scan's kernels need a GPU of sm_{OLDEST_ARCHITECTURE} or later, and this one is "
             f"sm_{found[0][0]}; set JAX_SCAN_BACKEND=xla to run without them"
         )
     if not usable:
         return PORTABLE
-    architectures, multiprocessors, shared_bytes = zip(*usable, strict=True)
-    return Target(tuple(sorted(set(architectures))), min(multiprocessors), min(shared_bytes))
+    architectures, *limits = zip(*usable, strict=True)
+    multiprocessors, shared_bytes, cluster = map(min, limits)
+    return Target(tuple(sorted(set(architectures))), multiprocessors, shared_bytes, cluster=cluster)

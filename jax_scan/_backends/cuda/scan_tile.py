@@ -95,7 +95,7 @@ def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
     block = span * (tuning.threads // WARP * tuning.lanes if crosses_warps else 1)
     chain = span * (tuning.cluster - 1)
     if tuning.group:
-        chain = footprint.carry + 1 + span * (1 + ceil_div(tuning.group, stretch(footprint)))
+        chain = footprint.carry + span * (1 + ceil_div(tuning.group, stretch(footprint)))
     elif tuning.cluster > 1 and footprint.last:
         chain += footprint.last + WORD_BYTES
     stages = sum(stage_bytes(*stage) for stage in footprint.stages)

@@ -179,16 +179,17 @@ class _Tuner:
 
     def clustered(self) -> ScanTuning | None:
         """A small input is bound by latency, and a cluster spreads its sequences most cheaply."""
-        if not self.target.has_clusters or self.input_bytes > BUDGET.clustered_input_bytes:
+        most = min(BUDGET.cluster, self.target.cluster)
+        if most < 2 or self.input_bytes > BUDGET.clustered_input_bytes:
             return None
         width = BUDGET.whole_width_bytes
-        while (strip := self.strip_bytes(self.columns(width))) > BUDGET.cluster * self.share:
+        while (strip := self.strip_bytes(self.columns(width))) > most * self.share:
             if width <= _SECTOR_BYTES:
                 break
             width //= 2
-        if not 2 * self.share < strip <= BUDGET.cluster * self.largest_link(2) * 0.9:
+        if not 2 * self.share < strip <= most * self.largest_link(2) * 0.9:
             return None
-        links = min(ceil_div(int(strip), self.share), BUDGET.cluster)
+        links = min(ceil_div(int(strip), self.share), most)
         tile = self.link(self.columns(width), ceil_div(self.sizes.n, links), BUDGET.small_threads)
         return dataclasses.replace(tile, cluster=ceil_div(self.sizes.n, tile.steps))
 

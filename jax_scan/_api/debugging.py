@@ -1,0 +1,52 @@
+"""Lets `jax.experimental.checkify` see a scan as it sees JAX's own.
+
+It checks only JAX's primitives, and has no public way to learn others. But it checks them before
+unused results are dropped. So these functions add some whose results go unused, and XLA never runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scan._operators.replay import equations_in
+
+_CHECKED = ("div", "gather", "scatter", "dynamic_slice", "dynamic_update_slice")
+
+
+def show_nans(y: jax.Array) -> jax.Array:
+    """Returns `y`, in which a NaN is now an error under `nan_checks`."""
+    if isinstance(y, jax.core.Tracer) and jnp.issubdtype(y.dtype, jnp.inexact):
+        lax.add(lax.stop_gradient(y), np.zeros((), y.dtype))
+    return y
+
+
+def show_operator(
+    function: Callable[..., Any],
+    xs: Sequence[jax.Array],
+    ys: Sequence[jax.Array],
+    axis: int,
+    reverse: bool,
+) -> None:
+    """Shows `div_checks` and `index_checks` the steps of a serial loop from `xs` to `ys`."""
+    n = xs[0].shape[axis]
+    if not any(isinstance(y, jax.core.Tracer) for y in ys) or n in (0, 1):
+        return
+    if any(jax.typeof(x).sharding.spec[axis] for x in (*xs, *ys)):
+        return  # JAX's own function refuses a sharded axis
+
+    def steps(xs: list[jax.Array], ys: list[jax.Array]) -> Any:
+        earlier, later = (
+            [lax.slice_in_dim(x, start, start + n - 1, axis=axis) for x in side]
+            for side, start in ((ys, int(reverse)), (xs, int(not reverse)))
+        )
+        return function(earlier, later)
+
+    flat = lax.stop_gradient((list(xs), list(ys)))
+    closed = jax.make_jaxpr(steps)(*flat)
+    names = (equation.primitive.name for equation in equations_in(closed.jaxpr))
+    if not closed.effects and any(name.startswith(_CHECKED) for name in names):
+        jax.core.eval_jaxpr(closed.jaxpr, lax.stop_gradient(closed.consts), *flat[0], *flat[1])

@@ -1,0 +1,111 @@
+"""Brings numbers of different types together by their values, which JAX's promotion may change."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scan._backends.order import is_nonzero
+from jax_scan._operators.dtypes import C_TYPES, native
+
+
+def _range(dtype: np.dtype) -> tuple[int, int]:
+    """The integers that `dtype` holds without a gap."""
+    if dtype == np.bool_:
+        return 0, 1
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    greatest = min(2 ** (jnp.finfo(dtype).nmant + 1), int(jnp.finfo(dtype).max))
+    return -greatest, greatest
+
+
+def holds_indices(dtype: np.dtype, n: Any) -> bool:
+    return jax.export.is_symbolic_dim(n) or n - 1 <= _range(dtype)[1]
+
+
+def holds(dtype: np.dtype, other: np.dtype) -> bool:
+    """Whether `dtype` has every value of `other`."""
+    if not jnp.issubdtype(other, jnp.inexact):
+        (least, greatest), (low, high) = _range(dtype), _range(other)
+        return least <= low and high <= greatest
+    if not jnp.issubdtype(dtype, jnp.inexact) or (other.kind == "c" and dtype.kind != "c"):
+        return False
+    return dtype == other or jnp.finfo(dtype).bits >= max(jnp.finfo(other).bits, 32)
+
+
+def common_type(a: np.dtype, b: np.dtype) -> np.dtype | None:
+    """The narrowest available type that has every value of both, if there is one."""
+    available = {jax.dtypes.canonicalize_dtype(jnp.dtype(name)) for name in C_TYPES}
+    candidates = [a, b, *sorted(available, key=lambda dtype: (dtype.itemsize, dtype.name))]
+    return next((dtype for dtype in candidates if holds(dtype, a) and holds(dtype, b)), None)
+
+
+def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
+    is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
+    if not is_single or jnp.finfo(dtype).bits < 64:
+        return x.astype(dtype)
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(*(widen_exactly(y, np.dtype(float)) for y in (x.real, x.imag)))
+    x = x.astype(np.float32)
+    units = (x.view(np.uint32) & 0x7FFFFFFF).astype(float)  # of the least subnormal number
+    subnormal = jnp.where(jnp.signbit(x), -units, units) * 2.0**-149
+    return jnp.where(units < 2**23, subnormal, x.astype(float)).astype(dtype)
+
+
+def _sign(a: jax.Array, b: Any) -> jax.Array:
+    return (a > b).astype(np.int8) - (a < b).astype(np.int8)
+
+
+def _nearest_integer(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    low, high = _range(dtype)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        limits = max(low, _range(x.dtype)[0]), min(high, _range(x.dtype)[1])
+        near = jnp.clip(x, *np.array(limits, x.dtype))
+        return near.astype(dtype), _sign(near, x)
+    x = x.astype(np.promote_types(native(x.dtype), np.float32))
+    is_above, whole = ~(x < float(high + 1)), jnp.maximum(jnp.trunc(x), float(low))  # as a NaN is
+    excess = _sign(whole, x)
+    is_subnormal = (x == 0) & is_nonzero(x)  # as far as XLA on a CPU is concerned
+    excess = jnp.where(is_subnormal, jnp.where(jnp.signbit(x), 1, -1), excess)
+    return jnp.where(is_above, np.array(high, dtype), whole.astype(dtype)), jnp.where(
+        is_above, -1, excess
+    )
+
+
+def nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The neighbours of `x` in `dtype`, and the sign of each one's excess over its own value.
+
+    Nothing of `dtype` lies between the two in the sorts' order. One of the types is an integer.
+    """
+    if jnp.iscomplexobj(x):
+        near, excess = nearest(x.real, dtype)
+        by_imaginary = jnp.where(jnp.signbit(x.imag) & ~jnp.isnan(x.imag), 1, -1) * is_nonzero(
+            x.imag
+        )
+        return near, jnp.where(excess == 0, by_imaginary, excess)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return _nearest_integer(x, dtype)
+    near = x.astype(jnp.finfo(dtype).dtype)
+    back, excess = _nearest_integer(near, x.dtype)
+    excess = jnp.where(back == x, -excess, _sign(back, x))
+    if dtype.kind == "c":  # past every imaginary part, on the side of the query
+        beyond = jnp.where(excess == 0, 0, jnp.where(excess < 0, np.nan, -np.inf))
+        near = jax.lax.complex(near, beyond.astype(near.dtype))
+    return near, excess
+
+
+def nearest_python(x: float, dtype: np.dtype) -> tuple[Any, int]:
+    """As `nearest`, for a Python number of any size, or a float beside integers."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        dtype = native(dtype)
+        greatest = int(jnp.finfo(dtype).max)
+        near = np.array(float(max(min(x, greatest), -greatest))).astype(jnp.finfo(dtype).dtype)
+        excess = (float(near) > x) - (float(near) < x)
+        if dtype.kind == "c":
+            near = np.array(complex(float(near), [0, -np.inf, np.nan][excess]), dtype)
+        return near, excess
+    low, high = _range(dtype)
+    whole = high if x != x else int(max(min(x, high), low))
+    return np.array(whole, dtype), -1 if x != x else (whole > x) - (whole < x)

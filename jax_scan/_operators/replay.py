@@ -1,0 +1,212 @@
+"""Holds a traced function as a primitive's parameter, and lets eager calls share compiled code.
+
+An eager call traces its function anew, and JAX knows a jaxpr only by its identity. So jaxprs are
+compared here by their structure. Numbers that are likely to change from call to call are left out
+of that comparison, and become operands.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+
+from jax_scan._operators.ir import COMPARISONS, Unsupported
+
+# Only NumPy arrays up to this size are compiled in. JAX's arrays are operands, so that a new value
+# needs no new kernel.
+_MOST_CONSTANT_ELEMENTS = 1024
+
+# These parameters are new on each call, and play no part in evaluating an equation.
+_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+# An integer that these take is data. Elsewhere it may be an index, which should stay constant.
+_ARITHMETIC = {"jit", "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor"}
+
+
+def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """A jaxpr that holds no tracer, and the closed-over arrays that it takes after `avals`."""
+    closed = jax.make_jaxpr(function)(*avals)
+    hoisted = {
+        i: x
+        for i, x in enumerate(closed.consts)
+        if isinstance(x, jax.Array) or np.size(x) > _MOST_CONSTANT_ELEMENTS
+    }
+    if not hoisted or closed.effects:
+        return closed, []
+
+    def explicit(arguments: Sequence[Any], given: dict[int, Any]) -> list[Any]:
+        constants = [given.get(i, x) for i, x in enumerate(closed.consts)]
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *arguments)
+
+    return jax.make_jaxpr(explicit)(avals, hoisted), list(hoisted.values())
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """Yields every equation, nested ones included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def bind_as_it_is(equation: Any, *operands: Any) -> list[Any]:
+    """Applies one equation to other operands."""
+    params = equation.primitive.get_bind_params(equation.params)
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*operands, **params)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def evaluate(closed: Any, arguments: Sequence[Any], apply: Callable[..., list[Any]]) -> list[Any]:
+    """Runs a jaxpr, with `apply(equation, *operands)` in place of each equation."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = apply(equation, *map(read, equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _content(value: Any) -> Hashable:
+    """JAX's arrays never change, and the jaxpr that is cached keeps them alive."""
+    return id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()
+
+
+def _parameter(value: Any) -> Hashable:
+    if isinstance(value, (Jaxpr, ClosedJaxpr)):
+        return _structure(value, {})
+    if isinstance(value, Replayed):
+        return _structure(value.jaxpr, {})
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_parameter, value))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
+    """Equal for jaxprs that compute the same, if the `lifted` constants are passed to them."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    made = (var for equation in jaxpr.eqns for var in equation.outvars)
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+    constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
+
+    def atom(x: Any, place: tuple[int, int] | None = None) -> Hashable:
+        if place in lifted:
+            return x.aval, "operand", lifted[place]
+        if isinstance(x, Literal):
+            return x.aval, _content(x.val)
+        return (x.aval, _content(constants[x])) if x in constants else numbers[x]
+
+    equations = tuple(
+        (
+            equation.primitive,
+            tuple(atom(x, (i, j)) for j, x in enumerate(equation.invars)),
+            *(
+                _parameter(p)
+                for name, p in equation.params.items()
+                if name not in _DERIVATIVE_RULES
+            ),
+        )
+        for i, equation in enumerate(jaxpr.eqns)
+    )
+    return tuple(var.aval for var in jaxpr.invars), equations, tuple(map(atom, jaxpr.outvars))
+
+
+def _liftable(closed: Any) -> tuple[dict[tuple[int, int], int], list[tuple[Any, Any]]]:
+    """The constants that may become operands.
+
+    Returns the number of each by its equation and its place there, and then their types and values.
+    """
+    constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    places, numbers, operands = {}, dict[Hashable, int](), list[tuple[Any, Any]]()
+    for i, equation in enumerate(closed.jaxpr.eqns):
+        takes_data = equation.primitive.name in _ARITHMETIC | COMPARISONS
+        for j, x in enumerate(equation.invars):
+            if (value := x.val if isinstance(x, Literal) else constants.get(x)) is None:
+                continue
+            is_number = (
+                takes_data and not x.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.integer)
+            )
+            if is_number or jnp.issubdtype(x.aval.dtype, jnp.inexact):
+                places[i, j] = numbers.setdefault((x.aval, _content(value)), len(numbers))
+                if len(operands) < len(numbers):
+                    operands.append((x.aval, np.array(value, x.aval.dtype)))
+    return places, operands
+
+
+@functools.lru_cache(maxsize=128)
+def _first_seen(*key: Hashable) -> list[Any]:
+    return []
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Replayed:
+    """A function, as a closed jaxpr that holds no tracer."""
+
+    jaxpr: Any
+
+    def __call__(self, *arguments: Any) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *arguments)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.jaxpr.eqns)} equations>"
+
+    @property
+    def dtypes(self) -> set[Any]:
+        """The types of all that it computes."""
+        return {
+            y.aval.dtype
+            for e in equations_in(self.jaxpr.jaxpr)
+            for y in e.outvars
+            if hasattr(y.aval, "dtype")
+        }
+
+    def _with_jaxpr(self, jaxpr: Any) -> Self:
+        """May raise Unsupported."""
+        return dataclasses.replace(self, jaxpr=jaxpr)
+
+    def _traits(self) -> Hashable:
+        """Whatever else two equal functions must share."""
+        return None
+
+    def interned(self) -> tuple[Self, list[np.ndarray]]:
+        """Returns one object for all functions of this structure, and its further operands."""
+        places, operands = _liftable(self.jaxpr)
+        try:
+            return self._shared(places, [aval for aval, _ in operands]), [x for _, x in operands]
+        except Unsupported:  # so many operands do not fit a kernel
+            return self._shared({}, []), []
+
+    def _shared(self, lifted: dict[tuple[int, int], int], avals: list[Any]) -> Self:
+        key = _structure(self.jaxpr, lifted)
+        seen = _first_seen(self._traits(), key)
+        if not seen:
+            seen.append(self._with_jaxpr(self._lift(lifted, avals)))
+            seen.append(_structure(seen[0].jaxpr, {}))
+        elif _structure(seen[0].jaxpr, {}) != seen[1]:  # the user has changed its NumPy arrays
+            seen.clear()
+            return self._shared(lifted, avals)
+        return seen[0]
+
+    def _lift(self, lifted: dict[tuple[int, int], int], avals: list[Any]) -> Any:
+        if not lifted:
+            return self.jaxpr
+        numbers = {id(equation): i for i, equation in enumerate(self.jaxpr.jaxpr.eqns)}
+
+        def explicit(arguments: list[Any], given: list[Any]) -> list[Any]:
+            def apply(equation: Any, *operands: Any) -> list[Any]:
+                places = (lifted.get((numbers[id(equation)], j)) for j in range(len(operands)))
+                pairs = zip(places, operands, strict=True)
+                return bind_as_it_is(equation, *(x if at is None else given[at] for at, x in pairs))
+
+            return evaluate(self.jaxpr, arguments, apply)
+
+        return jax.make_jaxpr(explicit)(list(self.jaxpr.in_avals), avals)

@@ -1,0 +1,167 @@
+"""A call whose derivatives take zero times anything for zero, even times a NaN.
+
+A scan discards some of what it computes, and a loss may ignore whole segments. Their cotangents are
+zero. JAX would still multiply those by whatever the discarded steps held, and add the NaNs that
+result into the gradient of any value that all steps share.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import ad, batching
+
+from jax_scan._backends import register_lowering
+from jax_scan._backends.arrays import is_sharded
+from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, trace
+from jax_scan._primitives.common import new_primitive, zero_tangent
+
+Arrays = list[jax.Array]
+
+# With `spares`, the function is itself a derivative, and runs under that rule.
+guard_p = new_primitive("jax_scan_guard", multiple_results=True)
+
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr"} | dict.fromkeys(
+    ["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"
+)
+_CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve"}
+
+
+def guarded(function: Callable[..., Arrays], *arrays: jax.Array, spares: bool = False) -> Arrays:
+    """Returns `function(*arrays)`. One that has effects or needs concrete values is only called."""
+    try:
+        jaxpr, closed_over = trace(function, list(map(jax.typeof, arrays)))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return function(*arrays)
+    if jaxpr.effects:
+        return function(*arrays)
+    return list(guard_p.bind(*arrays, *closed_over, function=Replayed(jaxpr), spares=spares))
+
+
+def times(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b`, which is zero wherever either is. It is linear in each."""
+    return guarded(lambda a, b: [a * b], a, b, spares=True)[0]
+
+
+def guarded_jvp(
+    function: Callable[..., Arrays], flat: Sequence[Any], moved: dict[int, Any]
+) -> tuple[Arrays, list[Any]]:
+    """The results and their tangents, given tangents for some arguments, by position."""
+
+    def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
+        given = dict(zip(moved, values, strict=True))
+        ys = function(*(given.get(i, x) for i, x in enumerate(flat)))
+        return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
+
+    inexact, push, ys = jax.linearize(of_moved, *(flat[i] for i in moved), has_aux=True)
+    pushed = guarded(lambda *ts: list(push(*ts).values()), *moved.values(), spares=True)
+    tangents = dict(zip(sorted(inexact), pushed, strict=True))
+    return ys, [tangents[i] if i in tangents else zero_tangent(y) for i, y in enumerate(ys)]
+
+
+def moving(flat: Sequence[Any], tangents: Sequence[Any]) -> dict[int, Any]:
+    """The tangents that a JVP rule must follow, by position."""
+    pairs = enumerate(zip(flat, tangents, strict=True))
+    return {
+        i: t
+        for i, (x, t) in pairs
+        if type(t) is not ad.Zero and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+
+
+def _spared(x: Any, is_idle: Any) -> jax.Array:
+    """`x`, with a one in place of each idle entry that is not finite."""
+    return jnp.where(is_idle & ~jnp.isfinite(x), jnp.ones((), x.dtype), x)
+
+
+def _spared_in_dot(x: jax.Array, own: Sequence[int], other: jax.Array, axes: Sequence[int]) -> Any:
+    """`x`, spared where all that it meets in `other` is zero. `own` and `axes` are paired axes."""
+    free = [i for i in range(other.ndim) if i not in axes]
+    if any(is_sharded(jax.typeof(other), i) for i in free):
+        return x  # all the lanes of `other` share it, and asking them would take communication
+    is_idle = (other == 0).all(free)
+    is_idle = is_idle.transpose([sorted(axes).index(axes[own.index(i)]) for i in sorted(own)])
+    return _spared(x, lax.expand_dims(is_idle, [i for i in range(x.ndim) if i not in own]))
+
+
+def _spared_operands(equation: Any, a: jax.Array, b: jax.Array) -> tuple[Any, Any]:
+    name = equation.primitive.name
+    if name == "mul":
+        return _spared(a, b == 0), _spared(b, a == 0)
+    if name == "div":
+        return a, jnp.where((a == 0) & ~(abs(b) > 0), jnp.ones((), b.dtype), b)
+    if name == "dot_general":
+        summed, batch = equation.params["dimension_numbers"]
+        left, right = ([*summed[i], *batch[i]] for i in range(2))
+        return _spared_in_dot(a, left, b, right), _spared_in_dot(b, right, a, left)
+    is_idle = (b == 0).all((-2, -1), keepdims=True)  # of a triangular solve
+    is_diagonal = lax.broadcast_to_rank(jnp.eye(a.shape[-1], dtype=bool), a.ndim)
+    return jnp.where(is_idle & is_diagonal & (a == 0), 1, _spared(a, is_idle)), b
+
+
+def _sparing_jaxprs(parameter: Any) -> Any:
+    if isinstance(parameter, ClosedJaxpr):
+        return jax.make_jaxpr(lambda *xs: evaluate(parameter, xs, _sparing))(*parameter.in_avals)
+    if isinstance(parameter, tuple) and any(isinstance(x, ClosedJaxpr) for x in parameter):
+        return getattr(parameter, "_make", tuple)(map(_sparing_jaxprs, parameter))
+    return parameter
+
+
+def _sparing(equation: Any, *operands: Any) -> Arrays:
+    name = equation.primitive.name
+    if name in _CALLS:
+        return evaluate(equation.params[_CALLS[name]], operands, _sparing)
+    if name in _CONTROL_FLOW:
+        params = {key: _sparing_jaxprs(value) for key, value in equation.params.items()}
+        equation = equation.replace(params=params)
+    multiplies = name in ("mul", "div", "dot_general", "triangular_solve")
+    if multiplies and all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.invars):
+        with equation.ctx.manager:
+            operands = _spared_operands(equation, *map(jnp.asarray, operands))
+    return bind_as_it_is(equation, *operands)
+
+
+def _run(*flat: jax.Array, function: Replayed, spares: bool) -> Arrays:
+    return evaluate(function.jaxpr, flat, _sparing) if spares else function(*flat)
+
+
+def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed, spares: bool) -> Any:
+    _, dys = guarded_jvp(function, flat, moving(flat, tangents))
+    return guard_p.bind(*flat, function=function, spares=spares), dys
+
+
+def _transpose(cotangents: Sequence[Any], *flat: Any, function: Replayed, spares: bool) -> Any:
+    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
+    used = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+
+    def of_linear(*values: jax.Array) -> Arrays:
+        given = dict(zip(linear, values, strict=True))
+        ys = function(*(given.get(i, x) for i, x in enumerate(flat)))
+        return [ys[i] for i in used]
+
+    def pull_back(*cotangents: jax.Array) -> Arrays:
+        return list(jax.linear_transpose(of_linear, *linear.values())(list(cotangents)))
+
+    pulled = guarded(pull_back, *(cotangents[i] for i in used), spares=True)
+    found = dict(zip(linear, pulled, strict=True))
+    return [found.get(i) for i in range(len(flat))]
+
+
+def _batch(
+    axis_data: Any, flat: Sequence[Any], dims: Sequence[Any], *, function: Replayed, spares: bool
+) -> tuple[Arrays, list[int | None]]:
+    if all(dim is None for dim in dims):
+        ys = guard_p.bind(*flat, function=function, spares=spares)
+        return ys, [None] * len(ys)
+    ys = guarded(jax.vmap(function, tuple(dims)), *flat, spares=spares)
+    return ys, [0] * len(ys)
+
+
+guard_p.def_abstract_eval(lambda *_, function, spares: function.jaxpr.out_avals)
+ad.primitive_jvps[guard_p] = _jvp
+ad.primitive_transposes[guard_p] = _transpose
+batching.fancy_primitive_batchers[guard_p] = _batch
+register_lowering(guard_p, _run)

@@ -1,0 +1,143 @@
+"""Rules for `jax.experimental.jet`, which pushes truncated Taylor series through a program.
+
+A rule gets each operand's value, and its coefficients from the first order on.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import jet
+from jax.extend.core import Primitive
+
+from jax_scan._backends import xla_scan
+from jax_scan._backends.arrays import filled, widened
+from jax_scan._backends.forms import CombineForm, ScanForm, ScanOperands
+from jax_scan._backends.runs import heads, previous
+from jax_scan._operators import AFFINE, Traced, accumulator
+from jax_scan._primitives.combine import by_known_scans, combine_p
+from jax_scan._primitives.common import jvp_of_moved
+from jax_scan._primitives.compact import compact_p
+from jax_scan._primitives.guard import guard_p
+from jax_scan._primitives.plain import plain_p
+from jax_scan._primitives.recurrence import (
+    adjoint_by_parts,
+    adjoint_p,
+    tangent_by_parts,
+    tangent_p,
+)
+from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
+from jax_scan._primitives.scan_derivatives import exponentials
+from jax_scan._primitives.search import search_p
+from jax_scan._primitives.sort import sort_p
+from jax_scan._primitives.top_k import top_k_p
+
+Series = Sequence[Sequence[jax.Array]]
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
+def _piecewise_linear(
+    primitive: Primitive, flat: Sequence[Any], series: Series, **params: Any
+) -> Any:
+    """Each coefficient moves as a tangent does."""
+    function = functools.partial(primitive.bind, **params)
+    ys, orders = function(*flat), []
+    for terms in zip(*series, strict=True):
+        moved = {i: term for i, term in enumerate(terms) if _is_inexact(flat[i])}
+        dys = jvp_of_moved(function, flat, moved)[1]
+        orders.append(
+            jax.tree.map(lambda y, dy: dy if _is_inexact(y) else jnp.zeros_like(y), ys, dys)
+        )
+    return ys, jax.tree.map(lambda *terms: list(terms), *orders)
+
+
+def _through(
+    function: Callable[..., Any], flat: Sequence[Any], series: Series, **params: Any
+) -> Any:
+    """For a primitive that `function` spells in others."""
+    ys, terms = jet.jet(functools.partial(function, **params), flat, series, factorial_scaled=False)
+
+    def complete(y: jax.Array, own: Any) -> list[jax.Array]:
+        own = [jet.zero_term] * len(series[0]) if own is jet.zero_series else own
+        return [jnp.zeros_like(y) if term is jet.zero_term else term for term in own]
+
+    return ys, jax.tree.map(complete, ys, terms)
+
+
+def _recurrence(values: ScanOperands, series: ScanOperands, form: ScanForm) -> list[jax.Array]:
+    """Every coefficient of h obeys h's own recurrence, with a source made of the lower ones."""
+    starts = heads(values.x, values.marks, form)
+    wide = dataclasses.replace(form, dtype=accumulator(form.dtype))
+    xs, gates, inits = (
+        None if value is None else [widened(term, form.dtype) for term in (value, *terms)]
+        for value, terms in (
+            (values.x, series.x),
+            (values.gate, series.gate),
+            (values.init, series.init),
+        )
+    )
+    assert xs and gates
+    hs, befores = list[jax.Array](), list[jax.Array]()
+    for order, source in enumerate(xs):
+        init = inits[order] if inits else None
+        source += sum(gates[order - lower] * before for lower, before in enumerate(befores))
+        hs.append(bind_scan(ScanOperands(source, gates[0], values.marks, init), wide))
+        befores.append(previous(hs[-1], init, starts, form))
+    return [h.astype(form.dtype) for h in hs[1:]]
+
+
+def _logaddexp(*flat: jax.Array, form: ScanForm) -> jax.Array:
+    level, weights, start, total = exponentials(form.unpack(flat), form)
+    return (level + jnp.log(total(weights, start))).astype(form.dtype)
+
+
+def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: ScanForm) -> Any:
+    if form.op not in ("mul", AFFINE, "logaddexp") or not jnp.issubdtype(form.dtype, jnp.inexact):
+        return _piecewise_linear(primitive, flat, series, form=form)
+    values, terms = form.unpack(flat), form.unpack(series)
+    inclusive = dataclasses.replace(form, exclusive=False)
+    if form.op == "logaddexp":
+        found = _through(_logaddexp, flat, series, form=inclusive)[1]
+    elif form.op == AFFINE:
+        found = _recurrence(values, terms, inclusive)
+    else:  # a product is the recurrence whose gate is x, and which adds nothing
+        zero, one = jnp.zeros_like(values.x), filled(1, form.dtype, values.x.ndim)
+        order = len(terms.x)
+        found = _recurrence(
+            ScanOperands(zero, values.x, values.marks, one if values.init is None else values.init),
+            ScanOperands([zero] * order, terms.x, None, terms.init or [0 * one] * order),
+            dataclasses.replace(inclusive, op=AFFINE),
+        )
+    if form.exclusive:
+        starts = heads(values.x, values.marks, form)
+        found = [previous(y, init, starts, form) for y, init in zip(found, terms.init, strict=True)]
+    return primitive.bind(*flat, form=form), found
+
+
+def _combine(flat: Sequence[Any], series: Series, *, op: Traced, form: CombineForm) -> Any:
+    scan = by_known_scans if op.are_known(form.wanted) else xla_scan.combine
+    return _through(scan, flat, series, op=op, form=form)
+
+
+def _call(*flat: jax.Array, function: Any, spares: bool) -> list[jax.Array]:
+    return function(*flat)
+
+
+_RULES: dict[Primitive, Any] = {
+    **{p: functools.partial(_scan, p) for p in (scan_p, sharded_scan_p)},
+    **{
+        p: functools.partial(_piecewise_linear, p)
+        for p in (sort_p, top_k_p, search_p, compact_p, plain_p)
+    },
+    combine_p: _combine,
+    guard_p: functools.partial(_through, _call),
+    tangent_p: functools.partial(_through, tangent_by_parts),
+    adjoint_p: functools.partial(_through, adjoint_by_parts),
+}
+jet.jet_rules.update(_RULES)
