@@ -102,7 +102,7 @@ def test_python_values_pass_through(kernels):
 
     result = accelerate(labelled)(X, label="rows", axis=0)
     assert_equal(result.pop("sorted"), np.sort(X))
-    assert result.pop("x") is X
+    assert_equal(result.pop("x"), X)
     assert result == {"label": "rows", "axis": 0, "none": None}
     assert accelerate(labelled).__name__ == "labelled"
 

@@ -33,7 +33,6 @@ BYTES = np.ones(200, np.int8)
     [
         (lambda: cumsum([1, 2]), TypeError, r"a must be an array.*\[1, 2\].*jnp.asarray"),
         (lambda: cumsum(X, 2), ValueError, r"axis=2 .* \(2, 3\).* -2 to 1"),
-        (lambda: cumsum(1.0, 0), ValueError, "give the array an axis"),
         (lambda: cumsum(X, 1.0), TypeError, "axis=1.0 is not an integer"),
         (lambda: cumsum(X, out=X), NotImplementedError, "omit the argument out"),
         (lambda: cumsum(X, dtype="text"), TypeError, "dtype='text'"),

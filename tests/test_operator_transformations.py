@@ -65,14 +65,14 @@ def inner_product(xs, ys):
     return sum(np.sum(np.asarray(x) * np.asarray(y)).real for x, y in zip(xs, ys, strict=True))
 
 
-ON_KERNELS = ["S5 with resets", "LinOSS", "scalar Kalman", "diffusion"]
+SMALL = ["S5 with resets", "LinOSS", "scalar Kalman", "diffusion"]
 
 
-@pytest.mark.parametrize("name", [*ON_KERNELS, "DEER", "HMM filter"])
+@pytest.mark.parametrize("name", [*SMALL, "DEER", "HMM filter"])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.sampled
 def test_derivatives(kernels, x64, rng, name, reverse):
-    style, n = STYLES[name], 70 if name in ON_KERNELS else 5
+    style, n = STYLES[name], 70 if name in SMALL else 5
     xs, directions, cotangents = (list(style.inputs(rng, n)) for _ in range(3))
     if name == "S5 with resets":  # the operator is associative only for flags of 0 and 1
         directions[2] *= 0
@@ -93,7 +93,7 @@ def test_derivatives(kernels, x64, rng, name, reverse):
     pulled = jax.jit(lambda: jax.vjp(scan, *xs)[1](cotangents))()
     assert inner_product(pulled, directions) == pytest.approx(inner_product(cotangents, want), 1e-6)
     report = jax_scan.explain(lambda *xs: jax.vjp(scan, *xs)[1](cotangents), *xs)
-    assert ("XLA" not in report) == (name in ON_KERNELS)
+    assert "plain XLA, because it is the derivative" in report
 
 
 def _decay(rate):
@@ -122,7 +122,7 @@ def test_a_nan_stays_in_its_run(without_native, rng):
         return jax_scan.scan(x, op, axis=0, reset=reset).sum()
 
     for op in jnp.matmul, lambda a, b: a + b + a * b:
-        gradient = jax.jit(jax.grad(total), static_argnums=1)(x, op)
+        _, gradient = jax.jit(jax.value_and_grad(total), static_argnums=1)(x, op)
         assert np.isnan(gradient).reshape(3, -1).any(1).tolist() == [False, True, False]
 
 
@@ -175,10 +175,10 @@ def test_a_custom_derivative_may_couple_more_than_its_function(without_native, r
     assert_equal(jax_scan.associative_scan(lambda a, b: centring(a) + b, x), x.cumsum(0))
 
 
-def test_a_custom_derivative_like_its_function_stays_on_the_kernels(kernels):
+def test_the_values_under_a_gradient_stay_on_the_kernels(kernels):
     gradient = jax.grad(lambda x: jax_scan.scan(x, lambda a, b: jnp.logaddexp(a, b + 1))[1])
     assert_close(gradient(jnp.array([1.0, 0.0])), np.array([0.5, 0.5]))
-    assert "scan_adjoint_float32" in kernel_names(kernels)
+    assert kernel_names(kernels) == ["scan_tuples"]
 
 
 def test_discarded_applications_leave_no_nan(without_native):
@@ -232,7 +232,7 @@ def test_remat_and_control_flow(without_native, rng):
             return lax.scan(body, 0.0, x)[0]
 
     got, want = (
-        jax.jit(jax.grad(total, 1), static_argnums=0)(lib.associative_scan, x)
+        jax.jit(jax.value_and_grad(total, 1), static_argnums=0)(lib.associative_scan, x)[1]
         for lib in (jax_scan, lax)
     )
     assert_close(got, want)

@@ -278,10 +278,11 @@ def test_equal_operators_share_a_kernel(kernels):
     for limit in 7, 7, 8:
         got = jax_scan.associative_scan(capped(limit), x)["secret_key"]
         assert_equal(got, np.minimum(np.arange(1, 51, dtype=np.int32), limit))
-    assert len(kernels) == len({plan.source for plan in kernels}) == 2
+    assert len(kernels) == 1  # in an eager call the limit is an operand
+    for _ in range(2):
+        jax.block_until_ready(jax.jit(lambda x: jax_scan.associative_scan(capped(7), x))(x))
+    assert kernels[1].source == kernels[2].source
     assert not any("secret" in plan.source for plan in kernels)
-    jax.block_until_ready(jax.jit(lambda x: jax_scan.associative_scan(capped(7), x))(x))
-    assert kernels[2].source == kernels[0].source
 
 
 def test_eager_calls_follow_their_constants(without_native):

@@ -34,6 +34,13 @@ def holds(dtype: np.dtype, other: np.dtype) -> bool:
     return dtype == other or jnp.finfo(dtype).bits >= max(jnp.finfo(other).bits, 32)
 
 
+def is_known_to_fit(x: Any, dtype: np.dtype) -> bool:
+    """Whether `x` is a single integer, not traced, that `dtype` holds."""
+    if isinstance(x, jax.core.Tracer) or jnp.ndim(x):
+        return False
+    return _range(dtype)[0] <= int(x) <= _range(dtype)[1]
+
+
 def common_type(a: np.dtype, b: np.dtype) -> np.dtype | None:
     """The narrowest available type that has every value of both, if there is one."""
     available = {jax.dtypes.canonicalize_dtype(jnp.dtype(name)) for name in C_TYPES}

@@ -12,7 +12,7 @@ from jax import lax
 from jax_scan._api import meshes
 from jax_scan._api.checks import broadcasts_to, check_array, is_weak
 from jax_scan._api.debugging import show_nans
-from jax_scan._api.promotion import holds
+from jax_scan._api.promotion import holds, is_known_to_fit
 from jax_scan._backends.arrays import cast, precise
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._backends.runs import along_all_steps, heads_of_all
@@ -39,19 +39,31 @@ def check_operator(function: str, op: Any, dtype: np.dtype) -> str:
 
 
 def check_promotion(function: str, operands: dict[str, Any]) -> np.dtype:
-    """Returns the type to which the named `operands` promote, which must hold any integer ones."""
-    dtype = jnp.result_type(*operands.values())
-    strong = {name: x.dtype for name, x in operands.items() if not is_weak(x)}
-    are_integers = all(jnp.issubdtype(own, jnp.integer) for own in strong.values())
-    if are_integers and len(set(strong.values())) > 1:
-        widest = jax.dtypes.canonicalize_dtype(jnp.result_type(*strong.values()))
-        if not all(holds(widest, jax.dtypes.canonicalize_dtype(own)) for own in strong.values()):
-            types = " and ".join(f"{name} has dtype {own}" for name, own in strong.items())
-            raise ValueError(
-                f"{function}: {types}, and no integer type holds all their values; cast them to "
-                "one type"
-            )
-    return dtype
+    """Returns the type to which the named `operands` promote.
+
+    JAX promotes a signed and an unsigned integer to a type that may hold neither. Then one of their
+    own types serves, if the others are single numbers that are known to fit it.
+    """
+    dtype, kinds = (
+        jnp.result_type(*operands.values()),
+        list(map(jnp.result_type, operands.values())),
+    )
+    strong = {name: x for name, x in operands.items() if not is_weak(x)}
+    if any(jnp.issubdtype(kind, jnp.inexact) for kind in kinds) or len(strong) < 2:
+        return dtype
+    kinds = [jnp.result_type(x) for x in strong.values()]
+    if all(holds(dtype, kind) for kind in kinds):
+        return dtype
+    for kind in kinds:
+        if all(
+            holds(kind, own) or is_known_to_fit(x, kind)
+            for x, own in zip(strong.values(), kinds, strict=True)
+        ):
+            return kind
+    types = " and ".join(f"{name} has dtype {x.dtype}" for name, x in strong.items())
+    raise ValueError(
+        f"{function}: {types}, and no integer type holds all their values; cast them to one type"
+    )
 
 
 def _python_init(function: str, name: str, init: Any, form: ScanForm) -> np.ndarray:

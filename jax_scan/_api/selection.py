@@ -15,6 +15,7 @@ from jax_scan._api.dispatch import dispatched
 from jax_scan._api.promotion import (
     common_type,
     holds_indices,
+    is_known_to_fit,
     nearest,
     nearest_python,
     widen_exactly,
@@ -127,9 +128,8 @@ def _list_nonzero(
 
 def _wraps(dtype: np.dtype, fill: Any) -> bool:
     """Whether `fill` is an integer of a known value that `dtype` does not hold."""
-    if isinstance(fill, jax.core.Tracer) or not jnp.issubdtype(dtype, jnp.integer):
-        return False
-    return not np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max
+    is_known = not isinstance(fill, jax.core.Tracer)
+    return is_known and jnp.issubdtype(dtype, jnp.integer) and not is_known_to_fit(fill, dtype)
 
 
 def _count(a: Any) -> Any:

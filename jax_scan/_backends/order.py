@@ -36,7 +36,10 @@ def is_nonzero(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return is_nonzero(x.real) | is_nonzero(x.imag)
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-    return _bits(x) << 1 != 0 if is_float else x.astype(bool)
+    if not is_float:
+        return x.astype(bool)
+    # The CPU's compiler turns any plainer test of the bits back into a comparison of floats.
+    return lax.population_count(_bits(x)) > _bits(x) >> 8 * x.dtype.itemsize - 1
 
 
 def total_order(x: jax.Array) -> jax.Array:
@@ -60,8 +63,9 @@ def sort_keys(x: jax.Array) -> list[jax.Array]:
     """
     if jnp.iscomplexobj(x):
         return [*sort_keys(x.real), *sort_keys(x.imag)]
+    x = x.astype(native(x.dtype))
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        return [x.astype(native(x.dtype))]
+        return [x]
     ranks = total_order(x)
     ranks = jnp.where(is_nonzero(x), ranks, total_order(jnp.zeros((), x.dtype)))
     return [jnp.where(jnp.isnan(x), ~jnp.zeros((), ranks.dtype), ranks)]

@@ -34,7 +34,7 @@ def in_order(form: ScanForm, x: jax.Array, gate: jax.Array | None, starts: jax.A
         return state, state
 
     blank = jnp.zeros_like(x).sum(0, x.dtype)
-    return lax.scan(step, blank, (x, gate, starts), reverse=form.reverse, unroll=4)[1]
+    return lax.scan(step, blank, (x, gate, starts), reverse=form.reverse)[1]
 
 
 def _by_halving(function: Callable[..., Any], tree: Any, axis: int) -> Any:

@@ -56,9 +56,9 @@ class _Shard:
         marks = self.starts if self.form.cuts else None
         return bind_scan(ScanOperands(x, self.gate, marks), self.form)
 
-    def last_of(self, op: str, x: jax.Array) -> jax.Array:
-        scanned = bind_scan(ScanOperands(x), dataclasses.replace(self.form, op=op, cuts=None))
-        return self.shards.last(scanned, self.form.axis)
+    def product(self, gate: jax.Array) -> jax.Array:
+        form = ScanForm("mul", self.form.axis, gate.dtype, reverse=self.form.reverse)
+        return self.shards.last(bind_scan(ScanOperands(gate), form), form.axis)
 
     def carry(self, total: jax.Array, gates: jax.Array | None) -> jax.Array:
         """Folds the earlier shards' totals in order. The first shard must ignore its result."""
@@ -90,7 +90,7 @@ def _inclusive(shard: _Shard) -> jax.Array:
     form, shards, axis = shard.form, shard.shards, shard.form.axis
     alone = shard.scan()
     total = shards.last(alone, axis)
-    gates = None if shard.gate is None else shard.last_of("mul", shard.gate)
+    gates = None if shard.gate is None else shard.product(shard.gate)
     carry = shard.carry(total, gates)
     y = _add_carry(shard, carry, alone) if form.op == "add" else shard.scan(carry)
     if not form.can_mislead:

@@ -58,7 +58,7 @@ def _piecewise_linear(
 
 
 def _through(
-    function: Callable[..., Any], flat: Sequence[Any], series: Series, **params: Any
+    function: Callable[..., Any], flat: Sequence[Any], series: Series, /, **params: Any
 ) -> Any:
     """For a primitive that `function` spells in others."""
     ys, terms = jet.jet(functools.partial(function, **params), flat, series, factorial_scaled=False)
