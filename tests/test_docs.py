@@ -14,7 +14,7 @@ import jax_scan
 from benchmarks import chart
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 MANUAL = "".join(PAGES.values())
 TEXTS = {
     **{page.name: text for page, text in PAGES.items()},

@@ -186,4 +186,5 @@ def test_an_export_of_an_earlier_release(path, rng):
     if platform == "cpu" or jax.default_backend() == "gpu":
         for n in 3, 50001:
             placed = jax.device_put(x[:n], jax.devices(platform)[0])
-            jax.tree.map(assert_equal, jax.jit(exported.call)(placed), stored.expected(x[:n]))
+            want = stored.expected(x[:n])[: len(exported.out_avals)]
+            jax.tree.map(assert_equal, jax.jit(exported.call)(placed), want)

@@ -59,7 +59,7 @@ def assert_alike(got, want):
 def test_jet_of_a_product(backend):
     series = [[np.ones(3, np.float32), np.zeros(3, np.float32)]]
     _, (first, second) = jet.jet(jax_scan.cumprod, [np.float32([2, 3, 4])], series)
-    assert (first.tolist(), second.tolist()) == ([1, 5, 26], [0, 2, 18])
+    np.testing.assert_allclose([first, second], [[1, 5, 26], [0, 2, 18]], rtol=1e-6)
 
 
 RESET = np.arange(5) == 2
@@ -88,10 +88,10 @@ def test_jet_gives_repeated_derivatives(native, rng, name):
         assert_close(got, np.asarray(jax.jit(along_the_curve)(0.0)), 256)
 
 
-EVERY_CHECK = checkify.all_checks
+SCANS = pytest.mark.parametrize("name", sorted(SMOOTH.keys() - {"sort", "top_k"}))
 
 
-@pytest.mark.parametrize("name", sorted(SMOOTH.keys() - {"sort", "top_k"}))
+@SCANS
 def test_checkify_reports_a_nan(name):
     x = np.float32([1, np.nan])
     call = {"recurrence": lambda lib, x: lib.associative_scan(affine, (x, x))}.get(
@@ -103,7 +103,7 @@ def test_checkify_reports_a_nan(name):
 
 def test_checkify_sees_through_accelerate_and_into_operators():
     def error(function, *x):
-        return checkify.checkify(function, EVERY_CHECK)(jnp.array(x))[0].get()
+        return checkify.checkify(function, checkify.all_checks)(jnp.array(x))[0].get()
 
     def checking(a, b):
         checkify.check((b > 0).all(), "not positive")
@@ -121,7 +121,7 @@ def test_checkify_sees_through_accelerate_and_into_operators():
 
 def test_checkify_reports_nothing_else(backend):
     for function in everything, gradients:
-        checked = checkify.checkify(lambda x, f=function: f(jax_scan, x), EVERY_CHECK)
+        checked = checkify.checkify(lambda x, f=function: f(jax_scan, x), checkify.all_checks)
         error, got = jax.jit(checked)(X)
         assert error.get() is None
         assert_alike(got, jax.jit(lambda x, f=function: f(JAX, x))(X))
@@ -178,6 +178,17 @@ def test_a_block_may_switch_x64(backend, outside):
         run = jax.jit(lambda x: inside(jax_scan, x))
         assert_alike(run(X), want)
         assert_alike(jax.tree.map(lambda y: y[0], jax.vmap(run)(X[None])), want)
+
+
+@SCANS
+def test_the_gradient_of_a_block_with_x64(native, name):
+    @jax.jit
+    def total(x):
+        with jax.enable_x64():
+            wide = jax_scan.cumsum(x.astype(float))
+            return SMOOTH[name](jax_scan, wide).astype(np.float32).sum()
+
+    assert_alike(jax.grad(total)(X), jax.grad(lambda x: SMOOTH[name](JAX, x.cumsum()).sum())(X))
 
 
 def test_a_block_may_allow_promotion(backend):

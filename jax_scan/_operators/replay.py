@@ -159,7 +159,7 @@ class Replayed:
     def __repr__(self) -> str:
         return f"<{len(self.jaxpr.eqns)} equations>"
 
-    @property
+    @functools.cached_property
     def dtypes(self) -> set[Any]:
         """The types of all that it computes."""
         return {

@@ -6,6 +6,7 @@ from jax_scan._primitives import scan_derivatives as scan_derivatives
 from jax_scan._primitives import sharded_scan as sharded_scan
 from jax_scan._primitives import taylor as taylor
 from jax_scan._primitives.combine import combine_p
+from jax_scan._primitives.common import keep_types_in_rules
 from jax_scan._primitives.compact import bind_compact, compact_p
 from jax_scan._primitives.guard import guard_p
 from jax_scan._primitives.plain import plain_p
@@ -14,6 +15,12 @@ from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
 from jax_scan._primitives.search import bind_search, search_p
 from jax_scan._primitives.sort import bind_sort, sort_by, sort_p
 from jax_scan._primitives.top_k import bind_top_k, top_k_p
+
+for _primitive in (
+    *(scan_p, sharded_scan_p, tangent_p, adjoint_p, combine_p, guard_p),
+    *(sort_p, top_k_p, compact_p, search_p),
+):
+    keep_types_in_rules(_primitive)
 
 __all__ = [
     "adjoint_p",

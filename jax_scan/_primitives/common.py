@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
+from jax_scan._backends import setting
 from jax_scan._backends.arrays import vary_over, vary_together
 from jax_scan._operators import accumulator, trace
 from jax_scan._operators.replay import Replayed
@@ -22,6 +23,18 @@ def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> A
         if isinstance(value, Replayed):
             params[name], constants = value.interned()
     return xla.apply_primitive(primitive, *operands, *constants, **params)
+
+
+def keep_types_in_rules(primitive: Primitive) -> None:
+    """Runs the rules that `primitive` has under the settings that their arrays' types need."""
+
+    def keeping_types(rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
+        with setting.for_types_of(args, params):
+            return rule(*args, **params)
+
+    for rules in ad.primitive_jvps, ad.primitive_transposes, batching.fancy_primitive_batchers:
+        if primitive in rules:
+            rules[primitive] = functools.partial(keeping_types, rules[primitive])
 
 
 def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:

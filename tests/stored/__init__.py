@@ -17,14 +17,18 @@ FOLDER = Path(__file__).parent
 
 
 def program(x):
-    """Each custom call once, and between them every opcode."""
+    """Each custom call once, and between them every opcode and each kind of recurrence."""
     counts = jax_scan.scan_by_key(jax_scan.sort(x), x * 0 + 1)
-    return jax_scan.cumsum(x), counts, jax_scan.searchsorted(jax.numpy.arange(0, 99, 9), x)
+    gradient = jax.grad(lambda b: jax_scan.linear_recurrence(1.0, b).sum())(x.astype(np.float32))
+    found = jax_scan.searchsorted(jax.numpy.arange(0, 99, 9), x)
+    return jax_scan.cumsum(x), counts, found, gradient.astype(np.int32)
 
 
 def expected(x):
+    """An earlier export has only the first of these."""
     counts = np.arange(len(x)) - np.searchsorted(np.sort(x), np.sort(x)) + 1
-    return tuple(map(np.int32, (np.cumsum(x), counts, np.searchsorted(np.arange(0, 99, 9), x))))
+    found = np.searchsorted(np.arange(0, 99, 9), x)
+    return tuple(map(np.int32, (np.cumsum(x), counts, found, np.arange(len(x), 0, -1))))
 
 
 if __name__ == "__main__":
