@@ -25,6 +25,7 @@ struct Complex {
   Complex operator+(Complex b) const { return {re + b.re, im + b.im}; }
   Complex operator*(Complex b) const { return {re * b.re - im * b.im, re * b.im + im * b.re}; }
   bool is_zero() const { return (re == 0) & (im == 0); }
+  bool is_nan() const { return (re != re) | (im != im); }
 };
 
 template <class T>
@@ -80,15 +81,17 @@ struct Mul : Operator<T> {
   static T fold(T product, T x, T) { return product * x; }
 };
 
-// With kKeepsZero, a zero stays zero whatever gate it meets, as a cotangent of zero must.
+// With kKeepsZero, as for derivatives, a zero stays zero whatever gate it meets, and a zero gate
+// stops even an infinity.
 template <class T, bool kKeepsZero = false>
 struct Affine : Operator<T> {
   static constexpr bool kHasGate = true, kCanMislead = !std::is_integral_v<T>;
   static T fold(T state, T x, T gate) {
     if constexpr (kKeepsZero && std::is_arithmetic_v<T>) {
-      gate = state == 0 ? 0 : gate;
+      const bool is_cut = (state == 0) | ((gate == 0) & (state == state));
+      state = is_cut ? 0 : state, gate = is_cut ? 0 : gate;
     } else if constexpr (kKeepsZero) {
-      if (state.is_zero()) return x;
+      if (state.is_zero() || (gate.is_zero() && !state.is_nan())) return x;
     }
     return gate * state + x;
   }

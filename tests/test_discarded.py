@@ -150,3 +150,43 @@ def test_hostile_values_after_the_last_used_result(backend, rng, dtype):
         assert_close(da[:, 1:stop], want[:, 1:] * loop(a, b)[0][:, : stop - 1])
         for gradient in da, db:
             assert_equal(gradient[:, stop:], np.zeros((6, 900 - stop, 1), dtype))
+
+
+SECOND_ORDERS = {
+    "reverse over reverse": lambda f: jax.jacrev(jax.jacrev(f)),
+    "forward over reverse": jax.hessian,
+    "compiled": lambda f: jax.jit(jax.hessian(f)),
+}
+
+
+@pytest.mark.parametrize("order", SECOND_ORDERS)
+@pytest.mark.parametrize("name", ["gate", "init of logaddexp", "factor", "root"])
+def test_second_derivatives_beside_an_ignored_run(name, order):
+    def second(*ignored):
+        x, reset = np.float32([0.1, 0.2, 0.3, *ignored, 0.4]), np.arange(6) == 3
+        return SECOND_ORDERS[order](lambda w: SHARING[name](w, x, reset=reset)[:3].sum())(0.5)
+
+    want = np.asarray(second(0.5, 0.6))
+    assert np.isfinite(want)
+    assert want != 0
+    assert_close(second(np.inf, np.nan), want)
+
+
+def test_an_operator_that_is_being_debugged():
+    x, seen = np.float32([1, 2, np.inf, 3]), []
+
+    def loss(w):
+        def op(p, q):
+            jax.debug.callback(lambda: seen.append(True))
+            return p + q + w * p * q
+
+        return jax_scan.scan(x, op, reset=np.arange(4) == 2)[1]
+
+    assert [gradient(0.5) for gradient in (jax.grad(loss), jax.jit(jax.grad(loss)))] == [2, 2]
+    jax.effects_barrier()
+    assert seen
+
+
+def test_a_zero_tangent_meets_an_infinite_item(backend):
+    _, tangent = jax.jvp(jax_scan.cumprod, [np.float32([2, np.inf])], [np.float32([0, 1])])
+    assert tangent.tolist() == [0, 2]

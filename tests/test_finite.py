@@ -211,3 +211,40 @@ def test_huge_sums_stay_accurate(kernels, rng):
     got = np.asarray(jax_scan.cumsum(x))
     assert (np.diff(got) >= 0).all()
     np.testing.assert_allclose(got, np.cumsum(x, dtype=np.float64), rtol=1e-6)
+
+
+def test_the_gradient_of_a_product_that_stays_zero(backend):
+    """The backward pass overflows on its way to the zero, which then stops it."""
+    x = np.full(3000, 1.5, np.float32)
+    x[5] = 0
+    want = [sum(1.5**j for j in range(i, 5)) for i in range(5)] + [np.inf] + [0] * 2994
+    assert_equal(jax.grad(lambda x: jax_scan.cumprod(x).sum())(x), np.float32(want))
+
+
+def test_a_backward_pass_may_leave_the_range_of_its_results(backend):
+    x = np.float16([2**-10, 2**-10, 2**10, 2**10])
+    gradient = jax.grad(lambda x: jax_scan.cumprod(x)[-1])(x)
+    assert_equal(gradient, 1 / x)
+
+
+def test_a_mean_of_huge_tangents(backend):
+    x, tangents = np.zeros(300, np.float32), np.full(300, 1e38, np.float32)
+    np.testing.assert_allclose(jax.jvp(jax_scan.cumlogsumexp, [x], [tangents])[1], 1e38, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([1] * 8, [1e38, 0, -2e38, -2e38, 0, 0, 0, 0]),
+        ([1, 1, 1, 1, 1e20, 1e20, 1, 1], [0, 1, -1e8, 1e8, 0, 0, 0, 0]),
+        ([1] * 200 + [2] * 200, [1] + [0] * 197 + [-1e8, 1e8] + [0] * 200),
+    ],
+    ids=["overflows", "jumps", "grows"],
+)
+@pytest.mark.emulated
+@pytest.mark.sampled
+def test_a_total_that_cancels_across_devices(without_native, a, b):
+    a, b = np.float32([a]), np.float32([b])
+    got = split(lambda a, b, axis_name: ours(a, b, axis_name=axis_name), "shard_map", a, b)[0]
+    assert np.isfinite(got).all()
+    assert got[0, -1] == loop(a, b)[0][0, -1]

@@ -123,6 +123,7 @@ def test_what_a_sort_returns_a_search_finds(backend, x64, dtype):
     assert_same_bits(jax_scan.sort(x), x[[2, 1, 3, 0]])
     assert jax_scan.argsort(x, descending=True).tolist() == [0, 3, 1, 2]
     assert jax_scan.searchsorted(jax_scan.sort(x), x).tolist() == [3, 1, 0, 2]
+    assert jax_scan.searchsorted(x, x, sorter=np.array([2, 1, 3, 0])).tolist() == [3, 1, 0, 2]
     assert jax.jit(lambda x: jax_scan.searchsorted(x, 0.0, "right"))(x[[2, 1, 3, 0]]) == 2
     for keys in x, (x, x):
         assert jax_scan.scan_by_key(keys, np.ones(4, np.int32)).tolist() == [1, 1, 1, 1]
@@ -155,6 +156,8 @@ REFUSED = {
     "init of a function": lambda: jax_scan.scan_by_key(BIG, ONE[None], jnp.add, init=BIG[0]),
     "gate": lambda: jax_scan.linear_recurrence(ONE[None], BIG),
     "shown init": lambda: jax_scan.scan(BIG, "max", init=-1, exclusive=True),
+    "rounded init": lambda: jax_scan.scan(np.ones(2), "max", init=ONE + 2**24),
+    "rounded array": lambda: jax_scan.scan_by_key(BIG, np.ones(1), init=jnp.uint32(2**31 + 1)),
     "NumPy keys": lambda: jax_scan.scan_by_key(np.int64([0, 2**32]), np.ones(2)),
     "NumPy keys in a tuple": lambda: jax_scan.mergesort((np.int64([0, 2**32]),)),
     "NumPy query": lambda: jax_scan.searchsorted(BIG, np.int64(2**32)),
@@ -173,3 +176,25 @@ def test_every_pair_of_integer_types_keeps_an_init_that_fits(native, x64):
     for kinds in itertools.permutations(["int8", "uint32", "int64", "uint64"], 2):
         x, init = np.array([np.iinfo(kinds[0]).max], kinds[0]), np.array(1, kinds[1])
         assert jax_scan.scan(x, "max", init=init).tolist() == x.tolist()
+
+
+def test_weakly_typed_integers_keep_their_values(backend):
+    x = jnp.where(np.array([False, True]), 300, -5)
+    for init in np.uint8(0), np.uint32(0):
+        assert jax_scan.scan(x, "max", init=init).tolist() == [0, 300]
+
+
+def test_integers_beside_a_narrow_float_round_once(backend):
+    assert jax_scan.scan(np.int32([257, -256]), init=jnp.bfloat16(0))[1] == 1
+    assert jax_scan.linear_recurrence(np.float16(1), np.int32([70001, -70000]))[1] == 1
+
+
+def test_a_numpy_float_is_exact_beside_integers(without_native):
+    table = 2**24 + np.arange(3, dtype=np.int32)
+    assert jax_scan.searchsorted(table, np.float64(2**24 + 1)) == 1
+
+
+def test_a_cast_keeps_subnormal_numbers(native, x64):
+    x = np.float32([0, 3e-40, -1e-40])
+    assert_equal(jax_scan.cumsum(x, dtype=np.float64), np.cumsum(x, dtype=np.float64))
+    assert jax_scan.scan(x, "or", dtype=bool).tolist() == [False, True, True]

@@ -152,3 +152,19 @@ def test_operators_that_multiply_and_add_repeat(tuned, rng, name):
     first = jax.tree.leaves(run(z))
     for _ in range(20):
         assert all((x == y).all() for x, y in zip(jax.tree.leaves(run(z)), first, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.sampled
+def test_the_gradient_of_a_python_number_keeps_its_precision(backend, dtype):
+    def gradient(scan, at):
+        return jax.grad(lambda w: scan(w).astype(np.float32).sum())(at)
+
+    n = 70_001
+    zeros, ones = jnp.zeros(n, dtype), jnp.ones(n, dtype)
+    assert gradient(lambda w: jax_scan.linear_recurrence(1.0, zeros, init=w), 0.5) == n
+    assert gradient(lambda w: jax_scan.scan(zeros, "max", init=w), 0.5) == n
+    assert gradient(lambda w: jax_scan.scan(ones, "mul", init=w), 0.5) == n
+    assert gradient(lambda w: jax_scan.scan(ones[:2], "max", init=w), 1.0001) == 2
+    of_gate = gradient(lambda w: jax_scan.linear_recurrence(w, zeros.at[0].set(1)), 1.0)
+    np.testing.assert_allclose(of_gate, n * (n - 1) / 2, rtol=1e-4)

@@ -69,6 +69,7 @@ WITH_OPTIONS = {
     "gates": lambda _, x: jax_scan.linear_recurrence(x[0], x, init=x[4], reset=RESET),
     "runs": lambda _, x: jax_scan.scan(x, lambda a, b: a + b + x[0] * a * b, init=1, reset=RESET),
     "gradient": lambda _, x: jax.grad(lambda x: jax_scan.cumprod(x).sum())(x),
+    "softmax": lambda _, x: jax.grad(lambda x: jax_scan.cumlogsumexp(x).sum())(x),
     "by index": lambda _, x: x[jax_scan.argsort(x)] * x[jax_scan.searchsorted(x, 0.0)],
 }
 
@@ -257,3 +258,11 @@ def test_an_array_imported_from_an_unaligned_slice(native, rng, offset):
     x = np.float32(rng.uniform(0.5, 1.5, 64))[offset:][:40]
     imported = jnp.from_dlpack(x)
     assert_alike(everything(jax_scan, imported), jax.jit(lambda x: everything(JAX, x))(x))
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.hessian])
+def test_forward_mode_in_a_python_float_that_an_operator_closes_over(derivative):
+    def of(scan):
+        return derivative(lambda c: scan(lambda a, b: a + b + c * a * b, X).sum())(2.0)
+
+    assert_alike(of(jax_scan.associative_scan), of(lax.associative_scan))

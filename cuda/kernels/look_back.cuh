@@ -70,31 +70,24 @@ class LookBackChain {
 
   template <class Running>
   bool pass(const Seat& seat, const Span<Op>& total, Running& prefix, int level) const {
-    if (seat.publishes) {
-      if (ends_group()) {
-        storage_.columns[seat.column].total = total;
-        if (kSegmented && total.closed) publish_group(seat.column, total);
-      } else {
-        own_tile_[seat.column].publish(total.closed, total.value, total.doubtful);
-      }
+    // The total of a group's last tile reaches others only through the group's slot.
+    const bool awaits_group = seat.publishes && ends_group() && !(kSegmented && total.closed);
+    if (seat.publishes && !ends_group()) {
+      own_tile_[seat.column].publish(total.closed, total.value, total.doubtful);
+    } else if (seat.publishes && !awaits_group) {
+      publish_group(seat.column, total);
     }
     if (link_.index == 0 && !ends_group()) return false;
 
     // The block's last threads each find what precedes a column. Its first fold the stretches.
     const int column = thread_index() - (kThreads - kColumns);
     const bool looks_back = u32(column) < u32(link_.columns);
-    const int window = lesser<u32>(group(), kWindow);
-    Watch<GroupSlot, kWindow> groups(own_group_ + (column - window * pitch<GroupSlot>()),
-                                     pitch<GroupSlot>());
-    if (looks_back && window > 0) groups.glance(window);
-    bool has_doubt = fold_stretch();
-    if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
-      has_doubt = sync_block_any(has_doubt);
-    } else {
-      sync_block();
+    // Most runs are short, and then the tile before this one is all to wait for.
+    if (!kSegmented ||
+        JAX_SCAN_RARELY(sync_block_any((looks_back && !follow_neighbour(column)) | awaits_group))) {
+      if (seat.publishes && ends_group()) storage_.columns[seat.column].total = total;
+      look_back(column, looks_back);
     }
-    if (looks_back) find_lead(column, groups, window, Op::kIsChecked && has_doubt);
-    sync_block();
 
     if (!seat.has_items || link_.index == 0) return false;
     const State* lead = storage_.columns[seat.column].lead;
@@ -139,6 +132,10 @@ class LookBackChain {
       is_empty = false;
       terms[Op::kIsFloatSum ? level : 0] = Op::kIsFloatSum ? earlier.value : span.value;
     }
+    void prepend(const Found& found) {
+      if constexpr (Op::kIsFloatSum) prepend(kLevels - 2, {found.carry.error, false});
+      prepend(kLevels - 1, {found.carry.value, true, found.doubtful});
+    }
   };
 
   u32 group() const { return link_.index / kGroup; }
@@ -164,25 +161,64 @@ class LookBackChain {
     own_group_[column].publish(total.closed, Carry<Op>::of(total.value), total.doubtful);
   }
 
+  static Span<Op> span_in(const TileSlot& slot) {
+    return Span<Op>{slot.value(), slot.status() == kClosed, slot.doubtful()}
+        .template known<kSegmented>();
+  }
+
+  void share(int column, const Lead& lead) const {
+#pragma unroll
+    for (int i = 0; i < kLevels; ++i) storage_.columns[column].lead[i] = lead.terms[i];
+  }
+
+  // Takes a column's lead from the tile before this one, and returns whether that is all of it. If
+  // so, `look_back` would find the same bits.
+  bool follow_neighbour(int column) const {
+    Lead lead;
+    if (rank() > 0) {
+      Watch<TileSlot, 1> tile(own_tile_ + (column - pitch<TileSlot>()), 0, 1);
+      tile.wait(kOpen);
+      lead.prepend(0, span_in(tile[0]));
+    } else if (group() > 0) {
+      Watch<GroupSlot, 1> earlier(own_group_ + (column - pitch<GroupSlot>()), 0, 1);
+      earlier.wait(kOpen);
+      if (earlier[0].status() == kClosed) lead.prepend(Found::in(earlier[0]));
+    }
+    share(column, lead);
+    return lead.span.closed && !lead.span.doubtful;
+  }
+
+  // Finds the lead of every column, and ends with a barrier. Every thread calls it.
+  void look_back(int column, bool looks_back) const {
+    const int window = lesser<u32>(group(), kWindow);
+    Watch<GroupSlot, kWindow> groups(own_group_ + (column - window * pitch<GroupSlot>()),
+                                     pitch<GroupSlot>());
+    if (looks_back && window > 0) groups.glance(window);
+    bool has_doubt = fold_stretch();
+    if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
+      has_doubt = sync_block_any(has_doubt);
+    } else {
+      sync_block();
+    }
+    if (looks_back) find_lead(column, groups, window, Op::kIsChecked && has_doubt);
+    sync_block();
+  }
+
   // Folds the tiles of this thread's stretch and column that precede the link. Returns whether that
   // fold is doubtful.
   bool fold_stretch() const {
     const int stretch = thread_index() / kColumns, column = thread_index() % kColumns;
     const int count = rank() - stretch * kStretch;
     if (count <= 0 || column >= link_.columns) return false;
-    const auto span_in = [](const TileSlot& slot) {
-      return Span<Op>{slot.value(), slot.status() == kClosed, slot.doubtful()}
-          .template known<kSegmented>();
-    };
+    Watch<TileSlot, kStretch> tiles(own_tile_ + (column - count * pitch<TileSlot>()),
+                                    pitch<TileSlot>(), count);
     Span<Op> folded{};
-    if constexpr (kSegmented) {  // most runs are short, and then one tile is all to wait for
+    if constexpr (kSegmented) {  // a closed neighbour serves, whatever the other columns need
       Watch<TileSlot, 1> previous(own_tile_ + (column - pitch<TileSlot>()), 0, 1);
       previous.wait(kOpen);
       folded = span_in(previous[0]);
     }
     if (!folded.closed) {
-      Watch<TileSlot, kStretch> tiles(own_tile_ + (column - count * pitch<TileSlot>()),
-                                      pitch<TileSlot>(), count);
       tiles.wait(kOpen);
       folded = fold_spans<Op, kStretch, true>(count, [&](int i) { return span_in(tiles[i]); });
     }
@@ -224,8 +260,7 @@ class LookBackChain {
         const Found through = found.then(whole);
         own_group_[column].publish(true, through.carry, through.doubtful);
       }
-      if constexpr (Op::kIsFloatSum) lead.prepend(kLevels - 2, {found.carry.error, false});
-      lead.prepend(kLevels - 1, {found.carry.value, true, found.doubtful});
+      lead.prepend(found);
     }
     if constexpr (Op::kIsChecked) {
       if (JAX_SCAN_RARELY(lead.span.doubtful)) {
@@ -235,8 +270,7 @@ class LookBackChain {
         lead.prepend(0, {Op::resume(last[0].value()), true});
       }
     }
-#pragma unroll
-    for (int i = 0; i < kLevels; ++i) storage_.columns[column].lead[i] = lead.terms[i];
+    share(column, lead);
   }
 
   // The carry through the last of the `window` groups.

@@ -145,8 +145,9 @@ T multiply_add(T a, T b, T c) {
   }
 }
 
-// Composes the maps h -> gate * h + offset, which solves a linear recurrence. With kKeepsZero, a
-// zero stays zero whatever gate it meets, as a cotangent of zero must.
+// Composes the maps h -> gate * h + offset, which solves a linear recurrence. With kKeepsZero, as
+// for derivatives, a zero stays zero whatever gate it meets, and a zero gate stops even an
+// infinity.
 template <class T, bool kKeepsZero = false>
 struct Affine {
   struct State {
@@ -160,8 +161,9 @@ struct Affine {
   static T result(State state) { return state.offset; }
   static State resume(T result) { return {result, {}}; }
   static State combine(State a, State b) {
-    const T gate = kKeepsZero && a.offset == T{} ? T{} : b.gate;
-    return {multiply_add(gate, a.offset, b.offset), Mul<T>::combine(b.gate, a.gate)};
+    const T offset = multiply_add(b.gate, a.offset, b.offset);
+    const bool is_cut = (a.offset == T{}) | ((b.gate == T{}) & (a.offset == a.offset));
+    return {kKeepsZero && is_cut ? b.offset : offset, Mul<T>::combine(b.gate, a.gate)};
   }
 
   struct Screen {

@@ -181,7 +181,8 @@ class ScanTile {
           const Wide<Out> result = Op::result(prefix.value());
           if constexpr (Config::kHasResult) results[first + k] = convert<Out>(result);
           if constexpr (kHasProduct) {
-            const bool is_zero = (!kHasInit && ends[k]) || result == Wide<Out>{};
+            const bool is_zero =
+                (!kHasInit && ends[k]) | (result == Wide<Out>{}) | (factors[k] == Wide<Out>{});
             products[first + k] = convert<Out>(is_zero ? Wide<Out>{} : result * factors[k]);
           }
         }

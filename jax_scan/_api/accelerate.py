@@ -1,5 +1,6 @@
 """Runs JAX's own cumulative, sort and top-k operations on the kernels, by rewriting jaxprs."""
 
+import enum
 import functools
 import weakref
 from collections.abc import Callable
@@ -92,7 +93,10 @@ def _is_array(leaf: Any, given: set[int]) -> bool:
     """Says so of a result's leaf. An object that `fun` made could hide tracers, and is refused."""
     if isinstance(leaf, (*ARRAYS, np.generic)):
         return True
-    if isinstance(leaf, (*PYTHON_SCALARS, str, bytes, type, np.dtype)) or id(leaf) in given:
+    if (
+        isinstance(leaf, (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum))
+        or id(leaf) in given
+    ):
         return False
     raise TypeError(
         f"accelerate: fun returned a {type(leaf).__name__}, which is not a valid JAX type; return "

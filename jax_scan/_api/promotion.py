@@ -34,6 +34,12 @@ def holds(dtype: np.dtype, other: np.dtype) -> bool:
     return dtype == other or jnp.finfo(dtype).bits >= max(jnp.finfo(other).bits, 32)
 
 
+def is_known_integer(x: Any) -> bool:
+    """Whether `x` is an array of a single integer, and not traced."""
+    is_integer = getattr(getattr(x, "dtype", None), "kind", None) in ("i", "u")
+    return is_integer and not x.shape and not isinstance(x, jax.core.Tracer)
+
+
 def is_known_to_fit(x: Any, dtype: np.dtype) -> bool:
     """Whether `x` is a single integer, not traced, that `dtype` holds."""
     if isinstance(x, jax.core.Tracer) or jnp.ndim(x):
@@ -46,19 +52,6 @@ def common_type(a: np.dtype, b: np.dtype) -> np.dtype | None:
     available = {jax.dtypes.canonicalize_dtype(jnp.dtype(name)) for name in C_TYPES}
     candidates = [a, b, *sorted(available, key=lambda dtype: (dtype.itemsize, dtype.name))]
     return next((dtype for dtype in candidates if holds(dtype, a) and holds(dtype, b)), None)
-
-
-def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
-    is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
-    if not is_single or jnp.finfo(dtype).bits < 64:
-        return x.astype(dtype)
-    if jnp.iscomplexobj(x):
-        return jax.lax.complex(*(widen_exactly(y, np.dtype(float)) for y in (x.real, x.imag)))
-    x = x.astype(np.float32)
-    units = (x.view(np.uint32) & 0x7FFFFFFF).astype(float)  # of the least subnormal number
-    subnormal = jnp.where(jnp.signbit(x), -units, units) * 2.0**-149
-    return jnp.where(units < 2**23, subnormal, x.astype(float)).astype(dtype)
 
 
 def _sign(a: jax.Array, b: Any) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jax_scan._api import meshes
 from jax_scan._api.checks import broadcasts_to, check_array, is_weak
 from jax_scan._api.debugging import show_nans
-from jax_scan._api.promotion import holds, is_known_to_fit
+from jax_scan._api.promotion import holds, is_known_integer, is_known_to_fit, nearest_python
 from jax_scan._backends.arrays import cast, precise
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._backends.runs import along_all_steps, heads_of_all
@@ -38,20 +38,26 @@ def check_operator(function: str, op: Any, dtype: np.dtype) -> str:
     return (NAMED[op].on_bool or op) if dtype == np.bool_ else op
 
 
-def check_promotion(function: str, operands: dict[str, Any]) -> np.dtype:
+def check_promotion(function: str, operands: dict[str, Any], scanned: str = "") -> np.dtype:
     """Returns the type to which the named `operands` promote.
 
     JAX promotes a signed and an unsigned integer to a type that may hold neither. Then one of their
-    own types serves, if the others are single numbers that are known to fit it.
+    own types serves, if the others are single numbers that are known to fit it. The `scanned`
+    integers never take a narrower type, even if they are weakly typed.
     """
-    dtype, kinds = (
-        jnp.result_type(*operands.values()),
-        list(map(jnp.result_type, operands.values())),
-    )
-    strong = {name: x for name, x in operands.items() if not is_weak(x)}
-    if any(jnp.issubdtype(kind, jnp.inexact) for kind in kinds) or len(strong) < 2:
+    dtype = jnp.result_type(*operands.values())
+    strong = {name: x for name, x in operands.items() if name == scanned or not is_weak(x)}
+    if any(jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in operands.values()):
+        for name, x in strong.items():
+            if is_known_integer(x) and nearest_python(int(x), accumulator(dtype))[1]:
+                raise ValueError(
+                    f"{function}: {name}={x} does not fit in {dtype} exactly; pass it as a float"
+                )
+        return dtype
+    if len(strong) < 2:
         return dtype
     kinds = [jnp.result_type(x) for x in strong.values()]
+    dtype = jnp.result_type(*kinds)
     if all(holds(dtype, kind) for kind in kinds):
         return dtype
     for kind in kinds:
@@ -160,7 +166,8 @@ def like_a_step(init: Any, rank: int, form: ScanForm) -> jax.Array:
         # A traced Python int may not fit. Sums wrap in any case, but an order must not.
         own, limits = jnp.iinfo(init.dtype), jnp.iinfo(form.dtype)
         init = jnp.clip(init, max(own.min, limits.min), min(own.max, limits.max))
-    return lax.expand_dims(with_rank(precise(init, form.dtype), rank - 1), [form.axis])
+    init = (cast if init.dtype == form.dtype else precise)(init, form.dtype)
+    return lax.expand_dims(with_rank(init, rank - 1), [form.axis])
 
 
 def along_shards(form: ScanForm, x: jax.Array, axis_name: Hashable | None) -> ScanForm:

@@ -19,6 +19,7 @@ from jax_scan._api.checks import (
     is_weak,
 )
 from jax_scan._api.dispatch import dispatched
+from jax_scan._api.promotion import holds, is_known_integer
 from jax_scan._api.scan_arguments import (
     bind_checked,
     check_axis_name,
@@ -32,14 +33,16 @@ from jax_scan._api.scan_arguments import (
 )
 from jax_scan._backends.arrays import castable, precise
 from jax_scan._backends.forms import Cuts, ScanForm
-from jax_scan._operators import AFFINE, NAMED
+from jax_scan._operators import AFFINE, NAMED, accumulator
 
 
-def _keeps_init(*_: Any, init: Any = None, dtype: Any = None, **__: Any) -> bool:
-    """A Python number that does not fit the result's type is an error, where jit would wrap it."""
-    if not isinstance(init, PYTHON_SCALARS) or init in (0, 1):
+def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> bool:
+    """A known number that does not fit the result's type is an error, where jit would change it."""
+    if isinstance(init, PYTHON_SCALARS):
+        return init in (0, 1) or (dtype is None and not isinstance(init, int))
+    if init is None or not is_known_integer(init):
         return True
-    return dtype is None and not isinstance(init, int)
+    return {x.dtype for x in given if hasattr(x, "dtype")} == {init.dtype}
 
 
 @dispatched("x", "init", "reset", keeps=_keeps_init)
@@ -225,7 +228,7 @@ def _scan_tree(
                 f"{function}: the lengths along axis {axis} are {lengths}; pass leaves that agree"
             )
         given = {name + path: x} | ({} if start is None else {"init" + path: start})
-        kind = check_promotion(function, given) if dtype is None else dtype
+        kind = check_promotion(function, given, scanned=name + path) if dtype is None else dtype
         named = "" if callable(op) else check_operator(function, op, kind)
         form = ScanForm(named, along, kind, exclusive, reverse, cuts)
         if start is not None:
@@ -255,8 +258,9 @@ def _scan_tree(
 
 
 def _promoted(x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` as a scan's operand. A Python number keeps the accumulator's precision."""
-    return precise(x, dtype) if is_weak(x) else castable(x, dtype)
+    """`x` as a scan's operand. A Python number or an integer keeps the accumulator's precision."""
+    is_rounded = dtype != accumulator(dtype) and not holds(dtype, jnp.result_type(x))
+    return precise(x, dtype) if is_weak(x) or is_rounded else castable(x, dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("form", "axis_name", "promotes"), inline=True)

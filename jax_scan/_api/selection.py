@@ -18,11 +18,10 @@ from jax_scan._api.promotion import (
     is_known_to_fit,
     nearest,
     nearest_python,
-    widen_exactly,
 )
 from jax_scan._backends.arrays import unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import index_dtype, is_nonzero
+from jax_scan._backends.order import gather_exactly, index_dtype, is_nonzero, widen_exactly
 from jax_scan._operators.dtypes import native
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 
@@ -168,7 +167,7 @@ def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -
 def _keeps_query(a: Any = None, v: Any = None, *_: Any, **__: Any) -> bool:
     """jit would round a Python float to float32, which is too coarse beside integers."""
     is_integer = getattr(getattr(a, "dtype", None), "kind", None) in ("i", "u")
-    return not is_integer or type(v) is not float
+    return not is_integer or not isinstance(v, float)
 
 
 @dispatched("a", "v", "sorter", keeps=_keeps_query)
@@ -207,14 +206,15 @@ def searchsorted(
             )
     right = side == "right"
     if type(v) is int or not _keeps_query(a, v):
-        v, excess = nearest_python(v, jnp.result_type(a))
+        v, excess = nearest_python(v if type(v) is int else float(v), jnp.result_type(a))
         right = excess < 0 if excess else right
     return _search(a, v, sorter, right)
 
 
 @functools.partial(jax.jit, static_argnames="right", inline=True)
 def _search(a: jax.Array, v: jax.Array, sorter: jax.Array | None, right: bool) -> jax.Array:
-    a = a if sorter is None else unshard(a, [0])[unshard(sorter, [0])]
+    if sorter is not None:
+        a = gather_exactly(unshard(a, [0]), lambda a: a[unshard(sorter, [0])])
     n = a.shape[0]  # which is itself an answer
     dtype = np.dtype(np.int32) if jax.export.is_symbolic_dim(n) else index_dtype(n + 1)
     if (common := common_type(a.dtype, v.dtype)) is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import fuses_cast
+from jax_scan._backends.order import is_nonzero
 from jax_scan._operators import accumulator
 
 
@@ -16,7 +17,7 @@ def cast(x: Any, dtype: np.dtype) -> jax.Array:
     """`x` as `dtype`, and no longer weakly typed."""
     x = jnp.asarray(x)
     if dtype == np.bool_ and x.dtype != np.bool_:
-        return x != 0
+        return is_nonzero(x)
     return lax.convert_element_type(x, dtype)
 
 

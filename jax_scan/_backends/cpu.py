@@ -11,8 +11,8 @@ from jax_scan import _cpu
 from jax_scan._backends import ffi, setting
 from jax_scan._backends.arrays import widened, with_batch_of
 from jax_scan._backends.ffi import Buffer
-from jax_scan._backends.forms import ScanForm, SortForm
-from jax_scan._backends.order import in_order, index_dtype
+from jax_scan._backends.forms import ScanForm, SortForm, fuses_cast
+from jax_scan._backends.order import in_order, index_dtype, widen_exactly
 from jax_scan._backends.runs import heads
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native, native
@@ -61,8 +61,16 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     if x.size == 0:
         return x.astype(form.dtype)
     wide = np.dtype(np.int32) if form.dtype == np.bool_ else accumulator(form.dtype)
-    x = widened(x, form.dtype).astype(wide)
-    gate, init = (y if y is None else widened(y, form.dtype).astype(wide) for y in (gate, init))
+
+    def readable(y: jax.Array) -> jax.Array:
+        is_exact = jnp.issubdtype(y.dtype, jnp.inexact) and fuses_cast(y.dtype, wide)
+        return (
+            widen_exactly(y, wide)
+            if is_exact and wide == form.dtype
+            else widened(y, form.dtype).astype(wide)
+        )
+
+    x, gate, init = readable(x), *(y if y is None else readable(y) for y in (gate, init))
     starts = marks if marks is None or form.cuts == "starts" else heads(x, marks, form)
     others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
     flags = {"has_starts": starts is not None, "has_init": init is not None}

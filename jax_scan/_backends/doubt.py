@@ -41,13 +41,8 @@ def misleads(value: jax.Array, gates: jax.Array, result: jax.Array) -> jax.Array
     return is_huge | may_be_erased | overshoots
 
 
-def differs(
-    state: jax.Array, true: jax.Array, item: jax.Array, gates: jax.Array | None
-) -> jax.Array:
-    """Whether a `state` made from totals is further from the `true` one than rounding explains.
-
-    The last `item` of a recurrence gives the scale of a state that is small by cancellation.
-    """
-    scale = magnitude(true) + (0 if gates is None else magnitude(item))
-    is_close = jnp.isfinite(true) & (256 * magnitude(state - true) <= scale)
+def differs(state: jax.Array, true: jax.Array, scale: jax.Array) -> jax.Array:
+    """Whether `state` is further from `true` than rounding at its size or at `scale` explains."""
+    allowed = jnp.maximum(magnitude(true), magnitude(scale)) / 256
+    is_close = jnp.isfinite(allowed) & (magnitude(state - true) <= allowed)
     return ~(is_close | (state == true) | (jnp.isnan(state) & jnp.isnan(true)))

@@ -51,7 +51,7 @@ class ScanForm:
     reverse: bool = False
     cuts: Cuts | None = None  # given exactly if there are marks
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
-    keeps_zero: bool = False  # a recurrence's zero state stays zero at any gate, even a NaN
+    keeps_zero: bool = False  # as kKeepsZero in cuda/kernels/operators.cuh
     shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
 
     @property

@@ -31,6 +31,10 @@ def _bits(x: jax.Array) -> jax.Array:
     return x.view(np.dtype(f"u{x.dtype.itemsize}"))
 
 
+def _is_moved_wide(x: jax.Array) -> bool:
+    return x.dtype.name.startswith(("float8", "bfloat16"))
+
+
 def is_nonzero(x: jax.Array) -> jax.Array:
     """As `x != 0`, which on some platforms takes a subnormal number for zero."""
     if jnp.iscomplexobj(x):
@@ -40,6 +44,19 @@ def is_nonzero(x: jax.Array) -> jax.Array:
         return x.astype(bool)
     # The CPU's compiler turns any plainer test of the bits back into a comparison of floats.
     return lax.population_count(_bits(x)) > _bits(x) >> 8 * x.dtype.itemsize - 1
+
+
+def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
+    is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
+    if not is_single or jnp.finfo(dtype).bits < 64:
+        return x.astype(dtype)
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(widen_exactly(y, np.dtype(float)) for y in (x.real, x.imag)))
+    x = x.astype(np.float32)
+    units = (x.view(np.uint32) & 0x7FFFFFFF).astype(float)  # of the least subnormal number
+    subnormal = jnp.where(jnp.signbit(x), -units, units) * 2.0**-149
+    return jnp.where(units < 2**23, subnormal, x.astype(float)).astype(dtype)
 
 
 def total_order(x: jax.Array) -> jax.Array:
@@ -78,6 +95,11 @@ def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
     return functools.reduce(jnp.logical_and, map(jnp.equal, sort_keys(a), sort_keys(b)), a == b)
 
 
+def gather_exactly(x: jax.Array, gather: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`gather(x)`. XLA may widen narrow floats to move them, which rewrites NaNs and subnormals."""
+    return gather(_bits(x)).view(x.dtype) if _is_moved_wide(x) else gather(x)
+
+
 def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:
     """Takes items of each row of `x` along `axis`. Axes past those of `indices` follow."""
     batch = tuple(i for i in range(indices.ndim) if i != axis)
@@ -98,7 +120,7 @@ def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _permute_bits(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    return permute(_bits(x), indices, axis).view(x.dtype)
+    return gather_exactly(x, lambda x: permute(x, indices, axis))
 
 
 @_permute_bits.defjvp
@@ -108,8 +130,8 @@ def _permute_bits_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array
 
 
 def permute_exactly(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    """As `permute`, for results. XLA may widen 8-bit floats to gather them, which rewrites NaNs."""
-    return (_permute_bits if x.dtype.name.startswith("float8") else permute)(x, indices, axis)
+    """As `permute`, for results, which keep every bit."""
+    return (_permute_bits if _is_moved_wide(x) else permute)(x, indices, axis)
 
 
 def in_order(

@@ -22,7 +22,9 @@ def advance(form: ScanForm, state: jax.Array, x: jax.Array, gate: jax.Array | No
     """One step of a named scan or a recurrence. The arrays broadcast."""
     if gate is None:
         return NAMED[form.op].combine(*jnp.broadcast_arrays(state, x))
-    return (jnp.where(state == 0, 0, gate) if form.keeps_zero else gate) * state + x
+    if form.keeps_zero:
+        return jnp.where((state == 0) | ((gate == 0) & ~jnp.isnan(state)), x, gate * state + x)
+    return gate * state + x
 
 
 def in_order(form: ScanForm, x: jax.Array, gate: jax.Array | None, starts: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import is_nonzero, sort_keys, top_k_by_rank
+from jax_scan._backends.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -48,9 +48,8 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     n = tables.shape[-1]
     is_symbolic = jax.export.is_symbolic_dim(n)
     if is_symbolic:  # it may turn out empty, and a gather needs something to read
-        tables = lax.pad(
-            tables, jnp.zeros((), tables.dtype), [(0, 0, 0)] * (tables.ndim - 1) + [(0, 1, 0)]
-        )
+        padding = [(0, 0)] * (tables.ndim - 1) + [(0, 1)]
+        tables = gather_exactly(tables, lambda x: jnp.pad(x, padding))
     length = jnp.asarray(n, form.dtype)
     bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
     wanted = sort_keys(queries)
@@ -58,8 +57,11 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     def read(table: jax.Array, index: jax.Array) -> jax.Array:
         sharding = jax.typeof(index).sharding
         out_sharding = sharding if any(sharding.spec) else None
-        return table.at[index].get(
-            mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
+        return gather_exactly(
+            table,
+            lambda x: x.at[index].get(
+                mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
+            ),
         )
 
     def add_bit(done: jax.Array, count: jax.Array) -> jax.Array:

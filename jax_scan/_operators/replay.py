@@ -24,7 +24,15 @@ _MOST_CONSTANT_ELEMENTS = 1024
 # These parameters are new on each call, and play no part in evaluating an equation.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 # An integer that these take is data. Elsewhere it may be an index, which should stay constant.
-_ARITHMETIC = {"jit", "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor"}
+_ARITHMETIC = {
+    *("jit", "add", "sub", "mul", "div", "rem", "min", "max", "clamp", "and", "or", "xor"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}
+
+
+def only_debugs(jaxpr: Any) -> bool:
+    """Whether it has no effects but those of `jax.debug`, whose types JAX does not export."""
+    return all(type(effect).__name__.endswith("DebugEffect") for effect in jaxpr.effects)
 
 
 def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -35,7 +43,7 @@ def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list
         for i, x in enumerate(closed.consts)
         if isinstance(x, jax.Array) or np.size(x) > _MOST_CONSTANT_ELEMENTS
     }
-    if not hoisted or closed.effects:
+    if not hoisted or not only_debugs(closed):
         return closed, []
 
     def explicit(arguments: Sequence[Any], given: dict[int, Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching
 
 from jax_scan._backends import register_lowering
 from jax_scan._backends.arrays import is_sharded
-from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, trace
+from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
 from jax_scan._primitives.common import new_primitive, zero_tangent
 
 Arrays = list[jax.Array]
@@ -31,12 +31,12 @@ _CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve"}
 
 
 def guarded(function: Callable[..., Arrays], *arrays: jax.Array, spares: bool = False) -> Arrays:
-    """Returns `function(*arrays)`. One that has effects or needs concrete values is only called."""
+    """Returns `function(*arrays)`. One that has state or needs concrete values is only called."""
     try:
         jaxpr, closed_over = trace(function, list(map(jax.typeof, arrays)))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return function(*arrays)
-    if jaxpr.effects:
+    if not only_debugs(jaxpr):
         return function(*arrays)
     return list(guard_p.bind(*arrays, *closed_over, function=Replayed(jaxpr), spares=spares))
 
@@ -47,16 +47,28 @@ def times(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def guarded_jvp(
-    function: Callable[..., Arrays], flat: Sequence[Any], moved: dict[int, Any]
+    function: Callable[..., Arrays],
+    flat: Sequence[Any],
+    moved: dict[int, Any],
+    *,
+    spares: bool = False,
 ) -> tuple[Arrays, list[Any]]:
     """The results and their tangents, given tangents for some arguments, by position."""
+    structure = None
 
     def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
         given = dict(zip(moved, values, strict=True))
         ys = function(*(given.get(i, x) for i, x in enumerate(flat)))
         return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
 
-    inexact, push, ys = jax.linearize(of_moved, *(flat[i] for i in moved), has_aux=True)
+    def linearized(*values: jax.Array) -> Arrays:
+        """Its residuals are guarded too, as a second derivative goes through them."""
+        nonlocal structure
+        leaves, structure = jax.tree.flatten(jax.linearize(of_moved, *values, has_aux=True))
+        return leaves
+
+    leaves = guarded(linearized, *(flat[i] for i in moved), spares=spares)
+    inexact, push, ys = jax.tree.unflatten(structure, leaves)
     pushed = guarded(lambda *ts: list(push(*ts).values()), *moved.values(), spares=True)
     tangents = dict(zip(sorted(inexact), pushed, strict=True))
     return ys, [tangents[i] if i in tangents else zero_tangent(y) for i, y in enumerate(ys)]
@@ -68,7 +80,7 @@ def moving(flat: Sequence[Any], tangents: Sequence[Any]) -> dict[int, Any]:
     return {
         i: t
         for i, (x, t) in pairs
-        if type(t) is not ad.Zero and jnp.issubdtype(x.dtype, jnp.inexact)
+        if type(t) is not ad.Zero and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
     }
 
 
@@ -129,8 +141,7 @@ def _run(*flat: jax.Array, function: Replayed, spares: bool) -> Arrays:
 
 
 def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed, spares: bool) -> Any:
-    _, dys = guarded_jvp(function, flat, moving(flat, tangents))
-    return guard_p.bind(*flat, function=function, spares=spares), dys
+    return guarded_jvp(function, flat, moving(flat, tangents), spares=spares)
 
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, function: Replayed, spares: bool) -> Any:
@@ -160,7 +171,9 @@ def _batch(
     return ys, [0] * len(ys)
 
 
-guard_p.def_abstract_eval(lambda *_, function, spares: function.jaxpr.out_avals)
+guard_p.def_effectful_abstract_eval(
+    lambda *_, function, spares: (function.jaxpr.out_avals, function.jaxpr.effects)
+)
 ad.primitive_jvps[guard_p] = _jvp
 ad.primitive_transposes[guard_p] = _transpose
 batching.fancy_primitive_batchers[guard_p] = _batch

@@ -16,9 +16,10 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_scan._backends import cuda, expect_lowering, register_lowering
-from jax_scan._backends.arrays import broadcast_like, widened
+from jax_scan._backends.arrays import broadcast_like, castable, widened
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._backends.runs import delay, heads, previous
+from jax_scan._operators import accumulator
 from jax_scan._primitives.common import jvp_of_moved, sum_like
 from jax_scan._primitives.guard import times
 from jax_scan._primitives.scan import bind_operands, bind_scan, new_scan_primitive
@@ -65,8 +66,10 @@ def adjoint_by_parts(*flat: jax.Array, form: ScanForm, has_result: bool) -> list
     `form` is the recurrence's, backward. Going back from i + 1 to i passes through gate[i + 1].
     """
     cotangent, gate, marks, init, h = form.unpack(flat)
-    result = bind_scan(ScanOperands(cotangent, delay(gate, form), marks), form)
-    outputs = [result] if has_result else []
+    wide = form if h is None else dataclasses.replace(form, dtype=accumulator(form.dtype))
+    cotangent, delayed = (castable(x, wide.dtype) for x in (cotangent, delay(gate, form)))
+    result = bind_scan(ScanOperands(cotangent, delayed, marks), wide)
+    outputs = [result.astype(form.dtype)] if has_result else []
     if h is not None:
         primals = ScanOperands(broadcast_like(h, result), gate, marks, init)
         outputs.append(_times_previous(result, primals, form.backward()).astype(form.dtype))

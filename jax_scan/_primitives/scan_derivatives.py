@@ -8,7 +8,7 @@ its own run. A cotangent of zero adds nothing, whatever it is multiplied by (gua
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jax_scan._backends.arrays import broadcast_like, filled, widened
 from jax_scan._backends.forms import ScanForm, ScanOperands
 from jax_scan._backends.order import are_equal
 from jax_scan._backends.runs import heads, previous
-from jax_scan._operators import AFFINE
+from jax_scan._operators import AFFINE, accumulator
 from jax_scan._primitives.common import sum_like, zero_tangent
-from jax_scan._primitives.guard import times
+from jax_scan._primitives.guard import guarded, times
 from jax_scan._primitives.recurrence import bind_tangent, pull_back, undefined_types
 from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
 
@@ -29,7 +29,7 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 def _linear_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
-    y = bind_scan(primals, form)
+    y, form = bind_scan(primals, form), dataclasses.replace(form, keeps_zero=form.op == AFFINE)
     if tangents.gate is not None:
         return y, bind_tangent(primals._replace(x=y), tangents, form)
     dx, dinit = jnp.zeros_like(y) if tangents.x is None else tangents.x, tangents.init
@@ -41,7 +41,7 @@ def _linear_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -
 def _product_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """A product is the recurrence whose gate is x, and which adds nothing."""
     x, _, marks, init, _ = primals
-    y, recurrence = bind_scan(primals, form), dataclasses.replace(form, op=AFFINE)
+    y, recurrence = bind_scan(primals, form), dataclasses.replace(form, op=AFFINE, keeps_zero=True)
     if tangents.x is None:
         return y, bind_scan(ScanOperands(jnp.zeros_like(y), x, marks, tangents.init), recurrence)
     init = filled(1, form.dtype, x.ndim) if init is None else init
@@ -65,48 +65,63 @@ def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
 def _weight(x: jax.Array, level: jax.Array) -> jax.Array:
     """exp(x - level). An infinity that is the level has weight 1, so equal ones share evenly."""
     is_tied = jnp.isinf(level) & (x.real == level)
-    return jnp.exp(jnp.where(is_tied, 0, x) - jnp.where(is_tied, 0, level))
+    gap = jnp.where(is_tied, 0, x) - jnp.where(is_tied, 0, level)
+    return guarded(lambda gap: [jnp.exp(gap)], gap)[0]
 
 
 def _whole(x: jax.Array) -> jax.Array:
     return jnp.round(lax.stop_gradient(x).real)
 
 
-def exponentials(operands: ScanOperands, form: ScanForm) -> tuple[jax.Array, jax.Array, Any, Any]:
-    """Returns the terms of an inclusive logaddexp scan as `level + log(total(weights, start))`.
+class Exponentials(NamedTuple):
+    """An inclusive logaddexp scan, as `level + log(total)`.
 
-    The weights are taken relative to the greatest item so far, and not to the results, which lose
-    their differences beside a large offset. That level is rounded to an integer, so that it seldom
-    changes, and most gates of the recurrence `total` are exactly 1.
+    `total` is the recurrence of the `terms`, whose weights are taken relative to the greatest item
+    so far, and not to the results, which lose their differences beside a large offset. That level
+    is rounded to an integer, so that it seldom changes, and most gates are exactly 1.
     """
-    x, init = widened(operands.x, form.dtype), operands.init
-    own, first, start = _whole(x), None, None
-    if init is not None:
-        init = widened(init, form.dtype)
-        first = _whole(init)
-        start = _weight(init, first)
-    levels = ScanOperands(own, None, operands.marks, first)
-    level = bind_scan(levels, dataclasses.replace(form, op="max", dtype=own.dtype))
-    before = previous(level, first, heads(x, operands.marks, form), form)
-    # Without an init the gate at a start is not used, but it should not look steep.
-    gate = _weight(jnp.minimum(before, level), level)
 
-    def total(items: jax.Array, start: jax.Array | None) -> jax.Array:
-        recurrence = dataclasses.replace(form, op=AFFINE, dtype=x.dtype)
-        return bind_scan(ScanOperands(items, gate, operands.marks, start), recurrence)
+    level: jax.Array
+    total: jax.Array
+    terms: ScanOperands
+    form: ScanForm
 
-    return level, _weight(x, level), start, total
+    @classmethod
+    def of(cls, operands: ScanOperands, form: ScanForm) -> "Exponentials":
+        x, init = widened(operands.x, form.dtype), operands.init
+        own, first, start = _whole(x), None, None
+        if init is not None:
+            init = widened(init, form.dtype)
+            first = _whole(init)
+            start = _weight(init, first)
+        levels = ScanOperands(own, None, operands.marks, first)
+        level = bind_scan(levels, dataclasses.replace(form, op="max", dtype=own.dtype))
+        before = previous(level, first, heads(x, operands.marks, form), form)
+        # Without an init the gate at a start is not used, but it should not look steep.
+        gate = _weight(jnp.minimum(before, level), level)
+        terms = ScanOperands(_weight(x, level), gate, operands.marks, start)
+        form = dataclasses.replace(form, op=AFFINE, dtype=x.dtype)
+        return cls(level, bind_scan(terms, form), terms, form)
 
 
 def _logaddexp_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """Each result's tangent is the mean of those so far, weighted by exp(x)."""
-    _, weights, start, total = exponentials(primals, form)
+    _, total, (weights, gate, marks, start, _), wide = Exponentials.of(primals, form)
+    # The weighted sums are kept in units of a power of two above the total weight. So they are no
+    # larger than the means, and most gates are still exactly 1.
+    bound = 1.5 * jnp.fmax(abs(lax.stop_gradient(total)), 1)
+    unit = lax.reduce_precision(bound, jnp.finfo(bound.dtype).nexp, 0)
+    before = previous(unit, filled(1, unit.dtype, unit.ndim), heads(unit, marks, form), form)
+
     dx, dinit = (t if t is None else widened(t, form.dtype) for t in (tangents.x, tangents.init))
-    moved = total(
-        jnp.zeros_like(weights) if dx is None else times(weights, dx),
+    moved = ScanOperands(
+        jnp.zeros_like(weights) if dx is None else times(weights / unit, dx),
+        gate * (before / unit),
+        marks,
         None if dinit is None else times(start, dinit),
     )
-    return bind_scan(primals, form), times(1 / total(weights, start), moved).astype(form.dtype)
+    (scale,) = guarded(lambda total: [unit / total], total)
+    return bind_scan(primals, form), times(scale, bind_scan(moved, wide)).astype(form.dtype)
 
 
 _RULES = {
@@ -117,6 +132,19 @@ _RULES = {
     "max": _extreme_jvp,
     "logaddexp": _logaddexp_jvp,
 }
+
+
+def _by_rule(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
+    if form.op == "add" or not form.exclusive:
+        return _RULES[form.op](primals, tangents, form)
+    y, dy = _RULES[form.op](primals, tangents, dataclasses.replace(form, exclusive=False))
+    starts = heads(y, primals.marks, form)
+    return previous(y, primals.init, starts, form), previous(dy, tangents.init, starts, form)
+
+
+def _in_accumulator(operands: ScanOperands, form: ScanForm) -> ScanOperands:
+    numbers = (x if x is None else widened(x, form.dtype) for x in operands._replace(marks=None))
+    return ScanOperands(*numbers)._replace(marks=operands.marks)
 
 
 def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanForm) -> Any:
@@ -130,11 +158,15 @@ def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanF
     if not jnp.issubdtype(form.dtype, jnp.inexact) or not tangents.present() or flat[0].size == 0:
         y = bind_scan(primals, form)
         return y, zero_tangent(y)
-    if form.op == "add" or not form.exclusive:
-        return _RULES[form.op](primals, tangents, form)
-    y, dy = _RULES[form.op](primals, tangents, dataclasses.replace(form, exclusive=False))
-    starts = heads(y, primals.marks, form)
-    return previous(y, primals.init, starts, form), previous(dy, tangents.init, starts, form)
+
+    # A Python number has the accumulator's precision, and so must all that its derivative meets.
+    wide, compares = accumulator(form.dtype), form.op in ("min", "max")
+    numbers = (primals if compares else tangents)._replace(marks=None).present()
+    if wide == form.dtype or form.op == "add" or all(x.dtype != wide for x in numbers):
+        return _by_rule(primals, tangents, form)
+    primals, tangents = (_in_accumulator(xs, form) for xs in (primals, tangents))
+    y, dy = _by_rule(primals, tangents, dataclasses.replace(form, dtype=wide))
+    return y.astype(form.dtype), dy.astype(form.dtype)
 
 
 def _sum_transpose(

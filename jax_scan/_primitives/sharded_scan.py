@@ -60,13 +60,17 @@ class _Shard:
         form = ScanForm("mul", self.form.axis, gate.dtype, reverse=self.form.reverse)
         return self.shards.last(bind_scan(ScanOperands(gate), form), form.axis)
 
-    def carry(self, total: jax.Array, gates: jax.Array | None) -> jax.Array:
-        """Folds the earlier shards' totals in order. The first shard must ignore its result."""
+    def carry(self, total: jax.Array, gates: jax.Array | None) -> tuple[jax.Array, Any]:
+        """Folds the earlier shards' totals in order. The first shard must ignore its result.
+
+        It also says whether some shard's gates grow a state.
+        """
         axis, shards = self.form.axis, self.shards
         steps = total, gates, self.starts.any(axis, keepdims=True)
         steps = jax.tree.map(lambda x: jnp.moveaxis(shards.gather(x, axis), axis, 0), steps)
         states = xla_scan.in_order(self.form, *steps)
-        return shards.previous(jnp.moveaxis(states, 0, axis), axis)
+        grows = gates is None or lax.expand_dims((doubt.magnitude(steps[1]) > 2).any(0), [axis])
+        return shards.previous(jnp.moveaxis(states, 0, axis), axis), grows
 
     def in_order(self, y: jax.Array) -> jax.Array:
         """Each round gives one more shard the true last state of the one before it."""
@@ -91,7 +95,7 @@ def _inclusive(shard: _Shard) -> jax.Array:
     alone = shard.scan()
     total = shards.last(alone, axis)
     gates = None if shard.gate is None else shard.product(shard.gate)
-    carry = shard.carry(total, gates)
+    carry, grows = shard.carry(total, gates)
     y = _add_carry(shard, carry, alone) if form.op == "add" else shard.scan(carry)
     if not form.can_mislead:
         return y
@@ -102,7 +106,10 @@ def _inclusive(shard: _Shard) -> jax.Array:
         # What the next shard was given must be what this one really ended in.
         is_open = ~shard.starts.any(axis, keepdims=True)
         given = jnp.where(is_open, shard.step(carry, total, gates), total)
-        doubts = doubt.differs(given, shards.last(y, axis), shards.last(shard.x, axis), gates)
+        # The last item gives the scale of a state that is small by cancellation. That excuses an
+        # error only if no gates will grow it.
+        scale = jnp.where(grows, 0, shards.last(shard.x, axis))
+        doubts = doubt.differs(given, shards.last(y, axis), scale)
     doubts = shards.gather_any(doubts, axis).any(axis, keepdims=True)
     return lax.cond(doubts.any(), lambda: jnp.where(doubts, shard.in_order(y), y), lambda: y)
 

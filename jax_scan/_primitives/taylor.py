@@ -30,7 +30,7 @@ from jax_scan._primitives.recurrence import (
     tangent_p,
 )
 from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
-from jax_scan._primitives.scan_derivatives import exponentials
+from jax_scan._primitives.scan_derivatives import Exponentials
 from jax_scan._primitives.search import search_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._primitives.top_k import top_k_p
@@ -93,8 +93,8 @@ def _recurrence(values: ScanOperands, series: ScanOperands, form: ScanForm) -> l
 
 
 def _logaddexp(*flat: jax.Array, form: ScanForm) -> jax.Array:
-    level, weights, start, total = exponentials(form.unpack(flat), form)
-    return (level + jnp.log(total(weights, start))).astype(form.dtype)
+    level, total, *_ = Exponentials.of(form.unpack(flat), form)
+    return (level + jnp.log(total)).astype(form.dtype)
 
 
 def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: ScanForm) -> Any:
