@@ -25,16 +25,21 @@ struct Span {
     return {value, kSegmented && closed, Op::kIsChecked && doubtful};
   }
 
-  // It leaves doubt as it is, which keeps it short enough to need no branch.
+  // The checked form leaves doubt as it is, which keeps it short enough to need no branch. It would
+  // serve every operator, but makes the radix sort spill registers.
   template <class Audit = NoAudit>
   Span after(const Span& earlier, Audit&& audit = {}, bool is_state = false) const {
-    Span both = *this;
-    if (!closed) {
-      both.value = Op::combine(earlier.value, value);
-      audit.see(earlier.value, value, both.value, is_state);
+    if constexpr (Op::kIsChecked) {
+      Span both = *this;
+      if (!closed) {
+        both.value = Op::combine(earlier.value, value);
+        audit.see(earlier.value, value, both.value, is_state);
+      }
+      both.closed |= earlier.closed;
+      return both;
+    } else {
+      return closed ? *this : Span{Op::combine(earlier.value, value), earlier.closed};
     }
-    both.closed |= earlier.closed;
-    return both;
   }
 
   // This span, with the verdict of the audit that saw it being made.
@@ -51,8 +56,8 @@ struct Span {
 };
 
 // The audited fold, from the left, of the first `count` spans that `span_at` gives. There are 1 to
-// kMost. Unrolled, it reads all kMost, so that no read waits for a branch. The fold is doubtful
-// if any span is, even one before a start.
+// kMost. The fold is doubtful if any span is, even one before a start. If checked and unrolled, it
+// reads all kMost, so that no read waits for a branch.
 template <class Op, int kMost, bool kUnrolled, class SpanAt>
 Span<Op> fold_spans(int count, SpanAt span_at) {
   typename Op::Audit audit;
@@ -61,6 +66,7 @@ Span<Op> fold_spans(int count, SpanAt span_at) {
   if constexpr (kUnrolled) {
 #pragma unroll
     for (int i = 1; i < kMost; ++i) {
+      if (!Op::kIsChecked && i >= count) continue;
       const Span<Op> next = span_at(i);
       if (i < count) folded = next.after(folded, audit);
       doubtful |= (i < count) & next.doubtful;

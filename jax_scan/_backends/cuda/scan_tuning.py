@@ -207,12 +207,14 @@ class _Tuner:
             # One group saves a trip through L2. With cuts, a tile mostly needs only its neighbour.
             most = min(BUDGET.lone_group_stretches // tile.columns, tile.parts) * stretch(footprint)
             lone = max(ceil_power_of_two(links), group)
-            fits = lone <= most and not footprint.has_cuts
-            return dataclasses.replace(tile, group=lone) if fits else tile
-        if tile.ragged:  # prefetching would spend requests, which are what it is short of
-            return tile
-        ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
-        return dataclasses.replace(tile, prefetch=ahead)
+            if lone <= most and not footprint.has_cuts:
+                tile = dataclasses.replace(tile, group=lone)
+        elif not tile.ragged:  # a ragged tile is short of requests, which prefetching would spend
+            ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
+            tile = dataclasses.replace(tile, prefetch=ahead)
+        # Each group in the window costs registers, so it is no wider than the chain can fill.
+        groups = max((links - 1) // tile.group, 1) if self.sizes.exact_n else tile.window
+        return dataclasses.replace(tile, window=min(tile.window, groups))
 
     def looking_back(self, columns: int, scale: int) -> ScanTuning:
         largest = self.largest_link(scale)
