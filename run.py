@@ -22,6 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PIP_INSTALL = "-m", "pip", "install", "-q", "--disable-pip-version-check"
+OLDEST_ML_DTYPES = "ml_dtypes==0.5.*"  # the oldest series that the oldest JAX accepts
 
 # Run outside the checkout, by the Python that has the package installed. It takes the version.
 CHECK_INSTALL = """
@@ -144,7 +145,7 @@ def package() -> None:
         python = create(folder / "from_wheel")
         run(python, *PIP_INSTALL, "build")
         run(python, "-m", "build", "--outdir", folder / "dist", ROOT, cwd=folder)  # by the sdist
-        try_out(python, f"{next(folder.glob('dist/*.whl'))}[{extras}]", oldest)
+        try_out(python, f"{next(folder.glob('dist/*.whl'))}[{extras}]", oldest, OLDEST_ML_DTYPES)
 
         # The sdist's tests, with its own copy of the package out of the way.
         run("tar", "-xf", next(folder.glob("dist/*.tar.gz")), cwd=folder)

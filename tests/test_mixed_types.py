@@ -81,7 +81,8 @@ def test_searchsorted_of_any_two_types(native, table, has_x64):
 
 @pytest.mark.parametrize(
     ("table", "query"),
-    [("uint32", "int32"), ("float32", "int32"), ("int32", "float32"), ("uint8", "int8")],
+    [("uint32", "int32"), ("float32", "int32"), ("int32", "float32"), ("uint8", "int8")]
+    + [(table, "int32") for table in ("bfloat16", "float16")],
 )
 @pytest.mark.sampled
 def test_searchsorted_of_two_types_on_the_kernels(kernels, table, query):
@@ -127,6 +128,45 @@ def test_what_a_sort_returns_a_search_finds(backend, x64, dtype):
     assert jax.jit(lambda x: jax_scan.searchsorted(x, 0.0, "right"))(x[[2, 1, 3, 0]]) == 2
     for keys in x, (x, x):
         assert jax_scan.scan_by_key(keys, np.ones(4, np.int32)).tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
+def test_a_narrow_float_compares_as_it_is_stored(backend, rng, dtype):
+    """XLA may skip a rounding that a widening follows: any on a GPU, and a product's on a CPU."""
+    n, dtype = 200, jnp.dtype(dtype)
+    eps, ones = float(jnp.finfo(dtype).eps), np.ones(n, np.float32)
+    u = (1 + eps * rng.integers(0, 5, n)).astype(dtype)
+    v = (1 - eps * rng.integers(0, 5, n)).astype(dtype)
+    x, wide = u * v, np.float32(u * v)
+    table = np.sort(wide)
+
+    def gradient(function, at):
+        return jax.grad(lambda y: function(y).sum())(at).astype(np.float32)
+
+    @jax.jit
+    def run(u, v):
+        return (
+            jax_scan.argsort(u * v),
+            jax_scan.searchsorted(table, u * v),
+            jax_scan.searchsorted(table.astype(dtype), u * v, "right"),
+            jax_scan.scan_by_key(u * v, ones),
+            gradient(lambda y: jax_scan.scan_by_key(u * v, y, "mul"), ones),
+            gradient(lambda y: jax_scan.scan(y, "max", dtype=np.float32)[-1], u * v),
+        )
+
+    starts = np.append(True, x[1:] != x[:-1])
+    lengths = np.diff(np.append(np.flatnonzero(starts), n))
+    counts = np.concatenate([np.arange(1, length + 1) for length in lengths])
+    wanted = (
+        np.argsort(wide, kind="stable"),
+        np.searchsorted(table, wide),
+        np.searchsorted(table, wide, "right"),
+        counts,
+        np.repeat(lengths, lengths) + 1 - counts,
+        np.arange(n) == np.flatnonzero(wide == wide.max())[-1],
+    )
+    for got, want in zip(run(u, v), wanted, strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize("fixture", ["kernels", "native"])
@@ -197,4 +237,6 @@ def test_a_numpy_float_is_exact_beside_integers(without_native):
 def test_a_cast_keeps_subnormal_numbers(native, x64):
     x = np.float32([0, 3e-40, -1e-40])
     assert_equal(jax_scan.cumsum(x, dtype=np.float64), np.cumsum(x, dtype=np.float64))
+    gradient = jax.grad(lambda x: jax_scan.scan(x, "max", dtype=np.float64)[-1])(x)
+    assert gradient.tolist() == [0, 1, 0]
     assert jax_scan.scan(x, "or", dtype=bool).tolist() == [False, True, True]

@@ -15,6 +15,7 @@ from test_sharded_batch import mesh_of
 
 import jax_scan
 from benchmarks.plain import STOCK, affine
+from jax_scan._backends import default_platform
 
 JAX = types.SimpleNamespace(
     **vars(STOCK), cummax=lax.cummax, flatnonzero=jnp.flatnonzero, sort_key_val=lax.sort_key_val
@@ -59,7 +60,14 @@ def assert_alike(got, want):
 def test_jet_of_a_product(backend):
     series = [[np.ones(3, np.float32), np.zeros(3, np.float32)]]
     _, (first, second) = jet.jet(jax_scan.cumprod, [np.float32([2, 3, 4])], series)
-    np.testing.assert_allclose([first, second], [[1, 5, 26], [0, 2, 18]], rtol=1e-6)
+    # jet scales by factorials that it takes from lgamma, which on a GPU are off by over 1e-6.
+    np.testing.assert_allclose([first, second], [[1, 5, 26], [0, 2, 18]], rtol=1e-5)
+
+
+def test_jet_takes_8_bit_floats(native):
+    x = np.ones(3, jnp.float8_e4m3fn)
+    _, (slope,) = jet.jet(jax_scan.cumlogsumexp, [x], [[x]])
+    assert slope.tolist() == [1, 1, 1]
 
 
 RESET = np.arange(5) == 2
@@ -223,7 +231,8 @@ def test_symbolic_sizes(backend):
         return everything(jax_scan, x), gradients(jax_scan, x), jax_scan.searchsorted(x[1:], X)
 
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
-    exported = jax.export.export(jax.jit(both), disabled_checks=jax_scan.export_checks())(spec)
+    options = {"platforms": [default_platform()], "disabled_checks": jax_scan.export_checks()}
+    exported = jax.export.export(jax.jit(both), **options)(spec)
     for x in np.sort(X), X[:1]:
         want = jax.jit(lambda x: (everything(JAX, x), gradients(JAX, x)))(x)
         assert_alike(exported.call(x), (*want, np.int32(np.searchsorted(x[1:], X))))

@@ -6,8 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scan._backends.order import is_nonzero
+from jax_scan._backends.order import is_nonzero, widen_exactly
 from jax_scan._operators.dtypes import C_TYPES, native
+
+
+def _greatest(dtype: np.dtype) -> int:
+    """Of a float type. ml_dtypes 0.5 would convert its own scalars to int through 64 bits."""
+    return int(float(jnp.finfo(dtype).max))
 
 
 def _range(dtype: np.dtype) -> tuple[int, int]:
@@ -16,7 +21,7 @@ def _range(dtype: np.dtype) -> tuple[int, int]:
         return 0, 1
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    greatest = min(2 ** (jnp.finfo(dtype).nmant + 1), int(jnp.finfo(dtype).max))
+    greatest = min(2 ** (jnp.finfo(dtype).nmant + 1), _greatest(dtype))
     return -greatest, greatest
 
 
@@ -64,7 +69,7 @@ def _nearest_integer(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Arra
         limits = max(low, _range(x.dtype)[0]), min(high, _range(x.dtype)[1])
         near = jnp.clip(x, *np.array(limits, x.dtype))
         return near.astype(dtype), _sign(near, x)
-    x = x.astype(np.promote_types(native(x.dtype), np.float32))
+    x = widen_exactly(x, np.promote_types(native(x.dtype), np.float32))
     is_above, whole = ~(x < float(high + 1)), jnp.maximum(jnp.trunc(x), float(low))  # as a NaN is
     excess = _sign(whole, x)
     is_subnormal = (x == 0) & is_nonzero(x)  # as far as XLA on a CPU is concerned
@@ -100,7 +105,7 @@ def nearest_python(x: float, dtype: np.dtype) -> tuple[Any, int]:
     """As `nearest`, for a Python number of any size, or a float beside integers."""
     if jnp.issubdtype(dtype, jnp.inexact):
         dtype = native(dtype)
-        greatest = int(jnp.finfo(dtype).max)
+        greatest = _greatest(dtype)
         near = np.array(float(max(min(x, greatest), -greatest))).astype(jnp.finfo(dtype).dtype)
         excess = (float(near) > x) - (float(near) < x)
         if dtype.kind == "c":

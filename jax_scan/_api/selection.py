@@ -21,8 +21,13 @@ from jax_scan._api.promotion import (
 )
 from jax_scan._backends.arrays import unshard
 from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import gather_exactly, index_dtype, is_nonzero, widen_exactly
-from jax_scan._operators.dtypes import native
+from jax_scan._backends.order import (
+    as_native,
+    gather_exactly,
+    index_dtype,
+    is_nonzero,
+    widen_exactly,
+)
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
 
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
@@ -221,7 +226,7 @@ def _search(a: jax.Array, v: jax.Array, sorter: jax.Array | None, right: bool) -
         a, v = widen_exactly(a, common), widen_exactly(v, common)
         return bind_search(a, v, SearchForm(right, dtype))
     # No key lies between a query and its nearest, which precedes it only if it is less.
-    a = a.astype(native(a.dtype))
+    a = as_native(a)
     near, excess = nearest(v, a.dtype)
     before, through = (bind_search(a, near, SearchForm(side, dtype)) for side in (False, True))
     return jnp.where((excess < 0) | ((excess == 0) & right), through, before)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import fuses_cast
-from jax_scan._backends.order import is_nonzero
+from jax_scan._backends.order import as_stored, is_nonzero
 from jax_scan._operators import accumulator
 
 
@@ -35,7 +35,7 @@ def precise(x: Any, dtype: np.dtype) -> jax.Array:
 def widened(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """A scan's operand as its accumulator gets it: cast to `dtype`, unless it is `precise`."""
     is_precise = jnp.issubdtype(dtype, jnp.floating) and x.dtype == accumulator(dtype)
-    return cast(x if is_precise else x.astype(dtype), accumulator(dtype))
+    return cast(x if is_precise else as_stored(x.astype(dtype)), accumulator(dtype))
 
 
 def broadcast_like(value: Any, like: jax.Array) -> jax.Array:

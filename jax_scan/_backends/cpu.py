@@ -12,10 +12,10 @@ from jax_scan._backends import ffi, setting
 from jax_scan._backends.arrays import widened, with_batch_of
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import ScanForm, SortForm, fuses_cast
-from jax_scan._backends.order import in_order, index_dtype, widen_exactly
+from jax_scan._backends.order import as_native, in_order, index_dtype, widen_exactly
 from jax_scan._backends.runs import heads
 from jax_scan._operators import Traced, Unsupported, accumulator
-from jax_scan._operators.dtypes import is_native, native
+from jax_scan._operators.dtypes import is_native
 
 # Stored programs refer to these names, so each stays registered for good, with the same attributes.
 SCAN, SORT = TARGETS = "jax_scan_cpu_scan_v1", "jax_scan_cpu_sort_v1"
@@ -99,7 +99,7 @@ def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.
     arrays, descending = list[jax.Array](), list[bool]()
     places: dict[int, int] = {}  # of the operands, among `arrays`
     for i, (key, down) in enumerate(zip(operands, form.descending, strict=False)):
-        parts = [key.real, key.imag] if jnp.iscomplexobj(key) else [key.astype(native(key.dtype))]
+        parts = [key.real, key.imag] if jnp.iscomplexobj(key) else [as_native(key)]
         places |= {i: len(arrays)} if parts[0].dtype == key.dtype else {}
         arrays, descending = arrays + parts, descending + [down] * len(parts)
 

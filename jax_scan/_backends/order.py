@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_scan._backends.forms import SortForm
-from jax_scan._operators.dtypes import accumulator, is_native, native
+from jax_scan._operators.dtypes import is_native, native
 
 
 def index_dtype(n: Any) -> np.dtype:
@@ -41,13 +41,26 @@ def is_nonzero(x: jax.Array) -> jax.Array:
         return is_nonzero(x.real) | is_nonzero(x.imag)
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
     if not is_float:
-        return x.astype(bool)
+        return as_stored(x).astype(bool)
     # The CPU's compiler turns any plainer test of the bits back into a comparison of floats.
     return lax.population_count(_bits(x)) > _bits(x) >> 8 * x.dtype.itemsize - 1
 
 
+def as_stored(x: jax.Array) -> jax.Array:
+    """`x`, unchanged. XLA may otherwise widen a narrow float by skipping the rounding that made it.
+
+    XLA would then see other numbers than a kernel does, and tell equal ones apart.
+    """
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize >= 4:
+        return x
+    if not is_native(x.dtype):  # reduce_precision would flush their subnormals, and cut their range
+        return lax.optimization_barrier(x)
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
 def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
+    x = x if x.dtype == dtype else as_stored(x)
     is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
     if not is_single or jnp.finfo(dtype).bits < 64:
         return x.astype(dtype)
@@ -59,11 +72,16 @@ def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(units < 2**23, subnormal, x.astype(float)).astype(dtype)
 
 
+def as_native(x: jax.Array) -> jax.Array:
+    """`x` as a type that the kernels have."""
+    return widen_exactly(x, native(x.dtype))
+
+
 def total_order(x: jax.Array) -> jax.Array:
     """Unsigned integers that order as top-k orders `x`."""
     name = x.dtype.name
     if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
-        x = x.astype(accumulator(x.dtype))
+        x = as_native(x)
     bits = _bits(x)
     sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
     if jnp.issubdtype(x.dtype, jnp.floating) and not name.endswith("fnu"):  # those have no sign
@@ -80,7 +98,7 @@ def sort_keys(x: jax.Array) -> list[jax.Array]:
     """
     if jnp.iscomplexobj(x):
         return [*sort_keys(x.real), *sort_keys(x.imag)]
-    x = x.astype(native(x.dtype))
+    x = as_native(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return [x]
     ranks = total_order(x)
@@ -92,6 +110,7 @@ def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
     """As `a == b`, which on some platforms takes a subnormal number for zero."""
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return a == b
+    a, b = as_stored(a), as_stored(b)
     return functools.reduce(jnp.logical_and, map(jnp.equal, sort_keys(a), sort_keys(b)), a == b)
 
 

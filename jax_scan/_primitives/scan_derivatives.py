@@ -17,7 +17,7 @@ from jax.interpreters import ad
 
 from jax_scan._backends.arrays import broadcast_like, filled, widened
 from jax_scan._backends.forms import ScanForm, ScanOperands
-from jax_scan._backends.order import are_equal
+from jax_scan._backends.order import are_equal, widen_exactly
 from jax_scan._backends.runs import heads, previous
 from jax_scan._operators import AFFINE, accumulator
 from jax_scan._primitives.common import sum_like, zero_tangent
@@ -51,7 +51,7 @@ def _product_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
 
 def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """Each result copies the tangent of the latest element that attains it, or of init."""
-    x = primals.x.astype(form.dtype)
+    x = widen_exactly(primals.x, form.dtype)
     y, starts = bind_scan(primals, form), heads(x, primals.marks, form)
     taken = are_equal(y, x) | jnp.isnan(x)
     source = jnp.zeros_like(y)

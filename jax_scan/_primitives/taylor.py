@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import jet
 from jax.extend.core import Primitive
 
@@ -133,7 +134,7 @@ _RULES: dict[Primitive, Any] = {
     **{p: functools.partial(_scan, p) for p in (scan_p, sharded_scan_p)},
     **{
         p: functools.partial(_piecewise_linear, p)
-        for p in (sort_p, top_k_p, search_p, compact_p, plain_p)
+        for p in (sort_p, top_k_p, search_p, compact_p, plain_p, lax.optimization_barrier_p)
     },
     combine_p: _combine,
     guard_p: functools.partial(_through, _call),

@@ -15,6 +15,7 @@ from jax_scan._backends.cuda.scan_access import Access
 from jax_scan._backends.cuda.scan_kernel import ScanKernel
 from jax_scan._backends.cuda.scan_tile import Footprint, Stage
 from jax_scan._backends.forms import ScanForm, ScanOperands
+from jax_scan._backends.order import as_native
 from jax_scan._operators import AFFINE, NAMED, accumulator
 from jax_scan._operators.dtypes import C_TYPES, native
 
@@ -47,7 +48,7 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
     if x.size == 0:
         return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
-    operands, dtype = [array.astype(native(array.dtype)) for array in flat], native(form.dtype)
+    operands, dtype = list(map(as_native, flat)), native(form.dtype)
     if setting.is_partitioned():
         batch = [i for i in range(x.ndim) if i != form.axis]
         operands = [with_batch_of(x, array, batch) for array in operands]

@@ -23,7 +23,8 @@ from jax_scan._backends.cuda.sizes import Expected, ceil_div, product
 from jax_scan._backends.cuda.source import Entry, generate
 from jax_scan._backends.ffi import Buffer
 from jax_scan._backends.forms import SearchForm
-from jax_scan._operators.dtypes import C_TYPES, native
+from jax_scan._backends.order import as_native
+from jax_scan._operators.dtypes import C_TYPES
 
 _QUERIES, _TABLES, _RESULTS, _INDEX = range(4)  # the buffers
 
@@ -32,7 +33,7 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     """Implements the search primitive."""
     if tables.size == 0 or queries.size == 0:
         return jnp.zeros_like(queries, form.dtype)
-    tables, queries = (x.astype(native(x.dtype)) for x in (tables, queries))
+    tables, queries = as_native(tables), as_native(queries)
     rows, shape = tables.shape[:-1], queries.shape
     # XLA splits no axis of a result's last, and no operand that has fewer axes than the batch. So
     # beside a lone table, two more axes let it split all of the queries' own.

@@ -25,9 +25,9 @@ from jax_scan._backends.cuda.sort_job import Job
 from jax_scan._backends.cuda.sort_tuning import BlockRadixTuning, MergeTuning
 from jax_scan._backends.cuda.transpose_plan import move_axis
 from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import in_order, index_dtype, order_in_stages
+from jax_scan._backends.order import as_native, in_order, index_dtype, order_in_stages
 from jax_scan._operators import Traced
-from jax_scan._operators.dtypes import is_native, native
+from jax_scan._operators.dtypes import is_native
 
 # Of the keys, and of the payloads, in one call. Wider ones would make its tiles too small.
 _MOST_BYTES, _MOST_ARRAYS = 16, 8
@@ -41,7 +41,7 @@ def sort(
     count = form.key_count
     if operands[0].size == 0:
         return in_order(operands, form, operands[0].astype(bool))
-    keys = [x.astype(native(x.dtype)) for x in operands[:count]]
+    keys = list(map(as_native, operands[:count]))
     if not less and _fitting(keys) < count:
         return in_order(operands, form, order_in_stages(sort, _fitting, keys, form))
 
