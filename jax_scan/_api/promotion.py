@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._backends.order import is_nonzero, widen_exactly
-from jax_scan._operators.dtypes import C_TYPES, native
+from jax_scan._operators.dtypes import C_TYPES, accumulator, native
 
 
 def _greatest(dtype: np.dtype) -> int:
@@ -69,7 +69,7 @@ def _nearest_integer(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Arra
         limits = max(low, _range(x.dtype)[0]), min(high, _range(x.dtype)[1])
         near = jnp.clip(x, *np.array(limits, x.dtype))
         return near.astype(dtype), _sign(near, x)
-    x = widen_exactly(x, np.promote_types(native(x.dtype), np.float32))
+    x = widen_exactly(x, accumulator(x.dtype))
     is_above, whole = ~(x < float(high + 1)), jnp.maximum(jnp.trunc(x), float(low))  # as a NaN is
     excess = _sign(whole, x)
     is_subnormal = (x == 0) & is_nonzero(x)  # as far as XLA on a CPU is concerned

@@ -9,8 +9,8 @@ from jax import lax
 
 from jax_scan._backends.arrays import broadcast_like
 from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import in_order, index_dtype, order_in_stages, sort_keys
-from jax_scan._operators import Traced, accumulator
+from jax_scan._backends.order import as_native, in_order, index_dtype, order_in_stages, sort_keys
+from jax_scan._operators import Traced
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
 
@@ -54,7 +54,7 @@ def _carrier(x: jax.Array) -> jax.Array:
     """
     if x.dtype.name.startswith(("bfloat16", "float8")):
         return x.view(f"u{x.dtype.itemsize}")
-    return x.astype(accumulator(x.dtype)) if x.dtype.name.endswith("int2") else x
+    return as_native(x) if x.dtype.name.endswith("int2") else x
 
 
 def _restored(y: jax.Array, dtype: Any) -> jax.Array:
