@@ -46,6 +46,7 @@ class ScanBudget:
     ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
     group: int = 64
     ragged_group: int = 16  # the least, so that groups' slots leave scratch for wide tiles
+    short_row_group: int = 4
     window: int = 4
     in_flight: int = 128  # the tiles that all chains together must be able to pass at once
     lone_group_stretches: int = 32  # a chain that runs all at once is one group, up to this size
@@ -212,6 +213,10 @@ class _Tuner:
         elif not tile.ragged:  # a ragged tile is short of requests, which prefetching would spend
             ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
             tile = dataclasses.replace(tile, prefetch=ahead)
+            # A small group has fewer totals to wait for, and costs nothing if one window still
+            # reaches the row's start. Columns would pay for its slots in scratch.
+            if tile.columns == 1 and links <= BUDGET.short_row_group * tile.window:
+                tile = dataclasses.replace(tile, group=min(group, BUDGET.short_row_group))
         # Each group in the window costs registers, so it is no wider than the chain can fill.
         groups = max((links - 1) // tile.group, 1) if self.sizes.exact_n else tile.window
         return dataclasses.replace(tile, window=min(tile.window, groups))
