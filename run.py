@@ -29,7 +29,7 @@ CHECK_INSTALL = """
 import pathlib, sys, jax_scan
 folder = pathlib.Path(jax_scan.__file__).parent
 assert folder.is_relative_to(sys.prefix), folder
-assert (folder / "py.typed").exists() and (folder / "kernels" / "device_scan.cuh").exists()
+assert (folder / "py.typed").exists() and (folder / "kernels/scan/device_scan.cuh").exists()
 assert jax_scan.__version__ == sys.argv[1]
 """
 
@@ -111,7 +111,7 @@ def stress() -> None:
     if not cuda_extras() or not shutil.which("compute-sanitizer"):
         sys.exit("This needs an NVIDIA GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
     os.environ["JAX_PLATFORMS"] = "cuda,cpu"  # so that JAX fails if it cannot use the GPU
-    pytest(install("test"), "-rA", "tests/test_stress.py", "--soak-calls=10000")
+    pytest(install("test"), "-rA", "tests/runtime/test_stress.py", "--soak-calls=10000")
 
 
 def sanitize() -> None:

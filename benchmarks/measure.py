@@ -15,7 +15,7 @@ import jax_scan
 from benchmarks.cases import Case
 from benchmarks.clock import copy_microseconds, device_microseconds
 from benchmarks.plain import STOCK, agrees, require_kernels
-from jax_scan._backends.cuda import compiler
+from jax_scan._backends.cuda.core import compiler
 
 TIMES = ("jax_scan", "copy", "JAX", "PyTorch", "CUB")
 COLUMNS = ("case", *TIMES, "over copy", "speed-up", "first call, s", "scratch, %")

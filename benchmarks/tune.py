@@ -21,14 +21,10 @@ import jax_scan
 from benchmarks.cases import CASES, name_of
 from benchmarks.clock import copy_microseconds
 from benchmarks.measure import time_library
-from jax_scan._backends.cuda import (
-    compact_tuning,
-    scan_tuning,
-    search_tuning,
-    sort_tuning,
-    top_k_tuning,
-    tree_tuning,
-)
+from jax_scan._backends.cuda.scan import tree_tuning
+from jax_scan._backends.cuda.scan import tuning as scan_tuning
+from jax_scan._backends.cuda.select import compact_tuning, search_tuning, top_k_tuning
+from jax_scan._backends.cuda.sort import tuning as sort_tuning
 
 _TUNED = scan_tuning, sort_tuning, tree_tuning, top_k_tuning, compact_tuning, search_tuning
 

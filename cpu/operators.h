@@ -1,5 +1,5 @@
-// The scan operators, as in cuda/kernels/operators.cuh. Each folds an item, with its gate, into a
-// running value. Integer sums and products run unsigned, so that they wrap.
+// The scan operators, as in cuda/kernels/core/operators.cuh. Each folds an item, with its gate,
+// into a running value. Integer sums and products run unsigned, so that they wrap.
 #pragma once
 
 #include <algorithm>

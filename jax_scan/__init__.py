@@ -7,8 +7,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_scan import lax
-from jax_scan._api.accelerate import accelerate
-from jax_scan._api.callables import associative_scan, heavy
+from jax_scan._accelerate.accelerate import accelerate
 from jax_scan._api.cumulative import (
     cumlogsumexp,
     cummax,
@@ -20,6 +19,7 @@ from jax_scan._api.cumulative import (
 )
 from jax_scan._api.explain import explain
 from jax_scan._api.export import export_checks
+from jax_scan._api.function_scans import associative_scan, heavy
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
 from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted, top_k
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val

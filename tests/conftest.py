@@ -20,10 +20,8 @@ import pytest
 import small_tiles
 
 from jax_scan import _cpu
-from jax_scan._backends.cuda import (
-    custom_call,
-    sort_tuning,
-)
+from jax_scan._backends.cuda.core import custom_call
+from jax_scan._backends.cuda.sort import tuning as sort_tuning
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -13,8 +13,8 @@ from jax_scan._api.checks import check_array, check_axis, check_dtype, check_fla
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import bind_checked, check_operator
 from jax_scan._api.scans import scan_array
-from jax_scan._backends.forms import ScanForm
 from jax_scan._operators import NAMED
+from jax_scan._shared.forms import ScanForm
 
 
 @dispatched("a")

@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from jax_scan._api.checks import ARRAYS
 from jax_scan._backends import KERNELS, default_platform, ffi, kernels_enabled
-from jax_scan._backends.cuda import custom_call
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._operators import Unsupported
 from jax_scan._primitives import (
     adjoint_p,

@@ -3,7 +3,7 @@
 import jax
 
 from jax_scan._backends import cpu
-from jax_scan._backends.cuda import custom_call
+from jax_scan._backends.cuda.core import custom_call
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

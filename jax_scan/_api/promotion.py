@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scan._backends.order import is_nonzero, widen_exactly
 from jax_scan._operators.dtypes import C_TYPES, accumulator, native
+from jax_scan._shared.order import is_nonzero, widen_exactly
 
 
 def _greatest(dtype: np.dtype) -> int:

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._api import meshes
 from jax_scan._api.checks import broadcasts_to, check_array, is_weak
 from jax_scan._api.debugging import show_nans
 from jax_scan._api.promotion import holds, is_known_integer, is_known_to_fit, nearest_python
-from jax_scan._backends.arrays import cast, precise
-from jax_scan._backends.forms import ScanForm, ScanOperands
-from jax_scan._backends.runs import along_all_steps, heads_of_all
 from jax_scan._operators import NAMED, accumulator
 from jax_scan._primitives import bind_scan
+from jax_scan._sharding import meshes
+from jax_scan._shared.arrays import cast, precise
+from jax_scan._shared.forms import ScanForm, ScanOperands
+from jax_scan._shared.segments import along_all_steps, heads_of_all
 
 Shape = tuple[Any, ...]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_scan._api import callables
+from jax_scan._api import function_scans
 from jax_scan._api.checks import (
     PYTHON_SCALARS,
     check_array,
@@ -31,9 +31,9 @@ from jax_scan._api.scan_arguments import (
     check_reset,
     with_rank,
 )
-from jax_scan._backends.arrays import castable, precise
-from jax_scan._backends.forms import Cuts, ScanForm
 from jax_scan._operators import AFFINE, NAMED, accumulator
+from jax_scan._shared.arrays import castable, precise
+from jax_scan._shared.forms import Cuts, ScanForm
 
 
 def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> bool:
@@ -246,9 +246,9 @@ def _scan_tree(
         forms.append(form)
     structure, every = jax.tree.structure(tree), tuple(marks.values())
     if callable(op):
-        combine = callables.on_leaves(function, "op", op, structure)
+        combine = function_scans.on_leaves(function, "op", op, structure)
         return jax.tree.unflatten(
-            structure, callables.scan_with(combine, arrays, every, inits, forms, axis_name)
+            structure, function_scans.scan_with(combine, arrays, every, inits, forms, axis_name)
         )
     each = zip(arrays, inits, forms, strict=True)
     return jax.tree.unflatten(

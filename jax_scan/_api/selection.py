@@ -19,16 +19,10 @@ from jax_scan._api.promotion import (
     nearest,
     nearest_python,
 )
-from jax_scan._backends.arrays import unshard
-from jax_scan._backends.forms import CompactForm, SearchForm
-from jax_scan._backends.order import (
-    as_native,
-    gather_exactly,
-    index_dtype,
-    is_nonzero,
-    widen_exactly,
-)
 from jax_scan._primitives import bind_compact, bind_search, bind_top_k
+from jax_scan._shared.arrays import unshard
+from jax_scan._shared.forms import CompactForm, SearchForm
+from jax_scan._shared.order import as_native, gather_exactly, index_dtype, is_nonzero, widen_exactly
 
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
 

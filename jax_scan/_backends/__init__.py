@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_scan._backends import setting
-from jax_scan._backends.cuda.custom_call import Plan, compile_ahead, rehearsal
-from jax_scan._backends.cuda.devices import UnsupportedGpu
+from jax_scan._backends.cuda.core.custom_call import Plan, compile_ahead, rehearsal
+from jax_scan._backends.cuda.core.devices import UnsupportedGpu
 from jax_scan._operators import Unsupported
 
 # What each primitive lowers to, by platform, where it has kernels. They may raise Unsupported.

@@ -9,13 +9,13 @@ import numpy as np
 
 from jax_scan import _cpu
 from jax_scan._backends import ffi, setting
-from jax_scan._backends.arrays import widened, with_batch_of
 from jax_scan._backends.ffi import Buffer
-from jax_scan._backends.forms import ScanForm, SortForm, fuses_cast
-from jax_scan._backends.order import as_native, in_order, index_dtype, widen_exactly
-from jax_scan._backends.runs import heads
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native
+from jax_scan._shared.arrays import widened, with_batch_of
+from jax_scan._shared.forms import ScanForm, SortForm, fuses_cast
+from jax_scan._shared.order import as_native, in_order, index_dtype, widen_exactly
+from jax_scan._shared.segments import heads
 
 # Stored programs refer to these names, so each stays registered for good, with the same attributes.
 SCAN, SORT = TARGETS = "jax_scan_cpu_scan_v1", "jax_scan_cpu_sort_v1"

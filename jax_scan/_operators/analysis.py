@@ -12,10 +12,10 @@ import numpy as np
 
 from jax_scan._operators import expand
 from jax_scan._operators.dtypes import words
+from jax_scan._operators.flatten import Steps, Value
 from jax_scan._operators.indexing import Table
 from jax_scan._operators.ir import Builder, Scalar, Unsupported, reachable
 from jax_scan._operators.lanes import Split, split_axes
-from jax_scan._operators.steps import Steps, Value
 
 _MOST_WORDS, _MOST_ARRAYS = 128, 24  # of one kernel's state; and of its arguments
 _MOST_KEY_WORDS = 8

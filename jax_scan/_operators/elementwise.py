@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_scan._operators.flatten import Step
 from jax_scan._operators.ir import BOOL, COMPARISONS, Scalar, Unsupported
-from jax_scan._operators.steps import Step
 
 # These have one name in JAX and in C's library.
 C_MATH = {
@@ -16,7 +16,7 @@ C_MATH = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "floor", "ceil", "nextafter"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 }
-# And these are in cuda/kernels/arithmetic.cuh.
+# And these are in cuda/kernels/core/arithmetic.cuh.
 _ARITHMETIC = {
     *("add", "sub", "mul", "div", "rem", "neg", "sign", "min", "max", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),

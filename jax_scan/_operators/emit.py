@@ -1,4 +1,4 @@
-"""Writes scalar expressions as C++, on top of cuda/kernels/arithmetic.cuh.
+"""Writes scalar expressions as C++, on top of cuda/kernels/core/arithmetic.cuh.
 
 Every name in it is from a table here or is numbered, so no text of the user's can reach it.
 """

@@ -13,10 +13,10 @@ import numpy as np
 
 from jax_scan._operators import elementwise, indexing, linalg
 from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.flatten import Step, Steps, Value
 from jax_scan._operators.indexing import Table
 from jax_scan._operators.ir import Builder, Scalar, Unsupported, each, fold, tabulate
 from jax_scan._operators.lanes import Split
-from jax_scan._operators.steps import Step, Steps, Value
 
 _MOST_ELEMENTS = 4096  # of one value
 

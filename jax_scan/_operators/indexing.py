@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_scan._operators.flatten import Step
 from jax_scan._operators.ir import BOOL, INDEX, Builder, Scalar, fold, tabulate
-from jax_scan._operators.steps import Step
 
 Shape = tuple[int, ...]
 SCATTERS = {"scatter": None, **{f"scatter-{op}": op for op in ("add", "mul", "min", "max")}}

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_scan._operators.elementwise import ELEMENTWISE
+from jax_scan._operators.flatten import Step, Steps, Value
 from jax_scan._operators.ir import Unsupported
-from jax_scan._operators.steps import Step, Steps, Value
 
 Axis = tuple[Value, int]
 Tie = list[Axis]

@@ -6,8 +6,8 @@ They pivot and choose signs as LAPACK does, so the factors are JAX's own, up to 
 import numpy as np
 
 from jax_scan._operators.elementwise import conjugate, real_part
+from jax_scan._operators.flatten import Step
 from jax_scan._operators.ir import INDEX, Scalar, each, fold, tabulate
-from jax_scan._operators.steps import Step
 
 
 def _magnitude(x: Scalar) -> Scalar:

@@ -14,7 +14,7 @@ class Operator:
     """An associative operator on scalars."""
 
     combine: Callable[[jax.Array, jax.Array], jax.Array]
-    functor: str  # its template in cuda/kernels/operators.cuh
+    functor: str  # its template in cuda/kernels/core/operators.cuh
     identity: Callable[[np.dtype], complex]
     kinds: tuple[str, ...] = ("bool", "numeric")  # as jnp.isdtype spells them
     on_bool: str | None = None  # the operator that it amounts to on bool

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_scan._operators.analysis import Analysis, analyse
-from jax_scan._operators.known import Known, recognise
+from jax_scan._operators.flatten import Steps, flatten
+from jax_scan._operators.recognise import Known, recognise
 from jax_scan._operators.replay import Replayed
-from jax_scan._operators.steps import Steps, flatten
 
 _recognise = functools.lru_cache(maxsize=128)(recognise)
 

@@ -1,20 +1,20 @@
 """The JAX primitives. Each accepts one strict form, and has its rules beside it."""
 
 # These register their primitives' rules.
-from jax_scan._primitives import combine_derivatives as combine_derivatives
-from jax_scan._primitives import scan_derivatives as scan_derivatives
-from jax_scan._primitives import sharded_scan as sharded_scan
 from jax_scan._primitives import taylor as taylor
-from jax_scan._primitives.combine import combine_p
 from jax_scan._primitives.common import keep_types_in_rules
-from jax_scan._primitives.compact import bind_compact, compact_p
+from jax_scan._primitives.fallback import plain_p
 from jax_scan._primitives.guard import guard_p
-from jax_scan._primitives.plain import plain_p
-from jax_scan._primitives.recurrence import adjoint_p, tangent_p
-from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
-from jax_scan._primitives.search import bind_search, search_p
+from jax_scan._primitives.scan import function_derivatives as function_derivatives
+from jax_scan._primitives.scan import scan_derivatives as scan_derivatives
+from jax_scan._primitives.scan import sharded_scan as sharded_scan
+from jax_scan._primitives.scan.function_scan import combine_p
+from jax_scan._primitives.scan.recurrence import adjoint_p, tangent_p
+from jax_scan._primitives.scan.scan import bind_scan, scan_p, sharded_scan_p
+from jax_scan._primitives.select.compact import bind_compact, compact_p
+from jax_scan._primitives.select.search import bind_search, search_p
+from jax_scan._primitives.select.top_k import bind_top_k, top_k_p
 from jax_scan._primitives.sort import bind_sort, sort_by, sort_p
-from jax_scan._primitives.top_k import bind_top_k, top_k_p
 
 for _primitive in (
     *(scan_p, sharded_scan_p, tangent_p, adjoint_p, combine_p, guard_p),

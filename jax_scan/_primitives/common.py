@@ -11,9 +11,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jax_scan._backends import setting
-from jax_scan._backends.arrays import vary_over, vary_together
 from jax_scan._operators import accumulator, trace
 from jax_scan._operators.replay import Replayed
+from jax_scan._shared.arrays import vary_over, vary_together
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:

@@ -15,9 +15,9 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import register_lowering
-from jax_scan._backends.arrays import is_sharded
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
 from jax_scan._primitives.common import new_primitive, zero_tangent
+from jax_scan._shared.arrays import is_sharded
 
 Arrays = list[jax.Array]
 

@@ -9,14 +9,16 @@ import jax
 from jax import lax
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_scan._backends import cpu, cuda, register_lowering, xla_sort
-from jax_scan._backends.arrays import is_sharded, shard_together, vary_together
-from jax_scan._backends.forms import SortForm, split_closed_over
-from jax_scan._backends.order import index_dtype, permute
+from jax_scan._backends import cpu, register_lowering
+from jax_scan._backends.cuda.sort import plan as cuda
+from jax_scan._backends.xla import sort as xla_sort
 from jax_scan._operators import Traced, Unsupported
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
+from jax_scan._primitives.fallback import mark_plain
 from jax_scan._primitives.guard import guarded
-from jax_scan._primitives.plain import mark_plain
+from jax_scan._shared.arrays import is_sharded, shard_together, vary_together
+from jax_scan._shared.forms import SortForm, split_closed_over
+from jax_scan._shared.order import index_dtype, permute
 
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
 

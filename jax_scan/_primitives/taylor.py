@@ -14,27 +14,27 @@ from jax import lax
 from jax.experimental import jet
 from jax.extend.core import Primitive
 
-from jax_scan._backends import xla_scan
-from jax_scan._backends.arrays import filled, widened
-from jax_scan._backends.forms import CombineForm, ScanForm, ScanOperands
-from jax_scan._backends.runs import heads, previous
+from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import AFFINE, Traced, accumulator
-from jax_scan._primitives.combine import by_known_scans, combine_p
 from jax_scan._primitives.common import jvp_of_moved
-from jax_scan._primitives.compact import compact_p
+from jax_scan._primitives.fallback import plain_p
 from jax_scan._primitives.guard import guard_p
-from jax_scan._primitives.plain import plain_p
-from jax_scan._primitives.recurrence import (
+from jax_scan._primitives.scan.function_scan import by_known_scans, combine_p
+from jax_scan._primitives.scan.recurrence import (
     adjoint_by_parts,
     adjoint_p,
     tangent_by_parts,
     tangent_p,
 )
-from jax_scan._primitives.scan import bind_scan, scan_p, sharded_scan_p
-from jax_scan._primitives.scan_derivatives import Exponentials
-from jax_scan._primitives.search import search_p
+from jax_scan._primitives.scan.scan import bind_scan, scan_p, sharded_scan_p
+from jax_scan._primitives.scan.scan_derivatives import Exponentials
+from jax_scan._primitives.select.compact import compact_p
+from jax_scan._primitives.select.search import search_p
+from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
-from jax_scan._primitives.top_k import top_k_p
+from jax_scan._shared.arrays import filled, widened
+from jax_scan._shared.forms import CombineForm, ScanForm, ScanOperands
+from jax_scan._shared.segments import heads, previous
 
 Series = Sequence[Sequence[jax.Array]]
 

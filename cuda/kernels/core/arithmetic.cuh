@@ -1,0 +1,246 @@
+// Scalar operations with XLA's semantics, for the functors that jax_scan/_operators/emit.py writes.
+// Unlike C++'s own, each is defined for every input. 16-bit floats are held as floats.
+#pragma once
+
+#include "core/operators.cuh"
+
+namespace jax_scan {
+
+// What a value of type T is computed as.
+template <class T>
+using Held = Either<kSame<T, Half> || kSame<T, BFloat16>, float, T>;
+
+template <class T>
+Held<T> hold(T value) {
+  return widen(value);
+}
+
+// A functor's operands are arrays of words. Each field starts on one.
+template <int kCount>
+struct Fields {
+  u32 words[kCount];
+  u32 operator[](int word) const { return words[word]; }
+};
+
+// Neither this nor set_field has a loop: NVRTC would have hundreds of them to take apart.
+template <class T, class Operand>
+T field(const Operand& operand, int word) {
+  if constexpr (kIsComplex<T>) {
+    using Part = decltype(T::re);
+    return {field<Part>(operand, word), field<Part>(operand, word + kWordsOf<Part>)};
+  } else if constexpr (sizeof(T) == 8) {
+    return bit_cast<T>(u64(operand[word + 1]) << 32 | operand[word]);
+  } else {
+    return bit_cast<T>(Unsigned<sizeof(T)>(operand[word]));
+  }
+}
+
+template <class T>
+void set_field(u32* words, T value) {
+  if constexpr (kIsComplex<T>) {
+    set_field(words, value.re);
+    set_field(words + sizeof(T) / 8, value.im);
+  } else {
+    const auto bits = bit_cast<Unsigned<sizeof(T)>>(value);
+    words[0] = bits;
+    if constexpr (sizeof(T) == 8) words[1] = bits >> 32;
+  }
+}
+
+// The base of a generated scan operator. Its `combine` may read `tables[i]`, the address of the
+// lane's part of a closed-over array.
+template <int kWords, bool kCheap>
+struct GeneratedOperator : ScalarOperator<Fields<kWords>> {
+  static constexpr bool kIsCheap = kCheap, kRoundsAlike = false;
+};
+
+template <class T>
+Held<T> load(const void* table, int index) {
+  return hold(static_cast<const T*>(table)[index]);
+}
+
+namespace lax {
+
+template <class T>
+constexpr bool kIsSigned = T(-1) < T(0);
+template <class T>
+constexpr int kBits = 8 * sizeof(T);
+
+template <class T>
+T add(T a, T b) {
+  return Add<Wide<T>>::combine(a, b);
+}
+template <class T>
+T mul(T a, T b) {
+  return Mul<Wide<T>>::combine(a, b);
+}
+template <class T>
+T sub(T a, T b) {
+  return Wrapping<Wide<T>>(a) - Wrapping<Wide<T>>(b);
+}
+template <class T>
+T neg(T a) {
+  return -Wrapping<Wide<T>>(a);
+}
+template <class T>
+T min(T a, T b) {
+  return Min<T>::combine(a, b);
+}
+template <class T>
+T max(T a, T b) {
+  return Max<T>::combine(a, b);
+}
+
+inline float min(float a, float b) { return extreme<false>(a, b); }
+inline float max(float a, float b) { return extreme<true>(a, b); }
+
+// An integer over zero is all ones, and leaves itself as the remainder.
+template <class T>
+T div(T a, T b) {
+  if constexpr (kSame<T, float>) {
+    return divide(a, b);
+  } else if constexpr (kIsFloat<T>) {
+    return a / b;
+  } else {
+    return b == 0 ? T(-1) : kIsSigned<T> && b == T(-1) ? neg(a) : T(a / b);
+  }
+}
+template <class T>
+T rem(T a, T b) {
+  if constexpr (kIsFloat<T>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 ? a : kIsSigned<T> && b == T(-1) ? T(0) : T(a % b);
+  }
+}
+
+template <class T>
+T abs(T a) {
+  if constexpr (kIsFloat<T>) {
+    return fabs(a);
+  } else {
+    return a < T(1) ? neg(a) : a;
+  }
+}
+// A zero or a NaN is its own sign.
+template <class T>
+T sign(T a) {
+  return T(0) < a ? T(1) : a < T(0) ? T(-1) : a;
+}
+
+template <class T>
+T and_(T a, T b) {
+  return a & b;
+}
+template <class T>
+T or_(T a, T b) {
+  return a | b;
+}
+template <class T>
+T xor_(T a, T b) {
+  return a ^ b;
+}
+template <class T>
+T not_(T a) {
+  return ~a;
+}
+inline bool not_(bool a) { return !a; }
+
+// A count reads as unsigned, and one past the width shifts every bit out.
+template <class T, class Bits = Unsigned<sizeof(T)>>
+T shift_left(T a, T count) {
+  return Bits(count) < kBits<T> ? T(Wrapping<Wide<T>>(a) << count) : T(0);
+}
+template <class T, class Bits = Unsigned<sizeof(T)>>
+T shift_right_logical(T a, T count) {
+  return Bits(count) < kBits<T> ? T(Bits(a) >> count) : T(0);
+}
+template <class T, class Bits = Unsigned<sizeof(T)>>
+T shift_right_arithmetic(T a, T count) {
+  using Signed =
+      Either<sizeof(T) == 1, i8, Either<sizeof(T) == 2, i16, Either<sizeof(T) == 4, i32, i64>>>;
+  return Signed(a) >> lesser<Bits>(count, kBits<T> - 1);
+}
+template <class T>
+T population_count(T a) {
+  const u64 bits = Unsigned<sizeof(T)>(a);
+  return count_ones(u32(bits)) + count_ones(u32(bits >> 32));
+}
+template <class T>
+T clz(T a) {
+  const u64 bits = Unsigned<sizeof(T)>(a);
+  return kBits<T> - (bits >> 32 ? 32 + bit_width(bits >> 32) : bit_width(u32(bits)));
+}
+
+template <class T>
+T abs(Complex<T> a) {
+  return hypot(a.re, a.im);
+}
+
+// Smith's method, which squares neither part. Zeros and infinities follow C's annex G.
+template <class T>
+Complex<T> div(Complex<T> a, Complex<T> b) {
+  const bool turns = fabs(b.re) < fabs(b.im);  // then both are multiplied by -i
+  const Complex<T> top = turns ? Complex<T>{a.im, -a.re} : a;
+  const T major = turns ? b.im : b.re, minor = turns ? -b.re : b.im;
+  const T ratio = minor / major, scale = major + minor * ratio;
+  const Complex<T> c{(top.re + top.im * ratio) / scale, (top.im - top.re * ratio) / scale};
+  if (c.re == c.re || c.im == c.im) return c;
+
+  const auto is_finite = [](Complex<T> z) { return isfinite(z.re) && isfinite(z.im); };
+  const auto direction = [](Complex<T> z) {
+    return Complex<T>{copysign(T(isinf(z.re)), z.re), copysign(T(isinf(z.im)), z.im)};
+  };
+  const auto scaled = [](Complex<T> z, T by) { return Complex<T>{z.re * by, z.im * by}; };
+  const T infinity = bit_cast<float>(0x7f800000u);
+  if (b == Complex<T>{}) return scaled(a, copysign(infinity, b.re));
+  if (is_finite(b) && (isinf(a.re) || isinf(a.im))) {
+    return scaled(direction(a) * Complex<T>{b.re, -b.im}, infinity);
+  }
+  if (is_finite(a) && (isinf(b.re) || isinf(b.im))) {
+    return scaled(a * direction({b.re, -b.im}), 0);
+  }
+  return c;
+}
+
+template <class T>
+Complex<T> exp(Complex<T> a) {
+  const T scale = ::exp(a.re);
+  if (a.im == 0) return {scale, 0};
+  if (!isinf(scale)) return {scale * cos(a.im), scale * sin(a.im)};
+  const T root = ::exp(a.re / 2);  // a part may be finite all the same
+  return {root * cos(a.im) * root, root * sin(a.im) * root};
+}
+template <class T>
+Complex<T> log(Complex<T> a) {
+  // Near the unit circle the logarithm of a rounded length would have no correct digits.
+  const T length = abs(a), major = greater(fabs(a.re), fabs(a.im));
+  const T minor = lesser(fabs(a.re), fabs(a.im));
+  const bool is_near = fabs(length - 1) < T(0.25);
+  return {is_near ? log1p((major - 1) * (major + 1) + minor * minor) / 2 : ::log(length),
+          atan2(a.im, a.re)};
+}
+
+// A float saturates as it becomes an integer, and a NaN becomes zero.
+template <class To, class From>
+Held<To> convert(From value) {
+  if constexpr (kIsComplex<To> && kIsComplex<From>) {
+    return {decltype(To::re)(value.re), decltype(To::re)(value.im)};
+  } else if constexpr (kSame<To, bool>) {
+    return value != From{};
+  } else if constexpr (kIsFloat<From> && !kIsInexact<Held<To>>) {
+    constexpr To kMost = ~0ull >> (64 - kBits<To> + kIsSigned<To>), kLeast = ~kMost;
+    if (value != value) return 0;
+    return value >= From(kMost) ? kMost : value <= From(kLeast) ? kLeast : To(value);
+  } else {
+    return hold(jax_scan::convert<To>(value));
+  }
+}
+
+template <class To, class From>
+Held<To> bitcast(Held<From> value) {
+  return hold(bit_cast<To>(jax_scan::convert<From>(value)));
+}
+
+}  // namespace lax
+}  // namespace jax_scan

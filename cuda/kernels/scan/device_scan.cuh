@@ -1,0 +1,214 @@
+// Scans an [outer, n, inner] array along n, in one pass over memory.
+//
+// A sequence is one (slice, column) pair. A block stages a tile of kSlices by kParts * kItems steps
+// by kColumns in shared memory. Each sequence of the tile is split among kParts threads, which
+// reduce their items, scan their totals, and then scan their items. If sequences are longer than a
+// tile, each tile holds one slice, and is a link in a chain.
+//
+// Where that grouping is in doubt (doubt.cuh), one thread scans the tile's share of the sequence in
+// order instead, from the state that the chain gives it.
+//
+// Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
+// Marks, Init, State), the variant (kCuts, kExclusive, kReverse, kAdjoint, kHasResult, kBare) and
+// the fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
+#pragma once
+
+#include "core/operators.cuh"
+#include "scan/block_scan.cuh"
+#include "scan/cluster_chain.cuh"
+#include "scan/look_back.cuh"
+#include "scan/scan_tile.cuh"
+
+namespace jax_scan {
+
+// What a chain offers. Every thread constructs it while the tile loads, and later calls pass().
+struct NoChain {
+  static constexpr int kLevels = 0;  // how many of a prefix's levels it fills
+  struct Argument {
+    i64 unused;
+  };
+  struct Storage {};
+
+  NoChain(Storage&, const Argument&, const Link&) {}
+  // Hands the tile's totals on, and gives `prefix` the state before the tile, which is never in
+  // doubt. `total` is the span from the tile's start through this thread's part. Returns whether
+  // the fold of the two is doubtful.
+  template <class Total, class Running>
+  bool pass(const Seat&, const Total& /*total*/, Running& /*prefix*/, int /*first level*/) const {
+    return false;
+  }
+  // With a checked operator, the thread that made a column's last result calls this with it, in
+  // every tile but the last.
+  template <class Result>
+  void finish(int /*column*/, Result) const {}
+};
+
+template <class Config, class Op = typename Config::Op, bool kSegmented = Config::kCuts != kNoCuts>
+using ChainOf =
+    Either<(Config::kGroup > 0),
+           LookBackChain<Op, Config::kThreads, Config::kColumns, Config::kGroup, Config::kWindow,
+                         kSegmented, Config::kBare>,
+           Either<(Config::kCluster > 1),
+                  ClusterChain<Op, Config::kColumns, Config::kCluster, kSegmented>, NoChain>>;
+
+template <class Config>
+struct ScanArguments {
+  typename ScanTile<Config>::Arguments arrays;
+  Shape shape;
+  i64 slice_tiles, links, column_tiles;
+  typename ChainOf<Config>::Argument chain;
+};
+
+template <class Config>
+class DeviceScan {
+  using Op = typename Config::Op;
+  using Tile = ScanTile<Config>;
+  using Chain = ChainOf<Config>;
+  static constexpr int kThreads = Config::kThreads, kParts = Config::kParts;
+  static constexpr int kLanes = Config::kLanes, kColumns = Config::kColumns;
+  static constexpr int kSteps = kParts * Config::kItems;
+  static constexpr bool kChained = Chain::kLevels > 0;
+  using Block = BlockScan<Op, kThreads, kParts, kLanes, Config::kCuts != kNoCuts>;
+
+  // A tile of many short sequences takes several rounds.
+  static constexpr int kPerRound = kThreads / kParts;
+  static constexpr int kRounds = (Config::kSlices * kColumns + kPerRound - 1) / kPerRound;
+  static_assert(kThreads % kWarp == 0 && kThreads % (kParts * kLanes) == 0);
+  static_assert(!kChained || (kRounds == 1 && Config::kSlices == 1));
+
+  struct Storage {
+    typename Tile::Storage tile;
+    typename Block::Storage block;
+    typename Chain::Storage chain;
+  };
+  static_assert(sizeof(Storage) <= Config::kSharedBytes);
+
+  struct Place {
+    Frame frame;
+    u32 link;  // the tile's position along its sequences, in the direction of travel
+  };
+
+  // A thread's last result, and whether it is the column's last and a later tile may need it.
+  struct Ending {
+    typename Op::Result last;
+    int column;
+    bool is_sent;
+  };
+
+ public:
+  explicit DeviceScan(const ScanArguments<Config>& arguments)
+      : args_(arguments), storage_(shared_storage<Storage>()) {}
+
+  void run() const {
+    const Place place = locate(block_index());
+    const Box& box = place.frame.box;
+    const Tile tile(storage_.tile, args_.arrays, place.frame);
+    tile.load();
+    const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
+    const Chain chain(storage_.chain, args_.chain,
+                      {place.link, u32(args_.links), first_sequence, box.columns});
+    if constexpr (Config::kPrefetch > 0) prefetch_tile(block_index() + Config::kPrefetch);
+    wait_for_copies();
+    sync_block();
+
+    Ending ending{};
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      // From fastest to slowest, the thread index counts kLanes adjacent sequences, their kParts
+      // parts, and further groups of sequences. This spreads a warp over the memory banks.
+      const int thread = thread_index(), rank = thread / kLanes % kParts;
+      const int sequence =
+          round * kPerRound + thread / (kLanes * kParts) * kLanes + thread % kLanes;
+      const int slice = sequence / kColumns;
+      Part part{Config::kSlices == 1 ? 0 : slice, sequence % kColumns, rank * Config::kItems, 0};
+      if (slice < box.slices && part.column < box.columns) {
+        part.count = lesser(Config::kItems, box.steps - part.step);
+      }
+      if constexpr (kParts > 1 || kChained) {
+        ending = scan_in_parts(tile, chain, place.frame, part, rank);
+      } else if (part.count > 0) {
+        Prefix<Op, 0, false> prefix;  // one thread has the whole sequence, and takes it in order
+        tile.scan(part, prefix);
+      }
+      if (Block::kCrossesWarps && round + 1 < kRounds) sync_block();  // storage_.block is reused
+    }
+
+    sync_block();
+    tile.store();
+    if constexpr (Op::kIsChecked) {
+      if (ending.is_sent) chain.finish(ending.column, ending.last);
+    }
+  }
+
+ private:
+  // Every thread calls it, with the part that has that `rank` in its sequence.
+  Ending scan_in_parts(const Tile& tile, const Chain& chain, const Frame& frame, Part part,
+                       int rank) const {
+    const bool has_items = part.count > 0, sends = has_items && frame.has_later;
+    Seat seat{part.column, has_items, sends && rank == kParts - 1};
+
+    Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
+    Span<Op> total{};
+    if (has_items) total = tile.reduce(part);
+    total = Block::scan(total, rank, has_items, prefix, storage_.block);
+    total.doubtful |= chain.pass(seat, total, prefix, Block::kLevels);
+
+    if constexpr (Op::kIsChecked) {
+      // A sum's folds add no doubt, so its parts agree already.
+      const bool doubts = has_items && total.doubtful;
+      if (JAX_SCAN_RARELY(Op::kIsFloatSum ? doubts
+                                          : Block::any_part(doubts, rank, storage_.block))) {
+        // Only the chain precedes the first part, and it gives nothing doubtful.
+        if (rank > 0) return {};
+        part.count = frame.box.steps;
+        seat.publishes = sends;
+        if constexpr (Op::kIsFloatSum) {
+          SumInOrder<Op> sum(prefix.value());
+          tile.template scan<1>(part, sum);
+          return {sum.value(), part.column, sends};
+        }
+      }
+    }
+    if (has_items) tile.scan(part, prefix);
+    return {Op::result(prefix.value()), part.column, seat.publishes};
+  }
+
+  // Tile numbers count columns, then slices, then links, so that a tile's predecessor has had as
+  // long a start as the batch allows. But the links of a cluster count first.
+  Place locate(u32 number) const {
+    // Only an array without inner axes gets tiles of one column.
+    const Shape shape{args_.shape.outer, args_.shape.n, kColumns == 1 ? 1 : args_.shape.inner};
+    const u32 across = Config::kSpans ? 1 : args_.column_tiles, down = args_.slice_tiles;
+    const u32 cluster = number / Config::kCluster, row = cluster / across;
+    const u32 wave = Config::kGroup > 0 ? row / down : 0, link = wave + number % Config::kCluster;
+    Box box;
+    box.column = i64(cluster - row * across) * kColumns;
+    box.slice = i64(row - wave * down) * Config::kSlices;
+    box.step = i64(link) * kSteps;
+    box.columns = kColumns == 1 ? 1 : lesser<i64>(kColumns, shape.inner - box.column);
+    box.slices = Config::kSlices == 1 ? 1 : lesser<i64>(Config::kSlices, shape.outer - box.slice);
+    box.steps = lesser<i64>(kSteps, shape.n - box.step);
+    // A cluster has a fixed size, so sequences shorter than planned leave its last tiles empty.
+    if (Config::kCluster > 1 && link >= u32(args_.links)) {
+      box.step = box.steps = 0;
+      return {{shape, box, false, false}, link};
+    }
+    if (Config::kReverse) box.step = shape.n - box.step - box.steps;
+    return {{shape, box, link > 0, kChained && link + 1 < u32(args_.links)}, link};
+  }
+
+  // A block that waits for a carry has no loads in flight. Fetching a later tile into L2 keeps
+  // memory busy meanwhile, and shortens the loads that others will wait for. The last warp does it,
+  // as the first ones look back.
+  void prefetch_tile(u32 number) const {
+    const u32 tiles = u32(args_.slice_tiles) * u32(args_.links) * u32(args_.column_tiles);
+    if ((!Config::kSpans || warp_index() == kThreads / kWarp - 1) && number < tiles) {
+      Tile(storage_.tile, args_.arrays, locate(number).frame).prefetch_into_l2();
+    }
+  }
+
+  const ScanArguments<Config>& args_;
+  Storage& storage_;
+};
+
+}  // namespace jax_scan

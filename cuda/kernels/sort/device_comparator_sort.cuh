@@ -1,0 +1,276 @@
+// A stable mergesort by a user's comparator, with the kernels and tiles of device_merge_sort.cuh.
+//
+// Items hold the keys themselves, and their positions only if something else must follow them. The
+// comparator sees no padding, so every run has a length, and ties go to the earlier run.
+//
+// If the comparator is not a strict weak order, the splits of a merge can disagree, which would
+// lose or repeat items. A thread that sees that marks its row, and goes on within bounds. The last
+// kernel, `restore_rows`, gives each marked row its original order.
+//
+// Config has what sort_tile.cuh names, Less, kTables, kRecordWords, and the fields of MergeTuning.
+#pragma once
+
+#include "core/arithmetic.cuh"
+#include "sort/merge_path.cuh"
+#include "sort/sort_tile.cuh"
+
+namespace jax_scan {
+
+template <class Config>
+struct ComparatorSortArguments {
+  using Item = Fields<Config::kRecordWords>;
+  i64 run;  // the length of the runs in `source`; in restore_rows, how many blocks share a row
+  const Item* source;
+  Item* target;                             // null in the last merge
+  u32* broken;                              // [rows]; zeroed
+  void* sorted_keys[Config::Keys::kCount];  // null for one without a result
+  const void* tables[greater(Config::kTables, 1)];
+  SortArrays<Config> arrays;
+};
+
+template <class Config>
+class DeviceComparatorSort {
+  using Keys = typename Config::Keys;
+  using Position = typename Config::Position;
+  static constexpr int kItems = Config::kItems, kWords = Config::kRecordWords;
+  static constexpr bool kHasPosition = Config::kWritesIndices || Config::Payloads::kCount > 0;
+  struct alignas(kWords % 2 ? 4 : 8) Item : Fields<kWords> {};
+
+ public:
+  explicit DeviceComparatorSort(const ComparatorSortArguments<Config>& arguments)
+      : args_(arguments), arrays_(arguments.arrays) {}
+
+  void sort_tiles() const {
+    constexpr int kThreads = Config::kThreads, kTeam = Config::kTeam, kRows = kThreads / kTeam;
+    using Tile = SortTile<Config, kThreads, kRows, Config::kLength, Config::kSpans>;
+    auto& storage = shared_storage<Storage<kThreads, kRows * Tile::kPitch>>();
+    const auto [row, first] = Tile::origin_of_block(arrays_);
+    const Tile tile(arrays_, row, first);
+    Item items[kItems] = {};
+    for_each_key([&](auto key, int index, int word) {
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        set_field(items[k].words + word, tile.template read<decltype(key)>(arrays_.keys[index], k));
+      }
+    });
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) {
+      if constexpr (kHasPosition)
+        set_field(items[k].words + kPositionWord, Position(tile.position(k)));
+      if (tile.has_place(k)) storage.items[tile.place(k)] = items[k];
+    }
+    sync_block();
+
+    const int team = thread_index() / kTeam, member = thread_index() % kTeam;
+    const int size = team < tile.rows() ? tile.steps() : 0;
+    Item* run = storage.items + team * Tile::kPitch;
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) items[k] = run[member * kItems + k];
+    sort_own(items, size - member * kItems);
+    bool agrees = true;
+#pragma unroll 1
+    for (int group = 1;; group *= 2) {
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) run[member * kItems + k] = items[k];
+      if (group == kTeam) break;
+      const auto sync = [&] { 2 * group <= kWarp ? sync_warp() : sync_block(); };
+      const int rank = member & (2 * group - 1), start = (member - rank) * kItems;
+      const int total = lesser(size - start, 2 * group * kItems);
+      sync();
+      agrees &= merge(run + start, lesser(total, group * kItems), total, rank * kItems, items,
+                      storage.splits, sync);
+    }
+    if (!agrees) args_.broken[row + team] = 1;
+    sync_block();
+    finish<true>(tile, storage.items, row);
+  }
+
+  void merge_runs() const {
+    constexpr int kThreads = Config::kMergeThreads, kTile = kThreads * kItems;
+    auto& storage = shared_storage<Storage<kThreads, kTile>>();
+    const auto share = BlockMerge<Item, kTile>::find(
+        static_cast<const Item*>(args_.source), arrays_.rows, arrays_.n, args_.run, storage.ends,
+        [&](const Item& a, const Item& b) { return less(a, b); });
+    const int thread = thread_index(), count = share.count;
+    // Each split is within its runs, so only their difference can be out of range.
+    const bool is_sound = share.from_a >= 0 && share.from_a <= count;
+    const int from_a = is_sound ? share.from_a : count;
+    const Item* a = pin_global((is_sound ? share.a : share.own) + thread);
+    const Item* b = pin_global(share.b - from_a + thread);
+    Item* staged = pin_shared(storage.items + thread);
+#pragma unroll
+    for (int at = 0; at < kTile; at += kThreads) {
+      if (at < count - thread) stage(staged + at, (at < from_a - thread ? a : b) + at);
+    }
+    wait_for_copies();
+    sync_block();
+    Item items[kItems] = {};
+    const bool agrees =
+        merge(storage.items, from_a, count, thread * kItems, items, storage.splits, sync_block);
+    if (!agrees || !is_sound) args_.broken[share.row] = 1;
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) storage.items[thread * kItems + k] = items[k];
+    sync_block();
+    finish<false>(SortTile<Config, kThreads>(arrays_, share.row, share.first), storage.items,
+                  share.row);
+  }
+
+  // A block is one warp, and looks at 32 rows. `run` blocks look at the same ones, and share the
+  // steps.
+  void restore_rows() const {
+    const int lane = thread_index();
+    const i64 first_row = i64(block_index() / u32(args_.run)) * kWarp;
+    u32 marked = ballot(first_row + lane < arrays_.rows && args_.broken[first_row + lane]);
+    for (; marked; marked &= marked - 1) {
+      const i64 row = first_row + bit_width(marked & -marked) - 1, inner = arrays_.inner;
+      const i64 start = row / inner * arrays_.n * inner + row % inner;
+#pragma unroll 1
+      for (i64 step = block_index() % u32(args_.run) * kWarp + lane; step < arrays_.n;
+           step += args_.run * kWarp) {
+        restore(start + step * inner, step);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPositionWord = kWords - kWordsOf<Position>;
+
+  template <int kThreads, int kPlaces>
+  struct Storage {
+    i64 ends[2];
+    Item items[kPlaces];
+    int splits[kThreads];
+  };
+
+  bool less(const Item& a, const Item& b) const { return Config::Less::test(a, b, args_.tables); }
+
+  static void stage(Item* shared, const Item* global) {
+    using Piece = Chunk<alignof(Item)>;
+#pragma unroll
+    for (u32 i = 0; i < sizeof(Item) / sizeof(Piece); ++i) {
+      copy_async(reinterpret_cast<Piece*>(shared) + i, reinterpret_cast<const Piece*>(global) + i);
+    }
+  }
+
+  // Calls visit(a value of the key's type, its index, its first word in an item) for each key.
+  template <class Visit>
+  static void for_each_key(Visit visit) {
+    int word = 0;
+    Keys::for_each([&](auto key, int index, int) {
+      using T = typename decltype(key)::Type;
+      visit(T{}, index, word);
+      word += kWordsOf<T>;
+    });
+  }
+
+  // Sorts the first `count`. Only neighbours trade places, so equal items keep their order.
+  void sort_own(Item (&items)[kItems], int count) const {
+#pragma unroll 1
+    for (int sweep = 0; sweep < kItems; sweep += 2) {
+#pragma unroll
+      for (int i = 0; i + 1 < kItems; ++i) {
+        const int low = 2 * i + 1 < kItems ? 2 * i : 2 * (i - kItems / 2) + 1;  // even, then odd
+        const Item a = items[low], b = items[low + 1];
+        const bool swaps = low + 1 < count && less(b, a);
+        items[low] = swaps ? b : a;
+        items[low + 1] = swaps ? a : b;
+      }
+    }
+  }
+
+  // Results `diagonal` onwards of merging two runs that lie one after the other: `total` items, of
+  // which the first has `from_a`. Says whether the next thread goes on from where this one stopped.
+  // It ends after `sync`, from when the runs may be overwritten.
+  template <class Sync>
+  bool merge(const Item* runs, int from_a, int total, int diagonal, Item (&results)[kItems],
+             int* splits, Sync sync) const {
+    int a = 0;
+    if (diagonal < total) {
+      a = greater(0, diagonal - (total - from_a));
+      for (int high = lesser(diagonal, from_a); a < high;) {
+        const int middle = (a + high) >> 1;
+        if (less(runs[from_a + diagonal - 1 - middle], runs[middle])) {
+          high = middle;
+        } else {
+          a = middle + 1;
+        }
+      }
+      splits[thread_index()] = a;
+      // A run that has ended offers some other item, so that no step branches.
+      constexpr int kSize = sizeof(Item);  // offsets are in bytes
+      const int a_end = from_a * kSize, end = total * kSize;
+      const auto item_at = [&](int offset) {
+        const char* bytes = reinterpret_cast<const char*>(runs) + lesser(offset, end - kSize);
+        return *reinterpret_cast<const Item*>(bytes);
+      };
+      int first = a * kSize, second = (from_a + diagonal - a) * kSize;
+      Item left = item_at(first), right = item_at(second);
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        const bool takes_right = (second < end) & ((first >= a_end) | less(right, left));
+        results[k] = takes_right ? right : left;
+        if (takes_right) {
+          second += kSize;
+        } else {
+          first += kSize;
+        }
+        const Item next = item_at(takes_right ? second : first);
+        left = takes_right ? left : next;
+        right = takes_right ? next : right;
+      }
+      a = u32(first) / kSize;
+    }
+    sync();
+    return diagonal + kItems >= total || a == splits[thread_index() + 1];
+  }
+
+  // Writes a tile's sorted items to scratch, or its results.
+  template <bool kWhole, class Tile>
+  void finish(const Tile& tile, const Item* sorted, i64 row) const {
+    Item items[kItems] = {};
+#pragma unroll
+    for (int k = 0; k < kItems; ++k) {
+      if (tile.holds(k)) items[k] = sorted[tile.place(k)];
+    }
+    if (Config::kMergeThreads > 0 && args_.target) {
+      Item* target = static_cast<Item*>(args_.target) + row * arrays_.n;
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        if (tile.holds(k)) target[tile.position(k)] = items[k];
+      }
+      return;
+    }
+    for_each_key([&](auto key, int index, int word) {
+      decltype(key) values[kItems];
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) values[k] = field<decltype(key)>(items[k], word);
+      if (args_.sorted_keys[index])
+        tile.write(static_cast<decltype(key)*>(args_.sorted_keys[index]), values);
+    });
+    if constexpr (kHasPosition) {
+      Position sources[kItems];
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) sources[k] = field<Position>(items[k], kPositionWord);
+      tile.template write_results<kWhole>(sources);
+    }
+  }
+
+  void restore(i64 offset, i64 step) const {
+    const auto copy = [&](auto element, const void* in, void* out) {
+      static_cast<decltype(element)*>(out)[offset] =
+          static_cast<const decltype(element)*>(in)[offset];
+    };
+    for_each_key([&](auto key, int index, int) {
+      if (args_.sorted_keys[index]) copy(key, arrays_.keys[index], args_.sorted_keys[index]);
+    });
+    Config::Payloads::for_each([&](auto element, int index) {
+      copy(element, arrays_.payloads[index].in, arrays_.payloads[index].out);
+    });
+    if constexpr (Config::kWritesIndices) arrays_.indices[offset] = step;
+  }
+
+  const ComparatorSortArguments<Config>& args_;
+  const SortArrays<Config>& arrays_;
+};
+
+}  // namespace jax_scan

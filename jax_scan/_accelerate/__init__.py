@@ -1,0 +1,1 @@
+"""Rewrites a function's jaxpr, so that JAX's own operations run on the kernels."""

@@ -1,0 +1,176 @@
+"""Turns a plan into an XLA custom call."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scan import _launcher
+from jax_scan._backends import ffi
+from jax_scan._backends.cuda.core import cache, compiler, devices
+from jax_scan._backends.cuda.core.program import Program, Value, address, size_in_bytes
+from jax_scan._backends.ffi import Buffer
+
+# One handler serves all; the names tell them apart in a profile. Stored programs refer to these
+# names, so each stays registered for good, with the same attributes.
+SCAN, SCAN_BY_KEY = "jax_scan_scan_v1", "jax_scan_scan_by_key_v1"
+SORT, SELECT = "jax_scan_sort_v1", "jax_scan_select_v1"
+TARGETS = (SCAN, SCAN_BY_KEY, SORT, SELECT)
+
+_BACKGROUND = ThreadPoolExecutor(2, "jax_scan")  # its threads start on first use
+
+for _target in TARGETS:
+    jax.ffi.register_ffi_target(_target, _launcher.cuda_handlers(), platform="CUDA")
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a custom call runs. If it has scratch, that follows its results."""
+
+    target: str
+    source: str
+    program: Program
+    tuning: Any  # for `explain`
+    # The shape of each row's scratch, in 4-byte words. A symbolic size is computed in 32 bits, so
+    # a multiple of one needs an axis for its factor.
+    scratch: tuple[Any, ...] = ()
+    overwrites: tuple[int, ...] = ()  # operands; XLA copies any that is still needed
+
+    @property
+    def scratch_per_row(self) -> Any:
+        """In bytes."""
+        return 4 * math.prod(self.scratch) if self.scratch else 0
+
+
+_rehearsal: contextvars.ContextVar[list[tuple[Plan, Any]]] = contextvars.ContextVar("rehearsal")
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[list[tuple[Plan, Any]]]:
+    """Collects each plan and its bytes of scratch, in place of compiling and calling it."""
+    token = _rehearsal.set([])
+    try:
+        yield _rehearsal.get()
+    finally:
+        _rehearsal.reset(token)
+
+
+def require_aligned(program: Program, buffers: Sequence[int]) -> None:
+    """Guards vector accesses. XLA aligns its own buffers, but an imported one may be a slice."""
+    misalignment = address(buffers[0]) % 16
+    for buffer in buffers[1:]:
+        misalignment += address(buffer) % 16
+    program.require(misalignment <= 0, "an array is not aligned to 16 bytes; pass a copy of it")
+
+
+def require_scratch(program: Program, buffer: int, size: Value) -> None:
+    program.require(size <= size_in_bytes(buffer), "the scratch buffer is too small for its plan")
+
+
+def compile_images(source: str, architectures: Sequence[int]) -> list[bytes]:
+    """Newest first: the launcher takes the first that loads, and a GPU accepts some older code."""
+    wanted = architectures[::-1] or compiler.every_architecture()
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(functools.partial(compiler.compile_image, source), wanted))
+
+
+@functools.lru_cache(maxsize=256)
+def _turn(source: str) -> threading.Lock:
+    return threading.Lock()
+
+
+def _images(
+    compile_: Callable[..., list[bytes]], source: str, target: devices.Target
+) -> list[bytes]:
+    with _turn(source):  # whoever comes second finds them cached
+        return compile_(source, target.architectures)
+
+
+def compile_ahead(plans: Iterable[Plan]) -> None:
+    """Starts to compile on other threads. A failure is left for the lowering to report."""
+    if _rehearsal.get(None) is None:
+        for plan in plans:
+            _BACKGROUND.submit(_images, compile_images, plan.source, devices.target())
+
+
+def _attributes(plan: Plan) -> dict[str, Any]:
+    images, kernels = (
+        _images(compile_images, plan.source, devices.target()),
+        "\n".join(plan.program.kernels),
+    )
+    return {
+        "digest": cache.digest(kernels, *images),
+        "images": b"".join(images),
+        "image_sizes": np.array([len(image) for image in images], np.int64),
+        "kernels": kernels,
+        "program": np.array(plan.program.words, np.int64),
+        "messages": "\n".join(plan.program.messages),
+    }
+
+
+def emit(
+    plan: Plan,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    rows: Sequence[Any],
+    batch_axes: int | None = None,
+) -> list[jax.Array]:
+    """The custom call. The scratch, and by default every buffer, starts with axes of size `rows`.
+
+    XLA may split those `batch_axes` among devices, unless some operand is broadcast along one.
+    """
+    if (plans := _rehearsal.get(None)) is not None:
+        plans.append((plan, math.prod(rows) * plan.scratch_per_row))
+        return [jnp.zeros(result.array.shape, result.array.dtype) for result in results]
+    written = list(results)
+    if plan.scratch:
+        scratch = jax.ShapeDtypeStruct((*rows, *plan.scratch), np.uint32)
+        written.append(Buffer.plain(scratch))
+    aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
+    written += [operands[operand] for operand in aliases]
+    batch_axes = len(rows) if batch_axes is None else batch_axes
+    outputs = ffi.call(plan.target, operands, written, aliases, batch_axes, _attributes(plan))
+    return list(outputs[: len(results)])
+
+
+def call(
+    plan: Plan,
+    operands: Sequence[jax.Array],
+    dtypes: Sequence[np.dtype],
+    axis: int,
+    result_axis: int | None = None,
+    tables: Sequence[jax.Array] = (),
+    length: Any = None,
+) -> list[jax.Array]:
+    """Runs `plan` along `axis`, for one result of the first operand's shape per dtype.
+
+    The call sees the working axis last, after unflattened batch axes, which is the form that XLA
+    can partition. Its layouts put that axis back where it lies in memory, so the transposes here
+    move no data. All operands have the same rank. In the results the axis may lie elsewhere, and
+    have another `length`. The `tables` follow the operands, each flattened.
+    """
+    operands = [jnp.moveaxis(x, axis, -1) for x in operands]
+    shape, result_axis = operands[0].shape, axis if result_axis is None else result_axis
+
+    def layout(axis: int) -> tuple[int, ...]:
+        return (*range(axis), len(shape) - 1, *range(axis, len(shape) - 1))
+
+    given = [Buffer(x, layout(axis)) for x in operands]
+    given += [Buffer.plain(table.ravel()) for table in tables]
+    shape = shape if length is None else (*shape[:-1], length)
+    results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
+    # Beside a lone batch axis, a table would be split as if it had that axis.
+    batch_axes = 0 if tables and len(shape) <= 2 else None
+    outputs = emit(plan, given, results, shape[:-1], batch_axes)
+    return [jnp.moveaxis(y, -1, result_axis) for y in outputs]

@@ -1,0 +1,91 @@
+"""The [outer, n, inner] view of an array, as the planner expects it and as the launch finds it."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_scan._backends.cuda.core.program import Value, constant, dimension
+
+KIB, WARP, LINE_BYTES = 1024, 32, 128
+
+# A symbolic size is tuned for as if it were this, or enough to make the array that large.
+_GUESSED_LENGTH, _GUESSED_BATCH, _GUESSED_VOLUME = 1 << 24, 64, 1 << 26
+
+
+def ceil_div(size: Any, unit: Any) -> Any:
+    """Works on integers, on JAX's symbolic sizes and on launch values."""
+    return (size + (unit - 1)) // unit
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
+def floor_power_of_two(size: int) -> int:
+    return 1 << (max(size, 1).bit_length() - 1)
+
+
+def ceil_power_of_two(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
+_longest: contextvars.ContextVar[int | None] = contextvars.ContextVar("longest", default=None)
+
+
+@contextlib.contextmanager
+def assuming_at_most(longest: int) -> Iterator[None]:
+    """Plans for a symbolic length as if it were `longest`. They then serve none that is longer."""
+    token = _longest.set(longest)
+    try:
+        yield
+    finally:
+        _longest.reset(token)
+
+
+class Expected(NamedTuple):
+    """Sizes to tune for. Partitioning can shrink a size, but only a symbolic one can grow."""
+
+    outer: int
+    n: int
+    inner: int
+    exact_n: bool = True
+    exact_inner: bool = True
+
+    @classmethod
+    def of(cls, shape: Sequence[Any], axis: int) -> "Expected":
+        symbolic = jax.export.is_symbolic_dim
+        sizes = [_GUESSED_BATCH if symbolic(size) else size for size in shape]
+        known = _longest.get() if symbolic(shape[axis]) else shape[axis]
+        exact = known is not None
+        n = sizes[axis] = _GUESSED_LENGTH if known is None else known
+        if unknown := [i for i, size in enumerate(shape) if symbolic(size) and i != axis]:
+            sizes[unknown[0]] *= floor_power_of_two(_GUESSED_VOLUME // math.prod(sizes))
+        outer, inner = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
+        return cls(outer, n, inner, exact, not any(map(symbolic, shape[axis + 1 :])))
+
+
+def product(buffer: int, axes: Iterable[int]) -> Value:
+    """Of a buffer's sizes on `axes`, at launch."""
+    return math.prod((dimension(buffer, i) for i in axes), start=constant(1))
+
+
+def volume(buffer: int, axes: range, axis: int, rank: int) -> Value:
+    """The same, for an array whose `axis` the call presents last."""
+    return product(buffer, (rank - 1 if i == axis else i - (i > axis) for i in axes))
+
+
+class Actual(NamedTuple):
+    """Sizes at launch, read from the first operand."""
+
+    outer: Value
+    n: Value
+    inner: Value
+
+    @classmethod
+    def of(cls, rank: int, axis: int) -> "Actual":
+        groups = range(axis), range(axis, axis + 1), range(axis + 1, rank)
+        return cls(*(volume(0, axes, axis, rank) for axes in groups))

@@ -1,0 +1,49 @@
+"""Generates a kernel's source: an include, a struct of named constants, and entry points."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A kernel, which calls one method of the device-level class."""
+
+    name: str
+    method: str
+    threads: int
+    resident_blocks: int = 1  # per multiprocessor; this caps its registers
+    cluster: int = 1  # blocks
+
+
+def _constant_name(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def generate(
+    family: str,
+    types: Mapping[str, str],
+    constants: Mapping[str, int | str],
+    entries: list[Entry],
+    functor: str = "",
+) -> str:
+    """Source for a family, like "sort/MergeSort". A name, like `no_cuts`, becomes kNoCuts."""
+    folder, family = family.split("/")
+    header = f"{folder}/device" + re.sub("([A-Z])", r"_\1", family).lower()
+    lines = [f'#include "{header}.cuh"', "using namespace jax_scan;", *functor.splitlines()]
+    lines.append("struct Config {")
+    lines += [f"  using {name} = {spelling};" for name, spelling in types.items()]
+    for name, value in constants.items():
+        spelling = _constant_name(value) if isinstance(value, str) else str(value).lower()
+        lines.append(f"  static constexpr auto {_constant_name(name)} = {spelling};")
+    lines.append("};")
+    for entry in entries:
+        bounds = f"{entry.threads}, {entry.resident_blocks}"
+        macro = "JAX_SCAN_KERNEL"
+        if entry.cluster > 1:
+            macro, bounds = "JAX_SCAN_CLUSTER_KERNEL", f"{bounds}, {entry.cluster}"
+        lines += [
+            f"{macro}({entry.name}, {family}Arguments<Config>, {bounds}) {{",
+            f"  Device{family}<Config>(arguments).{entry.method}();",
+            "}",
+        ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Plans the kernels of cuda/kernels/scan."""

@@ -1,0 +1,41 @@
+"""One kernel's share of a scan with a user's operator."""
+
+import dataclasses
+from typing import Any
+
+from jax_scan._operators.analysis import Array
+from jax_scan._operators.ir import Scalar
+from jax_scan._shared.fields import FieldView
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The call's operands are the state's leaves, then the tables. Each has the same rank.
+
+    The first `written` leaves have every lane, and a result.
+    """
+
+    arrays: list[Array]
+    views: list[FieldView]
+    results: dict[int, tuple[Scalar, ...]]  # of each leaf, by its number in the operator
+    tables: list[int]  # their numbers in the operator
+    written: int
+    reverse: bool
+    is_marked_heavy: bool
+    is_recurrence: bool  # the leaves are a recurrence and then its gates, of one inexact type
+
+    @property
+    def leaves(self) -> list[Array]:
+        return self.arrays[: len(self.results)]
+
+    @property
+    def rows(self) -> tuple[Any, ...]:
+        return self.views[0].shape[:-2]
+
+    @property
+    def n(self) -> Any:
+        return self.views[0].shape[-2]
+
+    @property
+    def fields(self) -> list[Scalar]:
+        return [field for leaf in self.results.values() for field in leaf]

@@ -1,0 +1,86 @@
+"""Chooses the tile of a tree scan. cuda/kernels/scan/tree_tile.cuh explains the terms."""
+
+import dataclasses
+
+from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.cuda.core.sizes import (
+    KIB,
+    WARP,
+    Expected,
+    ceil_div,
+    floor_power_of_two,
+    round_up,
+)
+
+_LONGEST_SYMBOLIC = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeBudget:
+    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+
+    # An operator within both of these runs on the named operators' kernel instead.
+    light_state_bytes: int = 32
+    light_cost: int = 64
+    # There one beyond both of these is called, which runs a tenth slower but compiles sooner.
+    inlined_state_bytes: int = 16
+    inlined_cost: int = 16
+    tile_bytes: int = 64 * KIB
+    most_states: int = 4096
+    fewest_states: int = 128  # a small input gets smaller tiles, down to this
+    tiles_per_multiprocessor: float = 0.9
+    most_threads: int = 256
+    states_per_thread: int = 2
+    run_bytes: int = 32  # the least that a tile should take of any stretch of memory
+
+
+BUDGET = TreeBudget()
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeTuning:
+    """Each field is a constant of the kernel."""
+
+    threads: int
+    lanes: int
+    steps: int
+    levels: int  # of the tree above the tiles; 0 if a sequence is one tile
+    pitch: int
+    shared_bytes: int
+
+
+def _tile(n: int, exact: bool, lanes: int, states: int, words: int, arrays: int) -> TreeTuning:
+    steps = max(floor_power_of_two(states // lanes), 2)
+    levels = (ceil_div(n if exact else _LONGEST_SYMBOLIC, steps) - 1).bit_length()
+    if not levels:
+        steps, lanes = n, max(states // n // lanes, 1) * lanes
+    # 9 words apart, the fields that a warp moves at once rarely share a bank.
+    pitch = round_up((steps + levels) * lanes * 33 // 32, WARP) + 9
+    threads = min(
+        round_up(ceil_div(steps * lanes, BUDGET.states_per_thread), WARP), BUDGET.most_threads
+    )
+    return TreeTuning(
+        threads, lanes, steps, levels, pitch, 4 * words * pitch + 8 * lanes * (arrays + 1) + 8
+    )
+
+
+def tune(sizes: Expected, words: int, arrays: int, run_bytes: int, target: Target) -> TreeTuning:
+    """For a state of `words` from `arrays`. One step of one sequence has runs of `run_bytes`."""
+    outer, n, inner, exact, _ = sizes
+    share = outer * n * inner / (target.multiprocessors * BUDGET.tiles_per_multiprocessor)
+    states = min(BUDGET.tile_bytes // (4 * words), BUDGET.most_states)
+    states = floor_power_of_two(min(states, max(int(share), BUDGET.fewest_states)))
+    lanes = min(ceil_div(BUDGET.run_bytes, run_bytes), inner)
+    while (
+        tile := _tile(n, exact, lanes, states, words, arrays)
+    ).shared_bytes > target.shared_bytes:
+        states, lanes = states // 2, ceil_div(lanes, 2)
+    return tile
+
+
+def resident_blocks(tile: TreeTuning, words: int, target: Target) -> int:
+    """How many blocks a multiprocessor should hold, while a thread has registers for two states."""
+    registers = min(max(2 * words + 48, 64), 255)
+    return max(
+        1, min(target.blocks_that_fit(tile.shared_bytes), 65536 // (registers * tile.threads), 16)
+    )

@@ -1,0 +1,275 @@
+"""Chooses the tile of a scan, by regime."""
+
+import dataclasses
+import math
+
+from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.cuda.core.sizes import (
+    KIB,
+    LINE_BYTES,
+    WARP,
+    Expected,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+    round_up,
+)
+from jax_scan._backends.cuda.scan.tile import (
+    VECTOR_BYTES,
+    Footprint,
+    ScanTuning,
+    bank_conflicts,
+    most_threads,
+    resident_blocks,
+    scratch_bytes,
+    shared_bytes,
+    stretch,
+)
+
+_SECTOR_BYTES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanBudget:
+    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+
+    # Sequences that fit in one tile.
+    longest_whole_bytes: int = 72 * KIB
+    whole_bytes: int = 34 * KIB
+    whole_threads: int = 256
+    whole_width_bytes: int = 128  # the least of x that a tile of columns takes from each step
+    # Sequences chained across tiles. A wide tile is twice as large, to outweigh its scratch.
+    chained_bytes: int = 37 * KIB  # adjusted so that some whole number fill a multiprocessor
+    chained_threads: int = 128
+    chained_width_bytes: int = 256
+    ragged_chained_width_bytes: int = 384
+    ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
+    group: int = 64
+    ragged_group: int = 16  # the least, so that groups' slots leave scratch for wide tiles
+    short_row_group: int = 4
+    window: int = 4
+    in_flight: int = 128  # the tiles that all chains together must be able to pass at once
+    lone_group_stretches: int = 32  # a chain that runs all at once is one group, up to this size
+    prefetch_bytes: int = 6144 * KIB  # how far ahead a chained tile fetches into L2
+    cluster: int = 8  # the most tiles
+    clustered_input_bytes: int = 16384 * KIB  # larger inputs look back instead
+    # Every tile.
+    batch: int = 8  # the most
+    conflict_percent: int = 15  # what each further way of a bank conflict adds to a thread's time
+    short_conflicts: int = 2  # the most ways before a short sequence is split among threads
+    ragged_width_bytes: int = 512  # the most that moves in lines; wider steps move in vectors
+    # Small inputs get smaller tiles, down to this, so that each multiprocessor has some.
+    smallest_bytes: int = 8 * KIB
+    tiles_per_multiprocessor: int = 2
+    small_threads: int = 256
+    fewest_items: int = 8  # per thread, in a chained tile
+
+
+BUDGET = ScanBudget()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tuner:
+    sizes: Expected
+    footprint: Footprint
+    target: Target
+    ceiling: int  # no tile is planned to be larger
+
+    @property
+    def input_bytes(self) -> int:
+        outer, n, inner, *_ = self.sizes
+        return outer * n * self.footprint.step_bytes(inner)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether steps start anywhere in a cache line."""
+        return self.sizes.inner * self.footprint.size % LINE_BYTES > 0
+
+    @property
+    def share(self) -> int:
+        """The largest tile that still gives every multiprocessor some."""
+        tiles = self.target.multiprocessors * BUDGET.tiles_per_multiprocessor
+        return min(max(self.input_bytes // tiles, BUDGET.smallest_bytes), self.ceiling)
+
+    def largest_link(self, scale: int) -> int:
+        blocks = round(self.target.multiprocessor_bytes / (scale * BUDGET.chained_bytes))
+        return min(self.target.room(max(blocks, 2)), self.ceiling)
+
+    def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
+        spans = self.sizes.exact_inner and columns >= self.sizes.inner
+        width = columns * self.footprint.size
+        fills_a_warp = 3 * _SECTOR_BYTES <= width <= BUDGET.ragged_width_bytes
+        ragged = self.is_ragged and fills_a_warp and not spans
+        return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
+
+    def step_bytes(self, columns: int) -> int:
+        return self.footprint.step_bytes(columns, self.shaped(1, 1, columns, 1, 1).piece)
+
+    def strip_bytes(self, columns: int) -> float:
+        """The size of a tile that would hold `columns` whole sequences."""
+        return self.sizes.n * self.step_bytes(columns) if self.sizes.exact_n else math.inf
+
+    def columns(self, width_bytes: int) -> int:
+        """About `width_bytes` of columns, adjusted so that the last tile across is not thin."""
+        inner, size = self.sizes.inner, self.footprint.size
+        usual = max(width_bytes // size, 2)
+        if not self.sizes.exact_inner or round_up(inner, usual) <= inner * 9 // 8:
+            return min(usual, inner) if self.sizes.exact_inner else usual
+        tiles = round(inner / usual)
+        return inner if tiles <= 1 else round_up(ceil_div(inner, tiles), VECTOR_BYTES // size)
+
+    def finished(self, tile: ScanTuning) -> ScanTuning:
+        """`tile`, with a few more items if that spares bank conflicts, and their best batch."""
+        size, (_, n, inner, *_) = self.footprint.size, self.sizes
+        extras = range(max(8 // size, 2) if tile.parts > 1 else 1)
+        options = (dataclasses.replace(tile, items=tile.items + extra) for extra in extras)
+
+        def cost(option: ScanTuning) -> int:
+            ways = bank_conflicts(option, size, n, inner)
+            return option.items * (100 + BUDGET.conflict_percent * (ways - 1))
+
+        tile = min(options, key=cost)
+        # Each batch waits once for shared memory, and so does each item that is left over.
+        most = min(max(BUDGET.batch * 4 // self.footprint.state, 2), BUDGET.batch)
+        most = min(most, self.footprint.most_batch)
+        batch = min(range(1, most + 1), key=lambda batch: sum(divmod(tile.items, batch)))
+        return dataclasses.replace(tile, batch=batch)
+
+    def whole(self, columns: int) -> ScanTuning:
+        """A tile of as many whole sequences as its budget allows, and at least `columns`."""
+        outer, n, inner, *_ = self.sizes
+        tile_bytes, threads = min(self.share, BUDGET.whole_bytes), BUDGET.whole_threads
+        element = self.step_bytes(columns) / columns
+        most_items = max(int(BUDGET.whole_bytes / (threads * element)), 3)
+        if self.share > 2 * tile_bytes and n * element * columns > tile_bytes:
+            most_items = ceil_div(n, floor_power_of_two(threads // columns))  # the tile must grow
+        elif n > most_items:  # threads must cooperate anyway, so let a small input have more
+            most_items = max(int(tile_bytes / (threads * element)), 3)
+        parts = ceil_power_of_two(ceil_div(n, most_items))
+        plain = self.shaped(threads, 1, columns, parts, ceil_div(n, parts))
+        ways = bank_conflicts(self.finished(plain), self.footprint.size, n, inner)
+        if n >= 16 and ways > BUDGET.short_conflicts:
+            # Rows start on vectors, so it takes four parts to reach every bank.
+            parts = max(parts, 4 // math.gcd(columns, WARP))
+        parts = min(parts, floor_power_of_two(most_threads(self.footprint) // columns))
+
+        sequences = max(int(tile_bytes / (n * element)), 1)
+        if sequences > (per_round := max(threads // parts, 1)):
+            sequences -= sequences % per_round
+        if sequences >= inner and self.sizes.exact_inner:
+            columns = inner
+        elif sequences >= 2 * columns:
+            columns = self.columns(floor_power_of_two(sequences) * self.footprint.size)
+        slices = max(1, min(sequences // columns, outer))
+
+        needed = round_up(slices * columns * parts, WARP)
+        if slices > 1 or needed > 2 * threads:
+            needed = min(needed, threads)
+        threads = round_up(needed, parts * math.gcd(columns, WARP))
+        return self.finished(self.shaped(threads, slices, columns, parts, ceil_div(n, parts)))
+
+    def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
+        """One of the equal tiles, of about `steps`, that a strip of `columns` is cut into."""
+        threads = min(threads * 4 // 3, most_threads(self.footprint))  # parts round it down
+        threads = min(threads, max(steps * columns // BUDGET.fewest_items, 64))
+        parts = floor_power_of_two(threads // columns)
+        links = ceil_div(self.sizes.n, max(steps, 1))
+        items = ceil_div(self.sizes.n, links * parts)
+        threads = round_up(parts * columns, WARP)
+        return self.finished(self.shaped(threads, 1, columns, parts, items))
+
+    def clustered(self) -> ScanTuning | None:
+        """A small input is bound by latency, and a cluster spreads its sequences most cheaply."""
+        most = min(BUDGET.cluster, self.target.cluster)
+        if most < 2 or self.input_bytes > BUDGET.clustered_input_bytes:
+            return None
+        width = BUDGET.whole_width_bytes
+        while (strip := self.strip_bytes(self.columns(width))) > most * self.share:
+            if width <= _SECTOR_BYTES:
+                break
+            width //= 2
+        if not 2 * self.share < strip <= most * self.largest_link(2) * 0.9:
+            return None
+        links = min(ceil_div(int(strip), self.share), most)
+        tile = self.link(self.columns(width), ceil_div(self.sizes.n, links), BUDGET.small_threads)
+        return dataclasses.replace(tile, cluster=ceil_div(self.sizes.n, tile.steps))
+
+    def grouped(self, tile: ScanTuning) -> ScanTuning:
+        """`tile`, with the way it looks back."""
+        (outer, n, inner, *_), footprint = self.sizes, self.footprint
+        chains, links = outer * ceil_div(inner, tile.columns), ceil_div(n, tile.steps)
+        group = BUDGET.in_flight // (BUDGET.window * chains)
+        group = min(max(group, BUDGET.ragged_group if tile.ragged else 8), BUDGET.group)
+        group = min(ceil_power_of_two(group), tile.parts * stretch(footprint))
+        tile = dataclasses.replace(tile, group=group, window=BUDGET.window)
+
+        resident = self.target.multiprocessors * resident_blocks(tile, footprint, self.target)
+        if chains * links <= resident:
+            # One group saves a trip through L2. With cuts, a tile mostly needs only its neighbour.
+            most = min(BUDGET.lone_group_stretches // tile.columns, tile.parts) * stretch(footprint)
+            lone = max(ceil_power_of_two(links), group)
+            if lone <= most and not footprint.has_cuts:
+                tile = dataclasses.replace(tile, group=lone)
+        elif not tile.ragged:  # a ragged tile is short of requests, which prefetching would spend
+            ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
+            tile = dataclasses.replace(tile, prefetch=ahead)
+            # A small group has fewer totals to wait for, and costs nothing if one window still
+            # reaches the row's start. Columns would pay for its slots in scratch.
+            if tile.columns == 1 and links <= BUDGET.short_row_group * tile.window:
+                tile = dataclasses.replace(tile, group=min(group, BUDGET.short_row_group))
+        # Each group in the window costs registers, so it is no wider than the chain can fill.
+        groups = max((links - 1) // tile.group, 1) if self.sizes.exact_n else tile.window
+        return dataclasses.replace(tile, window=min(tile.window, groups))
+
+    def looking_back(self, columns: int, scale: int) -> ScanTuning:
+        largest = self.largest_link(scale)
+        threads = BUDGET.small_threads if self.share < largest else scale * BUDGET.chained_threads
+        steps = min(self.share, largest) // self.step_bytes(columns)
+        while True:
+            tile = self.grouped(self.link(columns, steps, threads))
+            if shared_bytes(tile, self.footprint) <= largest or steps <= tile.parts:
+                return tile
+            steps -= tile.parts
+
+    def chained(self) -> ScanTuning:
+        """The widest tile that looks back with a scratch of under 1% of a large input."""
+        (_, n, inner, *_), footprint = self.sizes, self.footprint
+        is_large = self.share >= self.largest_link(2)
+        widens = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
+        widest = BUDGET.ragged_chained_width_bytes if widens else BUDGET.chained_width_bytes
+        widest = min(
+            widest,
+            (512 if widens else 256) // footprint.state * footprint.size,
+        )
+        for width in range(widest, 0, -VECTOR_BYTES):
+            columns = self.columns(width)
+            least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
+            for scale in range(least, (BUDGET.ragged_scale if widens else least) + 1):
+                tile = self.looking_back(columns, scale)
+                scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
+                if not is_large or scratch < footprint.scratch_share * n * footprint.step_bytes(
+                    inner
+                ):
+                    return tile
+        return tile
+
+    def tile(self) -> ScanTuning:
+        if tile := self.clustered():
+            return tile
+        # A ragged step touches one line more than it fills, which matters less the wider it is.
+        ragged_widths = BUDGET.ragged_width_bytes, BUDGET.ragged_width_bytes // 2
+        for width in ragged_widths if self.is_ragged else (BUDGET.whole_width_bytes,):
+            columns = self.columns(width)
+            if self.strip_bytes(columns) <= min(BUDGET.longest_whole_bytes, self.ceiling):
+                return self.whole(columns)
+        return self.chained()
+
+
+def tune(sizes: Expected, footprint: Footprint, target: Target) -> ScanTuning:
+    """The tile for a scan of `sizes`, or of any smaller ones."""
+    ceiling = target.shared_bytes
+    while True:
+        tile = _Tuner(sizes, footprint, target, ceiling).tile()
+        if shared_bytes(tile, footprint) <= target.shared_bytes:
+            return tile
+        ceiling = ceiling * 7 // 8

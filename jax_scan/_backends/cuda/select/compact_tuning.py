@@ -1,0 +1,54 @@
+"""Chooses the tile of a compaction. cuda/kernels/select/device_compact.cuh explains the terms."""
+
+import dataclasses
+import math
+
+from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.cuda.core.sizes import KIB, WARP, Expected, ceil_div, ceil_power_of_two
+
+UNIT_BYTES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactBudget:
+    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+
+    compact_threads: int = 256
+    compact_rounds: int = 4
+    compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
+    compact_group: int = 64
+    compact_window: int = 4
+    compact_prefetch_bytes: int = 4096 * KIB
+
+
+BUDGET = CompactBudget()
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactTuning:
+    """Each field is a constant of the kernel."""
+
+    threads: int
+    rounds: int
+    group: int  # 0 if each warp has a row
+    window: int
+    prefetch: int  # how many tiles ahead a block fetches into L2
+    shared_bytes: int
+
+
+def tune(sizes: Expected, unit: int, target: Target) -> CompactTuning:
+    """For rows of `sizes`, of which a lane takes `unit` items at a time."""
+    units, threads, most = ceil_div(sizes.n, unit), BUDGET.compact_threads, BUDGET.compact_rounds
+    multiprocessors, group, ahead = target.multiprocessors, BUDGET.compact_group, 0
+    # A small input is bound by latency, so it gets fewer rounds and more blocks.
+    rounds = min(
+        math.ceil(sizes.outer * units / (multiprocessors * BUDGET.compact_tiles * threads)), most
+    )
+    if units <= WARP * rounds:
+        rounds, group = ceil_div(units, WARP), 0
+    elif units <= threads * rounds:
+        threads = ceil_power_of_two(ceil_div(units, rounds))
+    elif sizes.outer * units > 4 * multiprocessors * threads * rounds:
+        ahead = BUDGET.compact_prefetch_bytes // (threads * rounds * UNIT_BYTES)
+    shared_bytes = 2 * threads * unit + 1024
+    return CompactTuning(threads, rounds, group, BUDGET.compact_window, ahead, shared_bytes)

@@ -1,0 +1,112 @@
+"""Plans the search of sorted tables. See cuda/kernels/select/device_search.cuh."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.cuda.core.custom_call import Plan
+from jax_scan._backends.cuda.core.program import (
+    Program,
+    Value,
+    address,
+    constant,
+    dimension,
+    size_in_bytes,
+)
+from jax_scan._backends.cuda.core.sizes import Expected, ceil_div, product
+from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.select import search_tuning
+from jax_scan._backends.cuda.select.search_tuning import NODE_BITS, SearchTuning
+from jax_scan._backends.ffi import Buffer
+from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._shared.forms import SearchForm
+from jax_scan._shared.order import as_native
+
+_QUERIES, _TABLES, _RESULTS, _INDEX = range(4)  # the buffers
+
+
+def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
+    """Implements the search primitive."""
+    if tables.size == 0 or queries.size == 0:
+        return jnp.zeros_like(queries, form.dtype)
+    tables, queries = as_native(tables), as_native(queries)
+    rows, shape = tables.shape[:-1], queries.shape
+    # XLA splits no axis of a result's last, and no operand that has fewer axes than the batch. So
+    # beside a lone table, two more axes let it split all of the queries' own.
+    added = [queries.ndim] if rows else [0, queries.ndim + 1]
+    queries = lax.expand_dims(queries, added)
+    result = jax.ShapeDtypeStruct(queries.shape, form.dtype)
+    (answers,) = custom_call.emit(
+        _plan(tables, queries, form),
+        [Buffer.plain(queries), Buffer.plain(tables)],
+        [Buffer.plain(result)],
+        rows,
+        len(rows) or (len(shape) + 1 if shape else 0),
+    )
+    return lax.squeeze(answers, added)
+
+
+def _index_items(n: Any) -> Any:
+    """Enough for each level of a row's index, and whole nodes. It works on launch values too."""
+    return (n // 256 + 1) * 40
+
+
+def _plan(tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
+    batch, size = tables.ndim - 1, tables.dtype.itemsize
+    sizes = Expected.of(tables.shape, batch)
+    expected_count = Expected.of([math.prod(queries.shape[batch:])], 0).n
+    tuning = search_tuning.tune(sizes, expected_count, size, devices.target())
+
+    rows, n = product(_TABLES, range(batch)), dimension(_TABLES, batch)
+    count, program = product(_QUERIES, range(batch, queries.ndim)), Program()
+    if sizes.exact_n:
+        program.require(n <= sizes.n, "the table is longer than its plan allows")
+    else:  # it may turn out empty
+        program.fill(_RESULTS, size_in_bytes(_RESULTS) * (n <= 0))
+        rows *= n.at_most(1)
+    shift = n.ceil_log2() - n.ceil_log2().at_most(tuning.levels)
+    index: list[Value | int] = [0, 0]
+    entries, scratch = list[Entry](), tuple[Any, ...]()
+    if tuning.indexed:
+        shift = ceil_div(shift, NODE_BITS) * NODE_BITS
+        index, scratch = (
+            [address(_INDEX), _index_items(n)],
+            (_index_items(tables.shape[-1]) * size // 4,),
+        )
+        custom_call.require_scratch(program, _INDEX, rows * _index_items(n) * size)
+
+    def launch(entry: Entry, groups: Value, pieces: Value, shared_bytes: int) -> None:
+        arrays = map(address, (_TABLES, _QUERIES, _RESULTS))
+        arguments = [rows, n, count, pieces, shift, *arrays, *index]  # SearchArguments
+        program.launch(entry.name, groups * pieces, entry.threads, shared_bytes, arguments)
+        entries.append(entry)
+
+    if tuning.indexed:
+        entry = Entry(f"search_index_{tables.dtype.name}", "build_index", tuning.index_threads)
+        launch(entry, rows * shift.at_most(1), ceil_div(n, entry.threads << NODE_BITS), 0)
+    groups, resident = ceil_div(rows, tuning.threads // tuning.team), tuning.resident
+    entry = Entry(f"search_{tables.dtype.name}", "search", tuning.threads, resident)
+    launch(entry, groups, _pieces(tuning, groups, count), tuning.shared_bytes)
+
+    types = {
+        "Key": C_TYPES[tables.dtype.name],
+        "Position": "u32" if not sizes.exact_n or sizes.n < 2**31 else "u64",
+        "Index": C_TYPES[form.dtype.name],
+    }
+    source = generate(
+        "select/Search", types, {"right": form.right, **dataclasses.asdict(tuning)}, entries
+    )
+    return Plan(custom_call.SELECT, source, program, tuning, scratch)
+
+
+def _pieces(tuning: SearchTuning, groups: Value, count: Value) -> Value:
+    """The blocks for each group of rows. Each plants a tree, so there are no more than needed."""
+    tiles = ceil_div(count, tuning.team * tuning.items)
+    if not tuning.blocks:
+        return tiles
+    return tiles.at_most(ceil_div(constant(tuning.blocks), groups + (groups <= 0)))

@@ -1,0 +1,70 @@
+"""A sort as the kernels see it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jax_scan._operators.analysis import Analysis
+from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._shared.forms import SortForm
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The call's operands are the keys, then the payloads. Its results are as `form` says."""
+
+    form: SortForm
+    keys: tuple[np.dtype, ...]
+    payloads: tuple[np.dtype, ...]
+    less: Analysis | None = None  # the arrays that it reads follow the payloads
+    total_order: bool = False
+
+    @property
+    def digits(self) -> int:
+        return sum(key.itemsize for key in self.keys)
+
+    @property
+    def has_indices(self) -> bool:
+        return self.form.index_dtype is not None
+
+    @property
+    def moved(self) -> list[int]:
+        """The numbers of the operands that have a result."""
+        return self.form.moved(range(len(self.keys + self.payloads)))
+
+    @property
+    def moved_sizes(self) -> list[int]:
+        return [dtype.itemsize for dtype in self.form.moved(self.keys + self.payloads)]
+
+    @property
+    def results(self) -> list[np.dtype]:
+        indices = [] if self.form.index_dtype is None else [self.form.index_dtype]
+        return self.form.moved(self.keys + self.payloads) + indices
+
+    def result_buffer(self, index: int) -> int:
+        """The number of a result among the call's buffers. The scratch follows the last."""
+        tables = self.less.tables_of([0]) if self.less else []
+        return len(self.keys + self.payloads) + len(tables) + index
+
+    def kernel_name(self, method: str) -> str:
+        return "_".join(["sort", method, *(key.name for key in self.keys)])
+
+    def types(self) -> dict[str, str]:
+        """What every sort kernel's Config names."""
+        pairs = zip(self.keys, self.form.descending, strict=True)
+        spelling = "Key<TotallyOrdered<{}>, {}>" if self.total_order else "Key<{}, {}>"
+        keys = (spelling.format(C_TYPES[key.name], str(down).lower()) for key, down in pairs)
+        index = self.form.index_dtype
+        return {
+            "Keys": f"KeyList<{', '.join(keys)}>",
+            "Index": "i32" if index is None else C_TYPES[index.name],
+        }
+
+    def constants(self, tuning: Any) -> dict[str, int]:
+        variant = {"flipped": self.form.flipped, "writes_indices": self.has_indices}
+        return variant | dataclasses.asdict(tuning)
+
+
+def size_list(sizes: list[int]) -> str:
+    return f"SizeList<{', '.join(map(str, sizes))}>"

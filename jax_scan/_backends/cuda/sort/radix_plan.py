@@ -1,0 +1,113 @@
+"""Plans the radix sort of long rows. See cuda/kernels/sort/device_radix_sort.cuh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.cuda.core.custom_call import Plan
+from jax_scan._backends.cuda.core.program import Program, Value, address, constant
+from jax_scan._backends.cuda.core.sizes import LINE_BYTES, Actual, Expected, ceil_div, round_up
+from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.cuda.sort.job import Job, size_list
+from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning
+
+
+class _Scratch:
+    """Lays arrays out in the scratch buffer, each from the start of a cache line."""
+
+    def __init__(self, buffer: int, rows: Value) -> None:
+        self.buffer, self.rows = buffer, rows
+        self.used: Value = rows * 0
+        self.per_row = 0  # bounds `used` for any number of rows, of at most the planned length
+
+    def take(self, planned_row_bytes: int, row_bytes: Value | int) -> Value:
+        start = address(self.buffer) + self.used
+        self.used += ceil_div(self.rows * row_bytes, LINE_BYTES) * LINE_BYTES
+        self.per_row += round_up(planned_row_bytes, LINE_BYTES)
+        return start
+
+
+def _columns(
+    job: Job, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: _Scratch
+) -> list[Value | int]:
+    """The fields of the kernels' `columns`."""
+    operands = len(job.keys + job.payloads)
+    results = job.moved + [operands] * job.has_indices
+    fields: list[Value | int] = []
+    for column, size in enumerate(sort_tuning.radix_columns(job, planned_n)):
+        last_use = sum(key.itemsize for key in job.keys[column:]) - 1
+        result: Value | int = 0
+        buffers: list[Value | int] = [0, 0]
+        if column in results:
+            index = results.index(column)
+            last_use, result = job.digits, address(job.result_buffer(index))
+            # Rows finish in different passes, so each must stay within its own part of a result.
+            buffers[0] = result if job.results[index].itemsize == size else 0
+        elif column in spare:
+            buffers[0] = address(column)
+        if paired:
+            buffers = [0, 0] if column else [scratch.take(planned_n * 8, n * 8) for _ in buffers]
+        else:
+            for which, passes in (0, 3), (1, 2):  # the fewest that write to that buffer
+                if buffers[which] == 0 and last_use > 0 and job.digits >= passes:
+                    buffers[which] = scratch.take(planned_n * size, n * size)
+        fields += [address(column) if column < operands else 0, *buffers, result, last_use]
+    return fields
+
+
+def radix(shape: Sequence[Any], job: Job, tuning: RadixTuning, *, owns_operands: bool) -> Plan:
+    """The sorted axis is the last of any size, and indices are at least as wide as positions.
+
+    If the operands are copies made for this call, keys without a result serve as their own scratch.
+    """
+    spare = tuple(i for i in range(len(job.keys)) if owns_operands and i not in job.moved)
+    sizes, target = Expected.of(shape, job.form.axis), devices.target()
+    rows, n, _ = Actual.of(len(shape), job.form.axis)
+    tile, count_bytes = tuning.threads * tuning.items, sort_tuning.count_bytes(sizes.n)
+    tiles, tally_bytes = ceil_div(n, tile), RADIX * count_bytes
+    # A symbolic length gets the scratch of a row this long for each such part of it.
+    planned = sizes.n if sizes.exact_n else 4 * tile
+
+    scratch = _Scratch(job.result_buffer(len(job.results)), rows)
+    varying = scratch.take(4, 4)
+    histograms = scratch.take(job.digits * tally_bytes, job.digits * tally_bytes)
+    half = ceil_div(planned, tile) * tally_bytes, tiles * tally_bytes
+    slots, zeroed = scratch.take(*half), scratch.used
+    if job.digits > 1:
+        scratch.take(*half)
+    tail = [varying, histograms, slots, *_columns(job, tuning.paired, spare, planned, n, scratch)]
+
+    program = Program()
+    longest = sizes.n if sizes.exact_n else sort_tuning.LONGEST_SYMBOLIC_RADIX
+    program.require(n <= longest, "the sorted axis is longer than its plan allows")
+    custom_call.require_aligned(program, range(scratch.buffer))
+    custom_call.require_scratch(program, scratch.buffer, scratch.used)
+    program.fill(scratch.buffer, zeroed)
+
+    # Each counting block adds its whole histogram to the row's, so there are only as many as fit.
+    counters = 2048 // tuning.count_threads * target.multiprocessors
+    batch = tuning.count_threads * tuning.count_items
+    sharing = constant(counters) // (rows + (rows <= 0)).at_most(counters)
+    piece = (ceil_div(ceil_div(n, sharing), batch) * batch).at_most(2**24)
+    pieces = ceil_div(n, piece)
+    counting = Entry(job.kernel_name("count"), "count_digits", tuning.count_threads, 2)
+    arguments = [rows, n, pieces, piece, 0, *tail]  # RadixSortArguments
+    program.launch(
+        counting.name, rows * pieces, counting.threads, job.digits * RADIX * 4, arguments
+    )
+
+    resident = sort_tuning.resident_blocks(tuning.threads, tuning.shared_bytes, target)
+    moving = Entry(job.kernel_name("move"), "move_by_digit", tuning.threads, resident)
+    with program.repeat(job.digits) as digit:
+        arguments[2:5] = tiles, tile, digit
+        program.launch(moving.name, rows * tiles, moving.threads, tuning.shared_bytes, arguments)
+
+    types = job.types() | {
+        "Columns": size_list(sort_tuning.radix_columns(job, sizes.n)),
+        "Position": f"u{8 * sort_tuning.position_bytes(sizes.n)}",
+        "Count": f"u{8 * count_bytes}",
+    }
+    source = generate("sort/RadixSort", types, job.constants(tuning), [counting, moving])
+    parts = () if sizes.exact_n else (ceil_div(shape[job.form.axis], planned),)
+    return Plan(custom_call.SORT, source, program, tuning, (*parts, scratch.per_row // 4), spare)

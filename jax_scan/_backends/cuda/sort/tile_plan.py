@@ -1,0 +1,123 @@
+"""Plans the sorts that read any axis as it lies, through cuda/kernels/sort/sort_tile.cuh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.cuda.core.custom_call import Plan
+from jax_scan._backends.cuda.core.program import Program, Value, address, constant
+from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
+from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.sort.job import Job, size_list
+from jax_scan._backends.cuda.sort.tuning import (
+    LONGEST_SYMBOLIC,
+    BlockRadixTuning,
+    MergeTuning,
+    merge_blocks,
+    resident_blocks,
+)
+
+_SPLITS_BYTES = 24  # a block's two splits, and what aligns the records after them
+
+
+def sort_arrays(job: Job, actual: Actual, skipped: int = 0) -> list[Value | int]:
+    """The fields of SortArrays. The kernel writes the first `skipped` results in some other way."""
+    outer, n, inner = actual
+    fields: list[Value | int] = [outer * inner, n, inner, *map(address, range(len(job.keys)))]
+    fields.append(address(job.result_buffer(len(job.moved))) if job.has_indices else 0)
+    for index, operand in list(enumerate(job.moved))[skipped:]:
+        fields += [address(operand), address(job.result_buffer(index))]
+    return fields
+
+
+def constants(job: Job, sizes: Expected, tuning: Any) -> dict[str, int]:
+    return job.constants(tuning) | {"strided": sizes.inner > 1}
+
+
+def _source(family: str, job: Job, sizes: Expected, tuning: Any, entries: list[Entry]) -> str:
+    types = job.types() | {"Payloads": size_list(job.moved_sizes)}
+    return generate(family, types, constants(job, sizes, tuning), entries)
+
+
+def _program(sizes: Expected, actual: Actual) -> Program:
+    program = Program()
+    longest = sizes.n if sizes.exact_n else LONGEST_SYMBOLIC
+    program.require(actual.n <= longest, "the sorted axis is longer than its plan allows")
+    return program
+
+
+def block_radix(shape: Sequence[Any], job: Job, tuning: BlockRadixTuning) -> Plan:
+    sizes, actual = Expected.of(shape, job.form.axis), Actual.of(len(shape), job.form.axis)
+    resident = resident_blocks(tuning.threads, tuning.shared_bytes, devices.target())
+    entry = Entry(job.kernel_name("rows"), "sort_rows", tuning.threads, resident)
+    program, rows = _program(sizes, actual), actual.outer * actual.inner
+    program.launch(entry.name, rows, tuning.threads, tuning.shared_bytes, sort_arrays(job, actual))
+    source = _source("sort/BlockRadixSort", job, sizes, tuning, [entry])
+    return Plan(custom_call.SORT, source, program, tuning)
+
+
+class Merges:
+    """The launches of a mergesort, whose two arrays of records start the scratch."""
+
+    def __init__(self, shape: Sequence[Any], job: Job, tuning: MergeTuning) -> None:
+        self.job, self.tuning = job, tuning
+        self.sizes = sizes = Expected.of(shape, job.form.axis)
+        self.actual = actual = Actual.of(len(shape), job.form.axis)
+        self.program, self.entries = _program(sizes, actual), list[Entry]()
+        self.scratch, self.rows = job.result_buffer(len(job.results)), actual.outer * actual.inner
+        # Passes alternate between the arrays, and the last pass writes to neither.
+        self.arrays = min(ceil_div(sizes.n, tuning.run) - 1, 2) if sizes.exact_n else 2
+        self.passes = ceil_div(actual.n, tuning.run).ceil_log2()
+        self.array_bytes = self.rows * actual.n * (4 * tuning.record_words)
+        self.scratch_bytes = self.passes.at_most(self.arrays) * self.array_bytes
+
+    def _records_after(self, passes: Value) -> Value | int:
+        """Where the records lie after so many merges; null after the last."""
+        if not self.arrays:
+            return 0
+        return (address(self.scratch) + passes % 2 * self.array_bytes) * (passes + 1 <= self.passes)
+
+    def launch(self, fields: list[Value | int], thread_bytes: int = 0) -> None:
+        """`fields` follow run, source and target. Each thread takes `thread_bytes` more memory."""
+        job, tuning, program, (outer, n, inner) = self.job, self.tuning, self.program, self.actual
+        teams, record_bytes = tuning.threads // tuning.team, 4 * tuning.record_words
+        if tuning.length:
+            program.require(
+                constant(tuning.length) <= n, "the sorted axis is too short for its plan"
+            )
+        blocks = ceil_div(self.rows, teams) * ceil_div(n, tuning.run)
+        if tuning.spans:
+            program.require(inner <= teams, "the array is wider than its plan allows")
+            slices = constant(teams) // inner
+            blocks = (outer + slices - 1) // slices
+        shared_bytes = teams * (tuning.run | 1) * max(record_bytes, *job.moved_sizes, 0)
+        shared_bytes += tuning.threads * thread_bytes + _SPLITS_BYTES
+        resident = resident_blocks(tuning.threads, shared_bytes, devices.target())
+        if teams > 1:  # finding each slot's row takes more registers
+            resident = min(resident, max(768 // tuning.threads, 1))
+        self.entries.append(Entry(job.kernel_name("tiles"), "sort_tiles", tuning.threads, resident))
+        arguments = [0, 0, self._records_after(constant(0)), *fields]
+        program.launch(self.entries[-1].name, blocks, tuning.threads, shared_bytes, arguments)
+        if not self.arrays:
+            return
+        threads, tile = tuning.merge_threads, tuning.merge_threads * tuning.items
+        shared_bytes = tile * record_bytes + threads * thread_bytes + _SPLITS_BYTES
+        resident = merge_blocks(tuning, shared_bytes, devices.target()) if job.less else 1
+        self.entries.append(Entry(job.kernel_name("merge"), "merge_runs", threads, resident))
+        with program.repeat(self.passes) as done:
+            arguments[:3] = (
+                constant(tuning.run) << done,
+                *map(self._records_after, (done, done + 1)),
+            )
+            blocks = self.rows * ceil_div(n, tile)
+            program.launch(self.entries[-1].name, blocks, threads, shared_bytes, arguments)
+
+
+def merge(shape: Sequence[Any], job: Job, tuning: MergeTuning) -> Plan:
+    merges, scratch = Merges(shape, job, tuning), tuple[Any, ...]()
+    if merges.arrays:
+        custom_call.require_scratch(merges.program, merges.scratch, merges.scratch_bytes)
+        scratch = shape[job.form.axis], merges.arrays * tuning.record_words
+    merges.launch(sort_arrays(job, merges.actual))
+    source = _source("sort/MergeSort", job, merges.sizes, tuning, merges.entries)
+    return Plan(custom_call.SORT, source, merges.program, tuning, scratch)

@@ -1,0 +1,76 @@
+"""Top-k, compaction and search in plain XLA, for platforms without kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._shared.forms import CompactForm, SearchForm
+from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
+
+
+def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
+
+
+def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+    """Implements the top-k primitive."""
+
+    def by_value(x: jax.Array) -> list[jax.Array]:
+        return list(lax.top_k(x, k, axis=axis))
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return by_value(x)
+    by_rank = functools.partial(top_k_by_rank, lax.top_k, k=k, axis=axis)
+    # XLA's misses NaNs on a GPU, and rewrites those of bfloat16 on a CPU.
+    on_cpu = by_rank if x.dtype == jnp.bfloat16 else by_value
+    return lax.platform_dependent(x, cuda=by_rank, cpu=on_cpu, default=by_value)
+
+
+def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
+    """Implements the compaction primitive."""
+
+    def of_one(mask: jax.Array) -> list[jax.Array]:
+        is_padding = jnp.arange(form.size) >= mask.sum()
+        pairs = zip(jnp.nonzero(mask, size=form.size), form.fills, strict=True)
+        return form.arranged([jnp.where(is_padding, f, i).astype(form.dtype) for i, f in pairs])
+
+    return _batched(of_one, x.ndim - form.axes)(is_nonzero(x))
+
+
+def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
+    """Implements the search primitive."""
+    if tables.size == 0 or queries.size == 0:
+        return jnp.zeros_like(queries, form.dtype)
+    n = tables.shape[-1]
+    is_symbolic = jax.export.is_symbolic_dim(n)
+    if is_symbolic:  # it may turn out empty, and a gather needs something to read
+        padding = [(0, 0)] * (tables.ndim - 1) + [(0, 1)]
+        tables = gather_exactly(tables, lambda x: jnp.pad(x, padding))
+    length = jnp.asarray(n, form.dtype)
+    bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
+    wanted = sort_keys(queries)
+
+    def read(table: jax.Array, index: jax.Array) -> jax.Array:
+        sharding = jax.typeof(index).sharding
+        out_sharding = sharding if any(sharding.spec) else None
+        return gather_exactly(
+            table,
+            lambda x: x.at[index].get(
+                mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
+            ),
+        )
+
+    def add_bit(done: jax.Array, count: jax.Array) -> jax.Array:
+        """Finds the next bit of the number of keys that precede each query."""
+        tried = count | 1 << (bits - 1 - done).astype(form.dtype)
+        keys = _batched(read, tables.ndim - 1)(tables, jnp.minimum(tried, length) - 1)
+        precedes: Any = form.right
+        for key, query in zip(sort_keys(keys)[::-1], wanted[::-1], strict=True):
+            precedes = jnp.where(key == query, precedes, key < query)
+        return jnp.where(precedes & (tried <= length), tried, count)
+
+    return lax.fori_loop(0, bits, add_bit, jnp.zeros_like(queries, form.dtype))

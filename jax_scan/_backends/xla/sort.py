@@ -1,0 +1,99 @@
+"""Sorts in plain XLA, for platforms without kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._operators import Traced
+from jax_scan._shared.arrays import broadcast_like
+from jax_scan._shared.forms import SortForm, split_closed_over
+from jax_scan._shared.order import as_native, in_order, index_dtype, order_in_stages, sort_keys
+
+_MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
+
+
+def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm) -> jax.Array:
+    """The stable order by `less`, which takes the scalars of two keys.
+
+    It is a bitonic network, which permutes its input whatever `less` says. Every exchange puts the
+    lesser item first, so the places past the end of a row need not exist.
+    """
+    axis, n = form.axis, keys[0].shape[form.axis]
+    steps = lax.iota(index_dtype(2 * n), n)  # a run can be twice the length
+    for _ in keys[0].shape:
+        less = jax.vmap(less)
+
+    def exchange(arrays: list[jax.Array], mask: jax.Array) -> list[jax.Array]:
+        partners = jnp.where(steps ^ mask < n, steps ^ mask, steps)
+        others = [x.take(partners, axis, mode="clip") for x in arrays]
+        a, b = (others[1:], arrays[1:])[:: -1 if form.descending[0] else 1]
+        swaps = less(*a, *b) | (~less(*b, *a) & (others[0] < arrays[0]))
+        swaps = swaps.take(jnp.minimum(steps, partners), axis, mode="clip")  # one verdict per pair
+        return [jnp.where(swaps, other, x) for other, x in zip(others, arrays, strict=True)]
+
+    def stage(state: Any) -> Any:
+        """Merges runs of `run` items: first against their mirror images, then by halves."""
+        arrays, run, gap = state
+        arrays = exchange(arrays, jnp.where(gap == run, 2 * run - 1, gap))
+        return arrays, jnp.where(gap == 1, 2 * run, run), jnp.where(gap == 1, 2 * run, gap // 2)
+
+    line = lax.expand_dims(steps, [i for i in range(keys[0].ndim) if i != axis])
+    positions, one = jnp.zeros_like(keys[0], steps.dtype) + line, jnp.ones((), steps.dtype)
+    if keys[0].size == 0:
+        return positions
+    return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
+
+
+def _carrier(x: jax.Array) -> jax.Array:
+    """`x` as a sort must move it. XLA widens these floats to sort them, which rewrites NaNs.
+
+    It garbles 2-bit integers.
+    """
+    if x.dtype.name.startswith(("bfloat16", "float8")):
+        return x.view(f"u{x.dtype.itemsize}")
+    return as_native(x) if x.dtype.name.endswith("int2") else x
+
+
+def _restored(y: jax.Array, dtype: Any) -> jax.Array:
+    is_bits = jnp.issubdtype(dtype, jnp.floating) and y.dtype.kind == "u"
+    return y.view(dtype) if is_bits else y.astype(dtype)
+
+
+def sort_by(
+    less: Callable[..., Any], operands: Sequence[jax.Array], form: SortForm
+) -> list[jax.Array]:
+    order = order_by(less, [lax.stop_gradient(key) for key in operands[: form.key_count]], form)
+    return in_order(operands, form, order)
+
+
+def _positions(x: jax.Array, axis: int) -> jax.Array:
+    return broadcast_like(lax.broadcasted_iota(index_dtype(x.shape[axis]), x.shape, axis), x)
+
+
+def _fitting(keys: Sequence[jax.Array]) -> int:
+    return min(len(keys), _MOST_KEYS)
+
+
+def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
+    """Implements the sort primitive."""
+    operands, closed_over = split_closed_over(flat, less)
+    if less:
+        return sort_by(lambda *keys: less(*keys, *closed_over)[0], operands, form)
+    if form.key_count > _MOST_KEYS:
+        order = order_in_stages(sort, _fitting, operands[: form.key_count], form)
+        return in_order(operands, form, order)
+    dtypes = [x.dtype for x in form.moved(operands)]
+    first, axis, results = operands[0], form.axis, list(map(_carrier, form.moved(operands)))
+    if form.index_dtype is not None:
+        results.append(_positions(first, axis))
+        dtypes.append(form.index_dtype)
+    pairs = zip(operands, form.descending, strict=False)
+    keys = [~part if descending else part for key, descending in pairs for part in sort_keys(key)]
+    arrays = keys + [x for x in results if not any(x is key for key in keys)]
+    outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
+    by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
+    results = [lax.rev(by_identity[id(x)], [axis] if form.flipped else []) for x in results]
+    return list(map(_restored, results, dtypes))

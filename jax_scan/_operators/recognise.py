@@ -1,0 +1,74 @@
+"""Recognises the leaves of an operator that are a named scan or a linear recurrence in disguise.
+
+A leaf matches only if it is the very same expression, so a custom derivative never does.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scan._operators import expand
+from jax_scan._operators.analysis import Analysis
+from jax_scan._operators.flatten import Steps, flatten
+from jax_scan._operators.ir import Scalar
+from jax_scan._operators.named import AFFINE, NAMED
+
+
+class Known(NamedTuple):
+    op: str  # a named operator, or AFFINE
+    gate: int | None = None  # the leaf that multiplies, for AFFINE
+
+
+@functools.cache
+def _logaddexp_steps(dtype: np.dtype) -> Steps:
+    x = jax.ShapeDtypeStruct((), dtype)
+    return flatten(jax.make_jaxpr(jnp.logaddexp)(x, x))
+
+
+def _logaddexp(a: Scalar, b: Scalar) -> Scalar:
+    steps = _logaddexp_steps(a.dtype)
+    given: dict[Any, Any] = dict(zip(steps.inputs, (a, b), strict=True))
+    given.update(
+        (x, a.builder.make("constant", x.dtype, value=data)) for x, data in steps.constants
+    )
+    scalars = {value: np.array(scalar, object) for value, scalar in given.items()}
+    splits = dict.fromkeys([*given, *(y for step in steps.steps for y in step.outputs)], ())
+    return expand.expand(steps, splits, scalars, a.builder)[0].item()
+
+
+def _name(result: Scalar, a: Scalar, b: Scalar) -> str | None:
+    if result.op in NAMED and set(result.args) == {a, b}:
+        return (NAMED[result.op].on_bool or result.op) if a.dtype == np.bool_ else result.op
+    if result.op == "opaque" and jnp.issubdtype(a.dtype, jnp.floating):
+        return "logaddexp" if result in (_logaddexp(a, b), _logaddexp(b, a)) else None
+    return None
+
+
+def recognise(analysis: Analysis) -> list[Known | None]:
+    """What each leaf is."""
+    if analysis.is_marked_heavy:
+        return [None] * len(analysis.leaves)
+    earlier, later = analysis.inputs
+    leaves = zip(analysis.results, earlier, later, strict=True)
+    names = [set(map(_name, *leaf)) for leaf in leaves]
+    gates = [i for i, found in enumerate(names) if found == {"mul"} and len(later[i]) == 1]
+
+    def known(leaf: int) -> Known | None:
+        if len(names[leaf]) > 1:
+            return None
+        if name := next(iter(names[leaf])):
+            return Known(name)
+        a, b, results = earlier[leaf][0], later[leaf][0], analysis.results[leaf]
+        for gate in gates if results[0].op == "add" else []:
+            factor = later[gate][0]
+            products = [factor * a] if factor.dtype == a.dtype else []
+            if (a.dtype.kind, factor.dtype.kind) == ("c", "f"):
+                products = [factor.to(a.dtype) * a, a.apply("times_real", factor)]
+            if any(results == (product + b,) for product in products):
+                return Known(AFFINE, gate)
+        return None
+
+    return list(map(known, range(len(names))))

@@ -1,0 +1,50 @@
+"""The derivative of a scan with a user's operator.
+
+Named operators and recurrences have derivatives of their own. Any other is differentiated through
+the tree of its applications, in XLA. A path through that tree is only log n long, whereas a product
+of one rounded Jacobian for each step would drift.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jax_scan._backends.xla import scan as xla_scan
+from jax_scan._operators import Traced
+from jax_scan._primitives.common import jvp_of_moved
+from jax_scan._primitives.fallback import mark_plain
+from jax_scan._primitives.guard import guarded_jvp, moving
+from jax_scan._primitives.scan.function_scan import Leaves, by_known_scans, combine_p
+from jax_scan._shared.forms import CombineForm
+
+
+def _jvp(
+    flat: Sequence[jax.Array], tangents: Sequence[Any], *, op: Traced, form: CombineForm
+) -> Any:
+    moved = moving(flat, tangents)
+    if op.are_known(form.wanted):
+        return jvp_of_moved(functools.partial(by_known_scans, op=op, form=form), flat, moved)
+    _, dys = guarded_jvp(functools.partial(xla_scan.combine, op=op, form=form), flat, moved)
+    reason = "it is the derivative of an operator that is neither named nor a recurrence"
+    return combine_p.bind(*flat, op=op, form=form), mark_plain(dys, reason)
+
+
+def _transpose(cotangents: Sequence[Any], *flat: Any, op: Traced, form: CombineForm) -> list[Any]:
+    """An operator may be linear in some leaves, as JAX's own scan then is."""
+    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
+
+    def scan(given: dict[int, jax.Array]) -> Leaves:
+        return combine_p.bind(*(given.get(i, x) for i, x in enumerate(flat)), op=op, form=form)
+
+    _, pull_back = jax.vjp(
+        scan, {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
+    )
+    (found,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    return [found.get(i) for i in range(len(flat))]
+
+
+ad.primitive_jvps[combine_p] = _jvp
+ad.primitive_transposes[combine_p] = _transpose

@@ -1,0 +1,1 @@
+"""The primitives of top-k, compaction and search."""

@@ -1,0 +1,1 @@
+"""Scans along an axis that is split among devices."""

@@ -1,0 +1,114 @@
+"""Casts, broadcasts and shifts that keep to the types and shardings that the primitives take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scan._operators import accumulator
+from jax_scan._shared.forms import fuses_cast
+from jax_scan._shared.order import as_stored, is_nonzero
+
+
+def cast(x: Any, dtype: np.dtype) -> jax.Array:
+    """`x` as `dtype`, and no longer weakly typed."""
+    x = jnp.asarray(x)
+    if dtype == np.bool_ and x.dtype != np.bool_:
+        return is_nonzero(x)
+    return lax.convert_element_type(x, dtype)
+
+
+def castable(x: Any, dtype: np.dtype) -> jax.Array:
+    """`x` as `dtype`, unless the scan can convert it while reading."""
+    x = jnp.asarray(x)
+    return cast(x, x.dtype if fuses_cast(x.dtype, dtype) else dtype)
+
+
+def precise(x: Any, dtype: np.dtype) -> jax.Array:
+    """`x` for a scan with results of `dtype`. A narrow float's accumulator keeps its precision."""
+    return cast(x, accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype)
+
+
+def widened(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A scan's operand as its accumulator gets it: cast to `dtype`, unless it is `precise`."""
+    is_precise = jnp.issubdtype(dtype, jnp.floating) and x.dtype == accumulator(dtype)
+    return cast(x if is_precise else as_stored(x.astype(dtype)), accumulator(dtype))
+
+
+def broadcast_like(value: Any, like: jax.Array) -> jax.Array:
+    """Broadcasts `value` to `like`'s shape, sharded as `like` is."""
+    sharding = jax.typeof(like).sharding
+    explicit = any(axis is not None for axis in sharding.spec)
+    return jnp.broadcast_to(value, like.shape, out_sharding=sharding if explicit else None)
+
+
+def unshard(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """On an explicit mesh, gathers `x` along those axes."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[axis] for axis in axes):
+        return x
+    spec = jax.P(*(None if axis in axes else own for axis, own in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, sharding.update(spec=spec))
+
+
+def with_batch_of(full: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Broadcasts `x` along those of `axes` that `full` has, sharded as it is."""
+    shape = [full.shape[i] if i in axes else n for i, n in enumerate(x.shape)]
+    if tuple(shape) == x.shape:
+        return x
+    sharding = jax.typeof(full).sharding
+    spec = jax.P(*(own if i in axes else None for i, own in enumerate(sharding.spec)))
+    return jnp.broadcast_to(
+        x, shape, out_sharding=sharding.update(spec=spec) if any(spec) else None
+    )
+
+
+def vary_over(x: jax.Array, names: frozenset[Any]) -> jax.Array:
+    """Inside shard_map, marks `x` as varying over those mesh axes too."""
+    new = names - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(new, key=str)), to="varying") if new else x
+
+
+def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
+    every = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [vary_over(x, every) for x in arrays]
+
+
+def shard_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """On an explicit mesh, splits each array along the axes that another is split along.
+
+    That moves no data. The arrays have one rank, and an axis of size 1 may be broadcast.
+    """
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    split = [sharding for sharding in shardings if any(sharding.spec)]
+    if not split:
+        return list(arrays)
+    common = [next(filter(None, axes), None) for axes in zip(*(s.spec for s in split), strict=True)]
+    results = []
+    for x, sharding in zip(arrays, shardings, strict=True):
+        wanted = zip(sharding.spec, common, x.shape, strict=True)
+        spec = jax.P(*(own or (None if size == 1 else shared) for own, shared, size in wanted))
+        same = tuple(spec) == tuple(sharding.spec)
+        results.append(x if same else jax.sharding.reshard(x, split[0].update(spec=spec)))
+    return results
+
+
+def is_sharded(aval: Any, axis: int) -> bool:
+    """Whether an explicit mesh splits `axis`."""
+    return aval.sharding.spec[axis] is not None
+
+
+def shift_in(edge: jax.Array, x: jax.Array, axis: int, reverse: bool) -> jax.Array:
+    """The step `edge`, and then all but the last of `x`, in the direction of travel."""
+    # Not lax.pad with a negative edge, some fusions of which fault on the GPU in JAX 0.11.2.
+    rest = lax.slice_in_dim(x, int(reverse), x.shape[axis] - 1 + reverse, axis=axis)
+    return lax.concatenate([rest, edge] if reverse else [edge, rest], axis)
+
+
+def filled(value: Any, dtype: np.dtype, rank: int) -> jax.Array:
+    """A scalar in the form of a scan's operand."""
+    return jnp.full((1,) * rank, np.array(value).astype(dtype))

@@ -1,0 +1,165 @@
+"""The strict forms in which the primitives hand their work to a back end."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_scan._operators import AFFINE, Traced
+
+# How a scan's marks say where it starts afresh, in the direction of travel: where they change, at
+# each true one, or after each true one.
+Cuts = Literal["keys", "starts", "ends"]
+_MIRRORED: dict[Cuts | None, Cuts] = {"keys": "keys", "starts": "ends", "ends": "starts"}
+
+
+class ScanOperands(NamedTuple):
+    """A scan's arrays, or something about each of them. None marks an absent one.
+
+    All have x's rank. The others may have size 1 on any axis, and then broadcast along it.
+    Numbers are cast to the result's type, but for floats that have its accumulator's type.
+    """
+
+    x: Any
+    gate: Any = None  # only for AFFINE
+    marks: Any = None
+    init: Any = None  # of size 1 on the scanned axis
+    state: Any = None  # only for an adjoint
+
+    def present(self) -> list[Any]:
+        return [operand for operand in self if operand is not None]
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self._asdict().items() if value is not None)
+
+    @classmethod
+    def named(cls, names: Sequence[str], flat: Sequence[Any]) -> "ScanOperands":
+        return cls(**{"x": None, **dict(zip(names, flat, strict=True))})
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanForm:
+    """Everything about a scan but its arrays."""
+
+    op: str  # a named operator, or AFFINE
+    axis: int
+    dtype: np.dtype  # of the result; see `fuses_cast`
+    exclusive: bool = False  # needs an init, and a named operator
+    reverse: bool = False
+    cuts: Cuts | None = None  # given exactly if there are marks
+    operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
+    keeps_zero: bool = False  # as kKeepsZero in cuda/kernels/core/operators.cuh
+    shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
+
+    @property
+    def can_mislead(self) -> bool:
+        """Whether grouping the items can overflow or underflow where a serial loop does not."""
+        return self.op in ("add", "mul", AFFINE) and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    def unpack(self, flat: Sequence[Any]) -> ScanOperands:
+        return ScanOperands.named(self.operands, flat)
+
+    def backward(self) -> "ScanForm":
+        """The scan that travels the other way through the same runs."""
+        return dataclasses.replace(self, reverse=not self.reverse, cuts=_MIRRORED.get(self.cuts))
+
+
+_FUSED_WIDENINGS = {
+    "float16": ("float32", "float64", "complex64", "complex128"),
+    "bfloat16": ("float32", "float64", "complex64", "complex128"),
+    "float32": ("float64", "complex64", "complex128"),
+    "float64": ("complex128",),
+}
+
+
+def fuses_cast(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a scan may convert its x or gate itself, because C++ and XLA agree on how."""
+    if source.kind in "biu":
+        return target.kind in "biu" or target.name in ("float32", "float64")
+    return source == target or target.name in _FUSED_WIDENINGS.get(source.name, ())
+
+
+@dataclasses.dataclass(frozen=True)
+class SortForm:
+    """Everything about a stable sort but its arrays.
+
+    The operands are the keys, then any payloads of the same shape. The results are those that
+    `moved` lists, in sorted order, then the indices if `index_dtype` asks for them.
+    """
+
+    axis: int
+    descending: tuple[bool, ...] = (False,)  # for each key, the most significant first
+    index_dtype: np.dtype | None = None
+    kept_keys: tuple[int, ...] = ()  # the keys that have a result
+    flipped: bool = False  # the results come backwards, so their ties are reversed
+
+    @property
+    def key_count(self) -> int:
+        return len(self.descending)
+
+    def moved(self, operands: Sequence[Any]) -> list[Any]:
+        return [*(operands[i] for i in self.kept_keys), *operands[self.key_count :]]
+
+
+@dataclasses.dataclass(frozen=True)
+class CombineForm:
+    """Everything about an inclusive scan with a user's operator, but that and the arrays.
+
+    The operands are the leaves, then the arrays that the operator closes over. The operator takes
+    one step of each leaf, as an axis of size 1.
+    """
+
+    axes: tuple[int, ...]  # of each leaf
+    reverse: bool
+    wanted: tuple[int, ...]  # the leaves that have a result
+
+    @classmethod
+    def whole(cls, axes: Sequence[int], reverse: bool) -> "CombineForm":
+        """With a result for every leaf."""
+        return cls(tuple(axes), reverse, tuple(range(len(axes))))
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactForm:
+    """Everything about listing the nonzero items of an array's last axes, but the array.
+
+    There is a result for each of those axes, or one whose last axis holds them all.
+    """
+
+    size: Any  # of each list
+    fills: tuple[int, ...]  # what pads the list, for each axis
+    dtype: np.dtype
+    stacked: bool = False
+
+    @property
+    def axes(self) -> int:
+        return len(self.fills)
+
+    def result_shapes(self, shape: Sequence[Any]) -> list[tuple[Any, ...]]:
+        listed = (*shape[: -self.axes], self.size)
+        return [(*listed, self.axes)] if self.stacked else [listed] * self.axes
+
+    def arranged(self, lists: list[jax.Array]) -> list[jax.Array]:
+        """The results, from a list for each axis."""
+        return [jnp.stack(lists, -1)] if self.stacked else lists
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchForm:
+    """Everything about a search but its arrays.
+
+    Those have one dtype. Tables are sorted along their last axis, and the queries start with the
+    tables' other axes.
+    """
+
+    right: bool  # keys that equal a query count as preceding it
+    dtype: np.dtype  # of the result
+
+
+def split_closed_over(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:
+    """A primitive's own operands, and those that its operator or comparator closes over."""
+    own = len(flat) - (function.closed_over if function else 0)
+    return list(flat[:own]), list(flat[own:])

@@ -1,0 +1,197 @@
+"""Ranks, indices and gathers, as sorts and selection need them around a kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_scan._operators.dtypes import is_native, native
+from jax_scan._shared.forms import SortForm
+
+
+def index_dtype(n: Any) -> np.dtype:
+    """The narrowest usual type that indexes `n` items, a size that may be symbolic."""
+    if jax.export.is_symbolic_dim(n):
+        return jax.dtypes.canonicalize_dtype(np.int64)
+    if n <= 2**31:
+        return np.dtype(np.int32)
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(
+            f"indexing an axis of {n} items needs 64-bit integers; turn on x64 with "
+            "jax.config.update('jax_enable_x64', True)"
+        )
+    return np.dtype(np.int64)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def _is_moved_wide(x: jax.Array) -> bool:
+    return x.dtype.name.startswith(("float8", "bfloat16"))
+
+
+def is_nonzero(x: jax.Array) -> jax.Array:
+    """As `x != 0`, which on some platforms takes a subnormal number for zero."""
+    if jnp.iscomplexobj(x):
+        return is_nonzero(x.real) | is_nonzero(x.imag)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+    if not is_float:
+        return as_stored(x).astype(bool)
+    # The CPU's compiler turns any plainer test of the bits back into a comparison of floats.
+    return lax.population_count(_bits(x)) > _bits(x) >> 8 * x.dtype.itemsize - 1
+
+
+def as_stored(x: jax.Array) -> jax.Array:
+    """`x`, unchanged. XLA may otherwise widen a narrow float by skipping the rounding that made it.
+
+    XLA would then see other numbers than a kernel does, and tell equal ones apart.
+    """
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize >= 4:
+        return x
+    if not is_native(x.dtype):  # reduce_precision would flush their subnormals, and cut their range
+        return lax.optimization_barrier(x)
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
+    x = x if x.dtype == dtype else as_stored(x)
+    is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
+    if not is_single or jnp.finfo(dtype).bits < 64:
+        return x.astype(dtype)
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(widen_exactly(y, np.dtype(float)) for y in (x.real, x.imag)))
+    x = x.astype(np.float32)
+    units = (x.view(np.uint32) & 0x7FFFFFFF).astype(float)  # of the least subnormal number
+    subnormal = jnp.where(jnp.signbit(x), -units, units) * 2.0**-149
+    return jnp.where(units < 2**23, subnormal, x.astype(float)).astype(dtype)
+
+
+def as_native(x: jax.Array) -> jax.Array:
+    """`x` as a type that the kernels have."""
+    return widen_exactly(x, native(x.dtype))
+
+
+def total_order(x: jax.Array) -> jax.Array:
+    """Unsigned integers that order as top-k orders `x`."""
+    name = x.dtype.name
+    if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
+        x = as_native(x)
+    bits = _bits(x)
+    sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
+    if jnp.issubdtype(x.dtype, jnp.floating) and not name.endswith("fnu"):  # those have no sign
+        below = -bits & ~sign if name.endswith("fnuz") else ~bits  # their NaN is -0, and least
+        return jnp.where(bits >= sign, below, bits | sign)
+    return bits ^ sign if x.dtype.kind == "i" else bits
+
+
+def sort_keys(x: jax.Array) -> list[jax.Array]:
+    """Integers or booleans that order as the sorts order `x`, the most significant first.
+
+    XLA's own comparisons take subnormal numbers for zero on some platforms, and garble some of the
+    narrowest types.
+    """
+    if jnp.iscomplexobj(x):
+        return [*sort_keys(x.real), *sort_keys(x.imag)]
+    x = as_native(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return [x]
+    ranks = total_order(x)
+    ranks = jnp.where(is_nonzero(x), ranks, total_order(jnp.zeros((), x.dtype)))
+    return [jnp.where(jnp.isnan(x), ~jnp.zeros((), ranks.dtype), ranks)]
+
+
+def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
+    """As `a == b`, which on some platforms takes a subnormal number for zero."""
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return a == b
+    a, b = as_stored(a), as_stored(b)
+    return functools.reduce(jnp.logical_and, map(jnp.equal, sort_keys(a), sort_keys(b)), a == b)
+
+
+def gather_exactly(x: jax.Array, gather: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`gather(x)`. XLA may widen narrow floats to move them, which rewrites NaNs and subnormals."""
+    return gather(_bits(x)).view(x.dtype) if _is_moved_wide(x) else gather(x)
+
+
+def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:
+    """Takes items of each row of `x` along `axis`. Axes past those of `indices` follow."""
+    batch = tuple(i for i in range(indices.ndim) if i != axis)
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(indices.ndim, x.ndim)),
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+    )
+    if x.size == 0:
+        return lax.slice_in_dim(x, 0, indices.shape[axis], axis=axis)
+    sizes = (1,) * indices.ndim + x.shape[indices.ndim :]
+    return lax.gather(
+        x, indices[..., None], numbers, sizes, unique_indices=unique, mode="promise_in_bounds"
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _permute_bits(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    return gather_exactly(x, lambda x: permute(x, indices, axis))
+
+
+@_permute_bits.defjvp
+def _permute_bits_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, indices = primals
+    return _permute_bits(x, indices, axis), permute(tangents[0], indices, axis)
+
+
+def permute_exactly(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    """As `permute`, for results, which keep every bit."""
+    return (_permute_bits if _is_moved_wide(x) else permute)(x, indices, axis)
+
+
+def in_order(
+    operands: Sequence[jax.Array],
+    form: SortForm,
+    order: jax.Array,
+    done: dict[int, jax.Array] | None = None,
+) -> list[jax.Array]:
+    """A sort's results, from its indices and from the operands that a kernel has already moved."""
+    results = [
+        done[i] if done and i in done else permute_exactly(operands[i], order, form.axis)
+        for i in form.moved(range(len(operands)))
+    ]
+    return results if form.index_dtype is None else [*results, order.astype(form.index_dtype)]
+
+
+def order_in_stages(
+    sort: Callable[..., list[jax.Array]],
+    fitting: Callable[[Sequence[jax.Array]], int],
+    keys: Sequence[jax.Array],
+    form: SortForm,
+) -> jax.Array:
+    """The indices of a sort by more keys than `sort` takes, by stable sorts of a few at a time.
+
+    It starts at the least significant. `fitting` says how many of some keys one sort takes.
+    """
+    axis, stop = form.axis, len(keys)
+    order: list[jax.Array] = []  # the first stage makes it, and the others move it as a payload
+    while stop:
+        start = stop - fitting(keys[:stop][::-1])
+        indices = None if order else index_dtype(keys[0].shape[axis])
+        flipped = form.flipped and not start
+        stage = SortForm(axis, form.descending[start:stop], indices, flipped=flipped)
+        own = (permute(key, order[0], axis) if order else key for key in keys[start:stop])
+        order, stop = sort(*own, *order, form=stage), start
+    return order[0]
+
+
+def top_k_by_rank(
+    select: Callable[..., Sequence[jax.Array]], x: jax.Array, *, k: Any, axis: int
+) -> list[jax.Array]:
+    """The top `k` of `x` and their indices, by a `select` that sees only unsigned integers."""
+    _, indices = select(total_order(x), k=k, axis=axis)
+    return [permute_exactly(x, indices, axis), indices]

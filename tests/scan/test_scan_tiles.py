@@ -1,0 +1,145 @@
+"""Scans at the borders of tiles, in every regime."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from emulator import H100
+from reference import assert_equal
+from scan_tiles import CHAINED, EVERY_TILE, shapes, use
+
+import jax_scan
+from jax_scan._backends.cuda.core import devices
+from jax_scan._backends.cuda.core.devices import PORTABLE
+from jax_scan._backends.cuda.core.sizes import Expected
+from jax_scan._backends.cuda.scan import plan as scan_plan
+from jax_scan._backends.cuda.scan import tile as scan_tile
+from jax_scan._backends.cuda.scan import tuning as scan_tuning
+from jax_scan._backends.cuda.scan.tile import Footprint, Stage
+from jax_scan._operators import AFFINE
+from jax_scan._shared.forms import ScanForm
+
+
+@pytest.mark.parametrize(("reverse", "resets"), [(False, True), (True, False)])
+@EVERY_TILE
+@pytest.mark.sampled
+def test_order_of_operands(kernels, monkeypatch, rng, tuning, reverse, resets):
+    """Affine maps do not commute, and on integers they compose exactly."""
+    for shape in shapes(monkeypatch, tuning):
+        a, b = rng.integers(0, 2**32, (2, *shape), np.uint32) | 1
+        reset = rng.random(shape) < 2 / shape[1] if resets else None
+        options = {"axis": 1, "reverse": reverse, "reset": reset}
+        got = jax_scan.linear_recurrence(a, b, **options)
+        assert_equal(got, reference.recurrence(a, b, **options))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("regime", CHAINED)
+@pytest.mark.sampled
+def test_keys_across_tiles(kernels, monkeypatch, rng, regime, reverse):
+    for shape in shapes(monkeypatch, CHAINED[regime])[-4:]:
+        x = reference.scan_input(rng, shape, "float32")
+        keys = reference.runs(rng, shape, 1, length=shape[1] / 3)
+        keys[0, CHAINED[regime].steps :] += 3  # a run that starts exactly at a tile
+        got = jax_scan.scan_by_key(keys, x, axis=1, reverse=reverse)
+        assert_equal(got, reference.scan(x, axis=1, keys=keys, reverse=reverse))
+
+
+@pytest.mark.parametrize(("reverse", "resets"), [(False, False), (True, True)])
+@EVERY_TILE
+@pytest.mark.sampled
+def test_backward_pass(kernels, monkeypatch, rng, tuning, reverse, resets):
+    """It reads the gate from one neighbouring tile, and the state from the other."""
+    for shape in shapes(monkeypatch, tuning)[-3:]:
+        a, b, cotangent = reference.scan_input(rng, (3, *shape), "float32", "mul")
+        options = {"reverse": reverse}
+        if resets:
+            options |= {"reset": rng.random(shape) < 2 / shape[1], "init": 3}
+        _, pull_back = jax.vjp(
+            lambda a, b, o=options: jax_scan.linear_recurrence(a, b, axis=1, **o), a, b
+        )
+        wanted = reference.recurrence_vjp(a, b, cotangent, **options)
+        for got, want in zip(pull_back(cotangent), wanted, strict=True):
+            assert_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "complex128"])
+@pytest.mark.parametrize("regime", ["rows", "narrow", "wide", "ragged"])
+@pytest.mark.sampled
+def test_every_alignment(kernels, x64, monkeypatch, rng, regime, dtype):
+    tuning = CHAINED[regime]
+    for inner in use(monkeypatch, tuning):
+        x = reference.scan_input(rng, (17, tuning.steps + 3, inner), dtype)
+        assert_equal(jax_scan.cumsum(x, 1), reference.scan(x, axis=1))
+
+
+TUNED_SHAPES = [
+    (3001, 1, 1),
+    (3001, 3, 1),
+    (700, 32, 1),
+    (300, 100, 1),
+    (5, 8192, 1),
+    (3, 40001, 1),
+    (1, 300007, 1),
+    (500, 7, 5),
+    (1, 20011, 3),
+    (1, 20, 3203),
+    (3, 300, 70),
+    (2, 2001, 64),
+]
+
+
+@pytest.mark.parametrize("shape", TUNED_SHAPES, ids=str)
+@pytest.mark.sampled
+def test_tuned_tiles(tuned, rng, shape):
+    x = rng.integers(0, 50, shape).astype(np.float32)
+    assert_equal(jax_scan.cumsum(x, 1), np.cumsum(x, 1))
+    assert len(tuned) == 1
+    assert len(tuned[0].program.kernels) == 1
+
+
+def test_random_shapes_get_valid_tiles(rng):
+    """Checks the kernel's own static assertions, for far more tiles than could be compiled."""
+    for _ in range(5000):
+        outer, n, inner = (int(2 ** rng.uniform(0, top)) for top in (20, 24, 14))
+        outer = outer if rng.random() < 0.6 else 1
+        sizes = Expected(outer, n, inner, rng.random() < 0.9, inner == 1 or rng.random() < 0.9)
+        size, *others = (int(s) for s in rng.choice([1, 2, 4, 8, 16], rng.integers(1, 6)))
+        stages = [Stage(other, *(bool(b) for b in rng.random(2) < 0.8)) for other in others]
+        state = max(size, *others, 4) * int(rng.choice([1, 2]))
+        carry = min(state * int(rng.choice([1, 2])), 32)
+        footprint = Footprint((Stage(size), *stages), state, carry, rng.random() < 0.5)
+        target = [H100, PORTABLE, dataclasses.replace(H100, cluster=3)][rng.integers(3)]
+        tile = scan_tuning.tune(sizes, footprint, target)
+        assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
+        assert 32 <= tile.threads <= 1024
+        assert tile.threads % 32 == tile.threads % (tile.parts * tile.lanes) == 0
+        assert tile.parts.bit_count() == 1
+        assert (tile.columns == 1) == (inner == 1)
+        assert tile.spans == (sizes.exact_inner and tile.columns >= inner)
+        if tile.group or tile.cluster > 1:
+            assert tile.slices == 1
+            assert tile.parts * tile.columns <= tile.threads
+        if tile.group:
+            assert tile.group.bit_count() == tile.cluster == 1
+            assert tile.group // scan_tile.stretch(footprint) <= tile.parts
+        else:
+            assert sizes.exact_n
+            assert tile.steps * tile.cluster >= n
+            assert tile.cluster <= target.cluster
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])
+@pytest.mark.parametrize("op", ["add", AFFINE])
+def test_scratch_is_under_a_hundredth_of_the_input(monkeypatch, op, dtype):
+    monkeypatch.setattr(devices, "target", lambda: H100)
+    names = ("x", "gate") if op == AFFINE else ("x",)
+    form = ScanForm(op, 1, jnp.dtype(dtype), operands=names)
+    for n in (300, 601, 1021, 4096, 18433, 131071, 2**20, 2**26):
+        for inner in (1, 2, 3, 7, 8, 15, 17, 33, 64, 71, 90, 100, 257, 1021, 4096):
+            x = jax.ShapeDtypeStruct((max(2**26 // (n * inner), 1), n, inner), form.dtype)
+            plan = scan_plan.plan(form.unpack([x] * len(names)), scan_plan.Job(form))
+            assert plan.scratch_per_row < len(names) * n * form.dtype.itemsize / 100, x.shape
