@@ -36,14 +36,14 @@ struct Cursor {
   T& at(i64 step, i64 column) const { return at(step)[column * column_stride]; }
 };
 
-// The fold of some steps. If it is closed, a run starts among them, and nothing earlier counts.
+// The fold of some steps. If a segment starts among them, nothing earlier counts.
 template <class Op>
 struct Span {
   typename Op::Value value, gate;
-  bool closed;
+  bool has_start;
 
   void follow(const Span& earlier) {
-    if (!closed) value = Op::fold(earlier.value, value, gate);
+    if (!has_start) value = Op::fold(earlier.value, value, gate);
   }
 };
 
@@ -78,7 +78,7 @@ class Walker {
 
   // Folds the tile alone, for `span`.
   void reduce(const ScanCall& call, const Tile& tile) { walk<false>(call, tile); }
-  Span<Op> span(i64 column) const { return {running_[column], other_[column], closed_[column]}; }
+  Span<Op> span(i64 column) const { return {running_[column], other_[column], has_start_[column]}; }
 
   // Writes the tile's results. A tile that is not its row's first needs `start_from`.
   void scan(const ScanCall& call, const Tile& tile) { walk<true>(call, tile); }
@@ -101,7 +101,7 @@ class Walker {
       return Op::kHasGate ? Value(gates.at(step, column)) : Value{};
     };
 
-    const auto continue_run = [&](i64 step, i64 column, bool exclusive) {
+    const auto continue_segment = [&](i64 step, i64 column, bool exclusive) {
       const Value before = value(column), gate = gate_at(step, column);
       running_[column] = Op::fold(running_[column], Value(x.at(step)[column]), gate);
       if constexpr (kWrite) results.at(step)[column] = T(exclusive ? before : value(column));
@@ -115,7 +115,7 @@ class Walker {
         has_overflowed_[column] = has_overflowed(column);
       running_[column] = seeds ? Op::fold(init, item, gate) : item;
       other_[column] = Op::kHasGate ? gate : zero();
-      closed_[column] = is_start;
+      has_start_[column] = is_start;
       if constexpr (kWrite) results.at(step)[column] = T(exclusive ? init : running_[column]);
     };
 
@@ -125,7 +125,7 @@ class Walker {
         for (i64 column = 0; column < columns; ++column) {
           const bool is_start = tile.step + step == 0 || (starts.first && starts.at(step, column));
           is_start || (!kWrite && step == 0) ? begin(step, column, is_start)
-                                             : continue_run(step, column, exclusive);
+                                             : continue_segment(step, column, exclusive);
         }
       }
       if constexpr (kColumns == 1 && std::is_same_v<Op, Add<float>>) {
@@ -134,10 +134,10 @@ class Walker {
       }
       // Without a branch in them, these vectorise.
       for (; kWrite && exclusive && step < tile.steps; ++step) {
-        for (i64 column = 0; column < columns; ++column) continue_run(step, column, true);
+        for (i64 column = 0; column < columns; ++column) continue_segment(step, column, true);
       }
       for (; step < tile.steps; ++step) {
-        for (i64 column = 0; column < columns; ++column) continue_run(step, column, false);
+        for (i64 column = 0; column < columns; ++column) continue_segment(step, column, false);
       }
       [](auto&... cursors) { ((cursors.first += cursors.slice_stride), ...); }(x, gates, inits,
                                                                                starts, results);
@@ -174,8 +174,8 @@ class Walker {
   }
 
   Value running_[kColumns] = {};
-  Value other_[kColumns] = {};  // a sum's carry, or the product of the gates of a reduced tile
-  bool closed_[kColumns] = {};  // a run starts in the tile
+  Value other_[kColumns] = {};     // a sum's carry, or the product of the gates of a reduced tile
+  bool has_start_[kColumns] = {};  // a segment starts in the tile
   bool has_overflowed_[kColumns] = {};
 };
 

@@ -13,20 +13,20 @@ from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, would_wrap
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PLAIN = (jax.Array, *PYTHON_SCALARS, jax.core.Tracer, type(None), str, type, np.dtype)
+_JIT_SAFE = (jax.Array, *PYTHON_SCALARS, jax.core.Tracer, type(None), str, type, np.dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _is_plain_type(kind: type) -> bool:
-    return issubclass(kind, _PLAIN)
+def _is_jit_safe_type(kind: type) -> bool:
+    return issubclass(kind, _JIT_SAFE)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_jit_safe(value: Any) -> bool:
     """Functions and other pytrees would be keys of jit's cache, which may be new on each call."""
     if type(value) is tuple or type(value) is list:
         items = (bool, ARRAYS) if type(value) is tuple else ARRAYS
         return all(isinstance(item, items) and not would_wrap(item) for item in value)
-    return isinstance(value, (*_PLAIN, np.ndarray, np.generic)) and not would_wrap(value)
+    return isinstance(value, (*_JIT_SAFE, np.ndarray, np.generic)) and not would_wrap(value)
 
 
 def dispatched(
@@ -46,8 +46,10 @@ def dispatched(
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             given = (*args, *kwargs.values()) if kwargs else args
             # The first test is the usual one, and runs no Python.
-            are_plain = all(map(_is_plain_type, map(type, given))) or all(map(_is_plain, given))
-            if are_plain and (keeps is None or keeps(*args, **kwargs)):
+            are_jit_safe = all(map(_is_jit_safe_type, map(type, given))) or all(
+                map(_is_jit_safe, given)
+            )
+            if are_jit_safe and (keeps is None or keeps(*args, **kwargs)):
                 try:
                     return compiled(*args, **kwargs)
                 except (TypeError, ValueError, OverflowError):

@@ -15,10 +15,10 @@ from jax_scan._backends.cuda.core import custom_call
 from jax_scan._operators import Unsupported
 from jax_scan._primitives import (
     adjoint_p,
-    combine_p,
     compact_p,
+    fallback_p,
+    function_scan_p,
     guard_p,
-    plain_p,
     scan_p,
     search_p,
     sharded_scan_p,
@@ -59,7 +59,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive is plain_p or equation.primitive in KERNELS:
+        if equation.primitive is fallback_p or equation.primitive in KERNELS:
             yield equation
         elif equation.primitive is sharded_scan_p:
             yield equation.replace(primitive=scan_p)
@@ -75,9 +75,9 @@ def _our_equations(jaxpr: Any) -> Iterator[Any]:
 def _title(equation: Any) -> str:
     primitive, form = equation.primitive, equation.params.get("form")
     types = ", ".join(f"{x.aval.dtype}{list(x.aval.shape)}" for x in equation.invars)
-    if primitive is plain_p:
+    if primitive is fallback_p:
         return f"call that gives {types}"
-    if primitive is combine_p:
+    if primitive is function_scan_p:
         return f"scan of {types} along axis {form.axes[0]}, by a function"
     if primitive is sort_p:
         by = ", by a comparator" if equation.params["less"] else ""
@@ -93,7 +93,7 @@ def _title(equation: Any) -> str:
 
 def _paths(equation: Any) -> Iterator[str]:
     kernels = KERNELS.get(equation.primitive, {}).get(default_platform())
-    if equation.primitive is plain_p:
+    if equation.primitive is fallback_p:
         yield f"plain XLA, because {equation.params['reason']}"
     elif not kernels_enabled():
         yield "plain XLA, because JAX_SCAN_BACKEND=xla"

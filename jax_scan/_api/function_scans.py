@@ -25,8 +25,8 @@ from jax_scan._primitives.scan import function_scan
 from jax_scan._primitives.scan.function_scan import Combine, Leaves
 from jax_scan._sharding import meshes, sharded
 from jax_scan._shared.arrays import broadcast_like, cast, shard_together
-from jax_scan._shared.forms import CombineForm, ScanForm
-from jax_scan._shared.segments import delay, heads_of_all
+from jax_scan._shared.forms import FunctionScanForm, ScanForm
+from jax_scan._shared.segments import delay, segment_starts_of_all
 from jax_scan._shared.shards import Shards
 
 
@@ -102,30 +102,32 @@ def on_leaves(function: str, name: str, op: Callable[..., Any], structure: Any) 
 def scan_with(
     function: Combine,
     xs: Sequence[Any],
-    marks: Sequence[Any],
+    boundaries: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
     axis_name: Hashable | None = None,
 ) -> Leaves:
     """Any scan by a function, once its arguments are checked. Each leaf has a form."""
     leaves = [
-        x if _is_plainly(x, form.dtype) else cast(as_jax_array(x), form.dtype)
+        x if _has_strong_dtype(x, form.dtype) else cast(as_jax_array(x), form.dtype)
         for x, form in zip(xs, forms, strict=True)
     ]
     axes = [form.axis for form in forms]
-    aligned = [along_axis(mark, leaves[0].ndim, axes[0]) for mark in marks]
-    is_split = meshes.splitting_axes(leaves + aligned, axes + axes[:1] * len(marks))
-    has_options = marks or inits[0] is not None or axis_name is not None
+    aligned = [along_axis(boundary, leaves[0].ndim, axes[0]) for boundary in boundaries]
+    is_split = meshes.splitting_axes(leaves + aligned, axes + axes[:1] * len(boundaries))
+    has_options = boundaries or inits[0] is not None or axis_name is not None
     if not is_split and (leaves[0].shape[axes[0]] == 0 or not has_options):
         results = _inclusive(function, leaves, axes, forms[0].reverse)
         return list(map(debugging.show_nans, results))
-    built_in = _as_known(function, leaves, marks, inits, forms, axis_name)
-    if len(built_in) == len(leaves):
-        return list(built_in.values())
+    builtin = _as_builtin(function, leaves, boundaries, inits, forms, axis_name)
+    if len(builtin) == len(leaves):
+        return list(builtin.values())
     leaves, wide = _as_precise_as(inits, function, leaves, forms)
     scan = _on_explicit_mesh if is_split else _with_options
-    each = enumerate(zip(scan(function, leaves, marks, inits, wide, axis_name), forms, strict=True))
-    return [built_in.get(i, debugging.show_nans(y.astype(form.dtype))) for i, (y, form) in each]
+    each = enumerate(
+        zip(scan(function, leaves, boundaries, inits, wide, axis_name), forms, strict=True)
+    )
+    return [builtin.get(i, debugging.show_nans(y.astype(form.dtype))) for i, (y, form) in each]
 
 
 def _as_precise_as(
@@ -157,7 +159,7 @@ def _as_precise_as(
 def _with_options(
     function: Combine,
     leaves: Leaves,
-    marks: Sequence[Any],
+    boundaries: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
     axis_name: Hashable | None,
@@ -166,61 +168,62 @@ def _with_options(
     forms = [along_shards(form, x, axis_name) for form, x in zip(forms, leaves, strict=True)]
     axes, reverse, has_init = [form.axis for form in forms], forms[0].reverse, inits[0] is not None
     by_rank = {
-        (x.ndim, form.axis): heads_of_all(
-            x, [along_axis(m, x.ndim, form.axis) for m in marks], form
+        (x.ndim, form.axis): segment_starts_of_all(
+            x, [along_axis(m, x.ndim, form.axis) for m in boundaries], form
         )
         for x, form in zip(leaves, forms, strict=True)
     }
     leaves, seeds, starts, distinct = list(leaves), [], [], dict[Any, jax.Array]()
     for i, (x, init, form) in enumerate(zip(leaves, inits, forms, strict=True)):
         seed = [like_a_step(init, x.ndim, form).astype(x.dtype)] if has_init else []
-        leaves[i], flags, *seed = shard_together([x, by_rank[x.ndim, form.axis], *seed])
-        starts.append(distinct.setdefault((form.axis, jax.typeof(flags)), flags))
+        leaves[i], own_starts, *seed = shard_together([x, by_rank[x.ndim, form.axis], *seed])
+        starts.append(distinct.setdefault((form.axis, jax.typeof(own_starts)), own_starts))
         seeds += [broadcast_like(step, leaves[i]) for step in seed]
     if has_init:
         if forms[0].exclusive:
             firsts, leaves = seeds, list(map(delay, leaves, forms))
         else:
-            narrowed = functools.partial(_at_starts, everywhere=bool(marks))
+            narrowed = functools.partial(_at_starts, everywhere=bool(boundaries))
             sides = (list(map(narrowed, xs, starts, forms)) for xs in (seeds, leaves))
             firsts = function_scan.guarding(function)(*sides)
         leaves = list(map(jnp.where, starts, firsts, leaves))
 
-    def inclusive(leaves: Leaves, cuts: Leaves | None) -> Leaves:
-        if cuts and leaves[0].shape[axes[0]] != 1:
-            return function_scan.bind_in_runs(function, leaves, cuts, axes, reverse)
+    def inclusive(leaves: Leaves, starts: Leaves | None) -> Leaves:
+        if starts and leaves[0].shape[axes[0]] != 1:
+            return function_scan.bind_segmented(function, leaves, starts, axes, reverse)
         return _inclusive(function, leaves, axes, reverse)
 
     if forms[0].shards:
         shards = Shards(forms[0].shards, reverse)
         return sharded.scan_twice(
-            shards, function, inclusive, leaves, starts, axes, has_runs=bool(marks)
+            shards, function, inclusive, leaves, starts, axes, is_segmented=bool(boundaries)
         )
-    return inclusive(leaves, starts if marks else None)
+    return inclusive(leaves, starts if boundaries else None)
 
 
-def _is_plainly(x: Any, dtype: np.dtype) -> bool:
+def _has_strong_dtype(x: Any, dtype: np.dtype) -> bool:
     return isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type
 
 
 def _on_explicit_mesh(
     function: Combine,
     leaves: Leaves,
-    marks: Sequence[Any],
+    boundaries: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
     axis_name: Hashable | None,
 ) -> Leaves:
     count, axes = len(leaves), [form.axis for form in forms]
-    # A mark has one scanned axis, whichever leaf it is aligned with.
-    marks = [jnp.atleast_1d(mark) for mark in marks]
-    marks = [
-        x if x.ndim == 1 else with_rank(x, max(x.ndim, leaves[0].ndim - axes[0])) for x in marks
+    # A boundary has one scanned axis, whichever leaf it is aligned with.
+    boundaries = [jnp.atleast_1d(boundary) for boundary in boundaries]
+    boundaries = [
+        x if x.ndim == 1 else with_rank(x, max(x.ndim, leaves[0].ndim - axes[0]))
+        for x in boundaries
     ]
-    along = [0 if x.ndim == 1 else axes[0] - leaves[0].ndim + x.ndim for x in marks]
+    along = [0 if x.ndim == 1 else axes[0] - leaves[0].ndim + x.ndim for x in boundaries]
     given = zip(leaves, inits, forms, strict=True)
     seeds = [like_a_step(init, x.ndim, form) for x, init, form in given if init is not None]
-    arrays, every = leaves + seeds + marks, axes + axes[: len(seeds)] + along
+    arrays, every = leaves + seeds + boundaries, axes + axes[: len(seeds)] + along
 
     def of_piece(arrays: Leaves, name: Hashable) -> Leaves:
         own = list(map(jnp.squeeze, arrays[count : count + len(seeds)], axes)) or inits
@@ -235,20 +238,20 @@ def _on_explicit_mesh(
 def _inclusive(function: Combine, leaves: Leaves, axes: Sequence[int], reverse: bool) -> Leaves:
     if leaves[0].shape[axes[0]] in (0, 1):
         return leaves
-    return function_scan.bind_combine(function, leaves, CombineForm.whole(axes, reverse))
+    return function_scan.bind_function_scan(function, leaves, FunctionScanForm.whole(axes, reverse))
 
 
 def _at_starts(x: jax.Array, starts: jax.Array, form: ScanForm, *, everywhere: bool) -> jax.Array:
-    """`x` for an application of the operator that counts only where a run starts."""
+    """`x` for an application of the operator that counts only where a segment starts."""
     if everywhere:
         return jnp.where(starts, x, lax.stop_gradient(x))
     return lax.index_in_dim(x, -form.reverse, form.axis)
 
 
-def _as_known(
+def _as_builtin(
     function: Combine,
     leaves: Leaves,
-    marks: Sequence[Any],
+    boundaries: Sequence[Any],
     inits: Sequence[Any],
     forms: Sequence[ScanForm],
     axis_name: Hashable | None,
@@ -260,9 +263,9 @@ def _as_known(
     except Unsupported:
         return {}
     results = {}
-    for i, known in enumerate(op.known):
-        if known and (all(op.known) or op.is_known_float(i)):
+    for i, match in enumerate(op.builtins):
+        if match and (all(op.builtins) or op.is_builtin_float(i)):
             gate = function_scan.aligned_gate(leaves, op, axes, i)
-            form = dataclasses.replace(forms[i], op=known.op)
-            results[i] = bind_checked(leaves[i], gate, marks, inits[i], form, axis_name)
+            form = dataclasses.replace(forms[i], op=match.op)
+            results[i] = bind_checked(leaves[i], gate, boundaries, inits[i], form, axis_name)
     return results

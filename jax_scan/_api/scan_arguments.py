@@ -17,7 +17,7 @@ from jax_scan._primitives import bind_scan
 from jax_scan._sharding import meshes
 from jax_scan._shared.arrays import cast, precise
 from jax_scan._shared.forms import ScanForm, ScanOperands
-from jax_scan._shared.segments import along_all_steps, heads_of_all
+from jax_scan._shared.segments import along_all_steps, segment_starts_of_all
 
 Shape = tuple[Any, ...]
 
@@ -117,7 +117,7 @@ def check_axis_name(function: str, axis_name: Any) -> Hashable | None:
 
 
 def check_reset(function: str, reset: Any) -> dict[str, Any]:
-    """Returns the marks that `reset` stands for, by name."""
+    """Returns the boundaries that `reset` stands for, by name."""
     if reset is None:
         return {}
     reset = check_array(function, "reset", reset)
@@ -135,27 +135,29 @@ def check_keys(function: str, keys: Any) -> dict[str, Any]:
     return {f"keys[{i}]": check_array(function, f"keys[{i}]", key) for i, key in enumerate(keys)}
 
 
-def check_marks(function: str, marks: dict[str, Any], shape: Shape, axis: int) -> tuple[Any, ...]:
-    """Returns the keys or resets in `marks`, which must suit values of `shape`."""
-    for name, mark in marks.items():
-        target = shape[axis : axis + 1] if jnp.ndim(mark) == 1 else shape
-        if not broadcasts_to(jnp.shape(mark), target):
+def check_boundaries(
+    function: str, boundaries: dict[str, Any], shape: Shape, axis: int
+) -> tuple[Any, ...]:
+    """Returns the keys or resets, which must suit `shape`."""
+    for name, boundary in boundaries.items():
+        target = shape[axis : axis + 1] if jnp.ndim(boundary) == 1 else shape
+        if not broadcasts_to(jnp.shape(boundary), target):
             raise ValueError(
-                f"{function}: {name} has shape {jnp.shape(mark)}; pass an array that broadcasts to "
-                f"the values' shape {shape}, or a 1-D one of length {shape[axis]}"
+                f"{function}: {name} has shape {jnp.shape(boundary)}; pass an array that "
+                f"broadcasts to the values' shape {shape}, or a 1-D one of length {shape[axis]}"
             )
-    return tuple(marks.values())
+    return tuple(boundaries.values())
 
 
 def with_rank(x: jax.Array, rank: int) -> jax.Array:
     return lax.expand_dims(x, range(rank - x.ndim))
 
 
-def along_axis(marks: Any, rank: int, axis: int) -> jax.Array:
-    marks = jnp.asarray(marks)
-    if marks.ndim == 1:
-        return lax.expand_dims(marks, [i for i in range(rank) if i != axis])
-    return with_rank(marks, rank)
+def along_axis(boundaries: Any, rank: int, axis: int) -> jax.Array:
+    boundaries = jnp.asarray(boundaries)
+    if boundaries.ndim == 1:
+        return lax.expand_dims(boundaries, [i for i in range(rank) if i != axis])
+    return with_rank(boundaries, rank)
 
 
 def like_a_step(init: Any, rank: int, form: ScanForm) -> jax.Array:
@@ -184,20 +186,20 @@ def along_shards(form: ScanForm, x: jax.Array, axis_name: Hashable | None) -> Sc
 def bind_checked(
     x: jax.Array,
     gate: jax.Array | None,
-    marks: Sequence[Any],
+    boundaries: Sequence[Any],
     init: Any,
     form: ScanForm,
     axis_name: Hashable | None = None,
 ) -> jax.Array:
     """Scans `x`, which like `gate` is already in the primitive's form."""
-    marks = [along_axis(mark, x.ndim, form.axis) for mark in marks]
+    boundaries = [along_axis(boundary, x.ndim, form.axis) for boundary in boundaries]
     operands = ScanOperands(
         x, gate, None, None if init is None else like_a_step(init, x.ndim, form)
     )
-    arrays, count = [*operands.present(), *marks], len(operands.names())
+    arrays, count = [*operands.present(), *boundaries], len(operands.names())
     axes = [form.axis] * len(arrays)
     if not (names := meshes.splitting_axes(arrays, axes)):
-        return show_nans(_bind_local(operands, marks, form, axis_name))
+        return show_nans(_bind_local(operands, boundaries, form, axis_name))
 
     def of_shard(arrays: list[jax.Array]) -> jax.Array:
         own = ScanOperands.named(operands.names(), arrays[:count])
@@ -207,12 +209,15 @@ def bind_checked(
 
 
 def _bind_local(
-    operands: ScanOperands, marks: list[jax.Array], form: ScanForm, axis_name: Hashable | None
+    operands: ScanOperands, boundaries: list[jax.Array], form: ScanForm, axis_name: Hashable | None
 ) -> jax.Array:
     x, gate, *_ = operands
     form = along_shards(form, x, axis_name)
     if form.shards and gate is not None:
         operands = operands._replace(gate=along_all_steps(gate, x, form.axis))
-    if len(marks) > 1 or (marks and form.shards):
-        marks, form = [heads_of_all(x, marks, form)], dataclasses.replace(form, cuts="starts")
-    return bind_scan(operands._replace(marks=marks[0] if marks else None), form)
+    if len(boundaries) > 1 or (boundaries and form.shards):
+        boundaries, form = (
+            [segment_starts_of_all(x, boundaries, form)],
+            dataclasses.replace(form, boundary_kind="starts"),
+        )
+    return bind_scan(operands._replace(boundaries=boundaries[0] if boundaries else None), form)

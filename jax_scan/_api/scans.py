@@ -23,9 +23,9 @@ from jax_scan._api.promotion import holds, is_known_integer
 from jax_scan._api.scan_arguments import (
     bind_checked,
     check_axis_name,
+    check_boundaries,
     check_init,
     check_keys,
-    check_marks,
     check_operator,
     check_promotion,
     check_reset,
@@ -33,7 +33,7 @@ from jax_scan._api.scan_arguments import (
 )
 from jax_scan._operators import AFFINE, NAMED, accumulator
 from jax_scan._shared.arrays import castable, precise
-from jax_scan._shared.forms import Cuts, ScanForm
+from jax_scan._shared.forms import BoundaryKind, ScanForm
 
 
 def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> bool:
@@ -82,10 +82,21 @@ def scan(
         axis_name: Inside `shard_map`, the mesh axis, or a tuple of them, that splits `axis`. The
             result is this shard of the whole array's.
     """
-    marks = check_reset("scan", reset)
-    cuts: Cuts | None = "starts" if marks else None
+    boundaries = check_reset("scan", reset)
+    boundary_kind: BoundaryKind | None = "starts" if boundaries else None
     return _scan_tree(
-        "scan", "x", x, marks, cuts, op, axis, init, exclusive, reverse, dtype, axis_name
+        "scan",
+        "x",
+        x,
+        boundaries,
+        boundary_kind,
+        op,
+        axis,
+        init,
+        exclusive,
+        reverse,
+        dtype,
+        axis_name,
     )
 
 
@@ -102,20 +113,31 @@ def scan_by_key(
     dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Any:
-    """Like `scan`, but starts afresh, from `init`, at each run of equal adjacent keys.
+    """Like `scan`, but starts afresh, from `init`, at each segment of equal adjacent keys.
 
     >>> scan_by_key(jnp.array([7, 7, 2, 7]), jnp.array([1, 2, 3, 4]))
     Array([1, 3, 3, 4], dtype=int32)
 
-    `keys` is an array or a tuple of arrays. They compare with `==`, so each NaN is a run of its
+    `keys` is an array or a tuple of arrays. They compare with `==`, so each NaN is a segment of its
     own. They broadcast to the shape of `values`, except that 1-D keys lie along `axis`. Nothing
-    crosses from one run to another, in values or in gradients.
+    crosses from one segment to another, in values or in gradients.
     """
     name = "scan_by_key"
-    marks = check_keys(name, keys)
-    cuts: Cuts = "keys" if len(marks) == 1 else "starts"
+    boundaries = check_keys(name, keys)
+    boundary_kind: BoundaryKind = "keys" if len(boundaries) == 1 else "starts"
     return _scan_tree(
-        name, "values", values, marks, cuts, op, axis, init, exclusive, reverse, dtype, axis_name
+        name,
+        "values",
+        values,
+        boundaries,
+        boundary_kind,
+        op,
+        axis,
+        init,
+        exclusive,
+        reverse,
+        dtype,
+        axis_name,
     )
 
 
@@ -160,10 +182,12 @@ def linear_recurrence(
     if dtype == np.bool_:
         raise TypeError(f"{name}: a and b both have dtype bool; cast one of them to a number")
     axis, reverse = check_axis(name, axis, shape), check_flag(name, "reverse", reverse)
-    marks = check_marks(name, check_reset(name, reset), shape, axis)
-    form = ScanForm(AFFINE, axis, dtype, reverse=reverse, cuts="starts" if marks else None)
+    boundaries = check_boundaries(name, check_reset(name, reset), shape, axis)
+    form = ScanForm(
+        AFFINE, axis, dtype, reverse=reverse, boundary_kind="starts" if boundaries else None
+    )
     init = check_init(name, "init", inits["init"], shape, form) if inits else None
-    return _recurrence(a, b, marks, init, form, check_axis_name(name, axis_name))
+    return _recurrence(a, b, boundaries, init, form, check_axis_name(name, axis_name))
 
 
 def _leaves_with_inits(
@@ -201,8 +225,8 @@ def _scan_tree(
     function: str,
     name: str,
     tree: Any,
-    marks: dict[str, Any],
-    cuts: Cuts | None,
+    boundaries: dict[str, Any],
+    boundary_kind: BoundaryKind | None,
     op: Any,
     axis: Any,
     init: Any,
@@ -230,7 +254,7 @@ def _scan_tree(
         given = {name + path: x} | ({} if start is None else {"init" + path: start})
         kind = check_promotion(function, given, scanned=name + path) if dtype is None else dtype
         named = "" if callable(op) else check_operator(function, op, kind)
-        form = ScanForm(named, along, kind, exclusive, reverse, cuts)
+        form = ScanForm(named, along, kind, exclusive, reverse, boundary_kind)
         if start is not None:
             start = check_init(function, "init" + path, start, shape, form)
         elif callable(op) and (exclusive or init is not None):
@@ -240,11 +264,11 @@ def _scan_tree(
             )
         elif exclusive:
             start = np.array(NAMED[form.op].identity(kind), kind)
-        check_marks(function, marks, shape, along)
+        check_boundaries(function, boundaries, shape, along)
         arrays.append(x)
         inits.append(start)
         forms.append(form)
-    structure, every = jax.tree.structure(tree), tuple(marks.values())
+    structure, every = jax.tree.structure(tree), tuple(boundaries.values())
     if callable(op):
         combine = function_scans.on_leaves(function, "op", op, structure)
         return jax.tree.unflatten(
@@ -266,7 +290,7 @@ def _promoted(x: Any, dtype: np.dtype) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("form", "axis_name", "promotes"), inline=True)
 def scan_array(
     x: Any,
-    marks: tuple[Any, ...],
+    boundaries: tuple[Any, ...],
     init: Any,
     form: ScanForm,
     axis_name: Hashable | None = None,
@@ -274,18 +298,18 @@ def scan_array(
 ) -> jax.Array:
     """Scans one array, once its arguments are checked. Unless it `promotes`, it casts first."""
     x = (_promoted if promotes else castable)(x, form.dtype)
-    return bind_checked(x, None, marks, init, form, axis_name)
+    return bind_checked(x, None, boundaries, init, form, axis_name)
 
 
 @functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
 def _recurrence(
     a: Any,
     b: Any,
-    marks: tuple[Any, ...],
+    boundaries: tuple[Any, ...],
     init: Any,
     form: ScanForm,
     axis_name: Hashable | None = None,
 ) -> jax.Array:
     rank = max(jnp.ndim(a), jnp.ndim(b))
     a, b = (with_rank(_promoted(x, form.dtype), rank) for x in (a, b))
-    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, marks, init, form, axis_name)
+    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, boundaries, init, form, axis_name)

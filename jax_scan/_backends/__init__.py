@@ -67,9 +67,9 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
 
 
 def register_lowering(
-    primitive: Primitive, plain: Callable[..., Any], **kernels: Callable[..., Any]
+    primitive: Primitive, fallback: Callable[..., Any], **kernels: Callable[..., Any]
 ) -> None:
-    """Lowers by tracing a platform's `kernels` if they are on and cover the call, else `plain`."""
+    """Lowers by tracing a platform's `kernels` if they cover the call, or else `fallback`."""
 
     def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
         def lower(function: Callable[..., Any]) -> Any:
@@ -84,7 +84,7 @@ def register_lowering(
                     plans = _plans(primitive, platform, ctx.avals_in, params)
                     compile_ahead(itertools.islice(plans, 1, None))
                     return lower(own)
-            return lower(plain)
+            return lower(fallback)
 
     if kernels:
         KERNELS[primitive] = dict(kernels.items())

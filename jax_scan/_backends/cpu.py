@@ -15,7 +15,7 @@ from jax_scan._operators.dtypes import is_native
 from jax_scan._shared.arrays import widened, with_batch_of
 from jax_scan._shared.forms import ScanForm, SortForm, fuses_cast
 from jax_scan._shared.order import as_native, in_order, index_dtype, widen_exactly
-from jax_scan._shared.segments import heads
+from jax_scan._shared.segments import segment_starts
 
 # Stored programs refer to these names, so each stays registered for good, with the same attributes.
 SCAN, SORT = TARGETS = "jax_scan_cpu_scan_v1", "jax_scan_cpu_sort_v1"
@@ -39,9 +39,11 @@ def _call(
         along, batch = first.ndim - 1, [i for i in range(first.ndim) if i != axis]
         operands = [jnp.moveaxis(with_batch_of(first, x, batch), axis, along) for x in operands]
     shape = (*operands[0].shape[:along], length, *operands[0].shape[along + 1 :])
-    results = [Buffer.plain(jax.ShapeDtypeStruct(shape, dtype)) for dtype in dtypes]
+    results = [Buffer.row_major(jax.ShapeDtypeStruct(shape, dtype)) for dtype in dtypes]
     attributes["axis"] = np.int64(along)
-    outputs = ffi.call(target, list(map(Buffer.plain, operands)), results, {}, along, attributes)
+    outputs = ffi.call(
+        target, list(map(Buffer.row_major, operands)), results, {}, along, attributes
+    )
     return [jnp.moveaxis(y, along, axis) for y in outputs]
 
 
@@ -55,7 +57,7 @@ def _whole_or_absent(x: jax.Array, operand: jax.Array, axis: int) -> jax.Array:
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive. XLA widens narrow types, and finds where keys change."""
-    x, gate, marks, init, _ = form.unpack(flat)
+    x, gate, boundaries, init, _ = form.unpack(flat)
     if form.dtype.kind == "c" and form.op in ("min", "max", "logaddexp"):
         raise Unsupported(f"the CPU kernels have no complex {form.op}")
     if x.size == 0:
@@ -71,7 +73,11 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
         )
 
     x, gate, init = readable(x), *(y if y is None else readable(y) for y in (gate, init))
-    starts = marks if marks is None or form.cuts == "starts" else heads(x, marks, form)
+    starts = (
+        boundaries
+        if boundaries is None or form.boundary_kind == "starts"
+        else segment_starts(x, boundaries, form)
+    )
     others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
     flags = {"has_starts": starts is not None, "has_init": init is not None}
     flags |= {"exclusive": form.exclusive, "reverse": form.reverse}

@@ -18,7 +18,7 @@ class Buffer(NamedTuple):
     layout: tuple[int, ...]  # its axes in memory, from major to minor
 
     @classmethod
-    def plain(cls, array: Any) -> "Buffer":
+    def row_major(cls, array: Any) -> "Buffer":
         return cls(array, tuple(range(array.ndim)))
 
 

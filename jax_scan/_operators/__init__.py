@@ -1,6 +1,6 @@
 """Scan operators and comparators, as JAX functions and as C++ functors.
 
-A user's function goes from a jaxpr (traced.py) to flat steps (steps.py), which show its lanes
+A user's function goes from a jaxpr (traced.py) to flat equations (flatten.py), which show its lanes
 (lanes.py), to the scalar expressions of one lane (expand.py), and so to C++ (emit.py).
 """
 

@@ -12,19 +12,19 @@ import numpy as np
 
 from jax_scan._operators import expand
 from jax_scan._operators.dtypes import words
-from jax_scan._operators.flatten import Steps, Value
-from jax_scan._operators.indexing import Table
+from jax_scan._operators.flatten import FlatFunction, Value
+from jax_scan._operators.indexing import Captured
 from jax_scan._operators.ir import Builder, Scalar, Unsupported, reachable
 from jax_scan._operators.lanes import Split, split_axes
 
 _MOST_WORDS, _MOST_ARRAYS = 128, 24  # of one kernel's state; and of its arguments
 _MOST_KEY_WORDS = 8
-_MOST_TABLE_ELEMENTS = 2**31 - 1  # its index is 32 bits
+_MOST_CAPTURED_ELEMENTS = 2**31 - 1  # its index is 32 bits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """A leaf of the state, or a closed-over array. Its coupled elements are its fields."""
+    """A leaf of the state, or a captured array. Its coupled elements are its fields."""
 
     dtype: np.dtype
     splits: tuple[Split, ...]
@@ -40,7 +40,7 @@ class Array:
 
     @property
     def lanes(self) -> list[int]:
-        return [split.lane for split in self.splits if split.grain != 1]
+        return [split.axis_class for split in self.splits if split.grain != 1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Analysis:
     """The function takes the leaves twice, the earlier ones first, and then its traced arrays."""
 
     leaves: tuple[Array, ...]
-    tables: tuple[Array, ...]  # those arrays, then its constants
+    captured: tuple[Array, ...]  # those arrays, then its constants
     inputs: tuple[tuple[tuple[Scalar, ...], ...], ...]  # by side, leaf and field
     results: tuple[tuple[Scalar, ...], ...]  # by leaf and field; a comparator has one
     is_marked_heavy: bool
@@ -56,15 +56,13 @@ class Analysis:
     def scalars(self, results: Iterable[int]) -> list[Scalar]:
         return reachable(scalar for result in results for scalar in self.results[result])
 
-    def tables_of(self, results: Iterable[int]) -> list[int]:
+    def captured_by(self, results: Iterable[int]) -> list[int]:
         return sorted({x.value for x in self.scalars(results) if x.op == "load"})
 
-    def arrays_of(
-        self, closed_over: Sequence[jax.Array], results: Iterable[int]
-    ) -> list[jax.Array]:
-        """The values of `tables_of(results)`."""
-        every = [*closed_over, *(table.content for table in self.tables[len(closed_over) :])]
-        return [jnp.asarray(every[i]) for i in self.tables_of(results)]
+    def arrays_of(self, captured: Sequence[jax.Array], results: Iterable[int]) -> list[jax.Array]:
+        """The values of `captured_by(results)`."""
+        every = [*captured, *(array.content for array in self.captured[len(captured) :])]
+        return [jnp.asarray(every[i]) for i in self.captured_by(results)]
 
     @functools.cached_property
     def needs(self) -> list[frozenset[int]]:
@@ -95,19 +93,19 @@ class Analysis:
         return groups
 
 
-def _check_size(leaves: Sequence[Array], tables: int = 0, most: int = _MOST_WORDS) -> None:
+def _check_size(leaves: Sequence[Array], captured: int = 0, most: int = _MOST_WORDS) -> None:
     if (size := sum(leaf.words for leaf in leaves)) > most:
         raise Unsupported(f"it couples {4 * size} bytes, and a kernel takes {4 * most}")
-    if len(leaves) + tables > _MOST_ARRAYS:
+    if len(leaves) + captured > _MOST_ARRAYS:
         raise Unsupported(f"it couples over {_MOST_ARRAYS} arrays")
 
 
 @functools.lru_cache(maxsize=128)
-def analyse(steps: Steps, count: int, *, compares: bool) -> Analysis:
+def analyse(flat: FlatFunction, count: int, *, compares: bool) -> Analysis:
     """Of a function of twice `count` leaves. Raises Unsupported if no kernel could run it."""
-    expand.check(steps)
-    sides = steps.inputs[:count], steps.inputs[count : 2 * count]
-    splits = split_axes(steps, zip(*sides, *([] if compares else [steps.outputs]), strict=True))
+    expand.check(flat)
+    sides = flat.inputs[:count], flat.inputs[count : 2 * count]
+    splits = split_axes(flat, zip(*sides, *([] if compares else [flat.outputs]), strict=True))
     leaves = tuple(Array(x.dtype, splits[x]) for x in sides[0])
     for leaf in leaves:  # before spending time on it
         _check_size([leaf])
@@ -122,24 +120,24 @@ def analyse(steps: Steps, count: int, *, compares: bool) -> Analysis:
     )
     given: dict[Value, Any] = {
         value: np.array(fields, object).reshape(expand.pieces(splits[value]))
-        for value, fields in zip(steps.inputs, inputs[0] + inputs[1], strict=False)
+        for value, fields in zip(flat.inputs, inputs[0] + inputs[1], strict=False)
     }
-    tables: list[Array] = []
-    for value, data in [*((x, None) for x in steps.inputs[2 * count :]), *steps.constants]:
+    captured: list[Array] = []
+    for value, data in [*((x, None) for x in flat.inputs[2 * count :]), *flat.constants]:
         content = None if data is None else np.frombuffer(data, value.dtype).reshape(value.shape)
-        table = Array(value.dtype, splits[value], content)
-        if table.fields > _MOST_TABLE_ELEMENTS:
-            raise Unsupported(f"it indexes an array of {table.fields} elements")
-        shape = expand.pieces(table.splits)
-        given[value] = Table(
-            builder, len(tables), shape, table.dtype, None if table.lanes else content
+        array = Array(value.dtype, splits[value], content)
+        if array.fields > _MOST_CAPTURED_ELEMENTS:
+            raise Unsupported(f"it indexes an array of {array.fields} elements")
+        shape = expand.pieces(array.splits)
+        given[value] = Captured(
+            builder, len(captured), shape, array.dtype, None if array.lanes else content
         )
-        tables.append(table)
+        captured.append(array)
 
-    results = tuple(tuple(y.flat) for y in expand.expand(steps, splits, given, builder))
-    analysis = Analysis(leaves, tuple(tables), inputs, results, steps.is_heavy)
+    results = tuple(tuple(y.flat) for y in expand.expand(flat, splits, given, builder))
+    analysis = Analysis(leaves, tuple(captured), inputs, results, flat.is_heavy)
     if compares:
-        _check_size(leaves, len(analysis.tables_of([0])), _MOST_KEY_WORDS)
+        _check_size(leaves, len(analysis.captured_by([0])), _MOST_KEY_WORDS)
     for state in [] if compares else map(analysis.carried, analysis.groups(range(count))):
-        _check_size([leaves[i] for i in state], len(analysis.tables_of(state)))
+        _check_size([leaves[i] for i in state], len(analysis.captured_by(state)))
     return analysis

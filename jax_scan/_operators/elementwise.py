@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._operators.flatten import Step
+from jax_scan._operators.flatten import Equation
 from jax_scan._operators.ir import BOOL, COMPARISONS, Scalar, Unsupported
 
 # These have one name in JAX and in C's library.
@@ -31,7 +31,7 @@ _ON_COMPLEX = {
 
 def _typed(op: str) -> Callable[..., Scalar]:
     """An operation whose result may have a type of its own."""
-    return lambda step, *xs: xs[0].builder.make(op, step.outputs[0].dtype, *xs)
+    return lambda equation, *xs: xs[0].builder.make(op, equation.outputs[0].dtype, *xs)
 
 
 def real_part(x: Scalar, op: str = "real") -> Scalar:
@@ -44,9 +44,9 @@ def conjugate(x: Scalar) -> Scalar:
     return x.builder.make("complex", x.dtype, real_part(x), -real_part(x, "imag"))
 
 
-def _complex(step: Step, re: Scalar, im: Scalar) -> Scalar:
+def _complex(equation: Equation, re: Scalar, im: Scalar) -> Scalar:
     """From JAX 0.12, arithmetic of a complex and a real number is by parts. This finds it again."""
-    dtype = step.outputs[0].dtype
+    dtype = equation.outputs[0].dtype
     for x, r in itertools.permutations(re.args, 2):
         if x.op != "real" or len(re.args) != 2 or r.dtype != x.dtype:
             continue
@@ -63,35 +63,35 @@ def _complex(step: Step, re: Scalar, im: Scalar) -> Scalar:
     return re.builder.make("complex", dtype, re, im)
 
 
-def _convert(step: Step, x: Scalar) -> Scalar:
-    dtype = step.outputs[0].dtype
+def _convert(equation: Equation, x: Scalar) -> Scalar:
+    dtype = equation.outputs[0].dtype
     return (real_part(x) if x.dtype.kind == "c" and dtype.kind != "c" else x).to(dtype)
 
 
-def _bitcast(step: Step, x: Scalar) -> Scalar:
-    return x.builder.make("bitcast", step.outputs[0].dtype, x)
+def _bitcast(equation: Equation, x: Scalar) -> Scalar:
+    return x.builder.make("bitcast", equation.outputs[0].dtype, x)
 
 
-def _integer_pow(step: Step, x: Scalar) -> Scalar:
+def _integer_pow(equation: Equation, x: Scalar) -> Scalar:
     """By squaring, in the order that JAX multiplies."""
-    exponent, product = abs(step.param("y")), None
+    exponent, product = abs(equation.param("y")), None
     while exponent:
         if exponent % 2:
             product = x if product is None else product * x
         exponent //= 2
         x = x * x if exponent else x
     product = product or x.like(1)
-    return x.like(1) / product if step.param("y") < 0 else product
+    return x.like(1) / product if equation.param("y") < 0 else product
 
 
-def _select_n(step: Step, which: Scalar, first: Scalar, *others: Scalar) -> Scalar:
+def _select_n(equation: Equation, which: Scalar, first: Scalar, *others: Scalar) -> Scalar:
     for i, case in enumerate(others, 1):
         first = (which if which.dtype == BOOL else which.apply("ge", i)).select(case, first)
     return first
 
 
-def _round(step: Step, x: Scalar) -> Scalar:
-    to_even = step.param("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
+def _round(equation: Equation, x: Scalar) -> Scalar:
+    to_even = equation.param("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
     return x.apply("rint" if to_even else "round")
 
 
@@ -99,7 +99,7 @@ _EXPANDED: dict[str, Callable[..., Scalar]] = {
     **{op: _typed(op) for op in ("abs", "real", "imag")},
     "complex": _complex,
     "add_any": lambda _, a, b: a + b,
-    "mul": lambda step, a, b: a.to(step.outputs[0].dtype) * b.to(step.outputs[0].dtype),
+    "mul": lambda equation, a, b: a.to(equation.outputs[0].dtype) * b.to(equation.outputs[0].dtype),
     "square": lambda _, x: x * x,
     "integer_pow": _integer_pow,
     "pow": lambda _, x, y: x.apply("pow", y.to(x.dtype)),
@@ -108,27 +108,31 @@ _EXPANDED: dict[str, Callable[..., Scalar]] = {
     "is_finite": lambda _, x: x.apply("abs").apply("lt", np.inf),
     "round": _round,
     "clamp": lambda _, low, x, high: x.apply("max", low).apply("min", high),
-    "conj": lambda step, x: conjugate(x.to(step.outputs[0].dtype)),
+    "conj": lambda equation, x: conjugate(x.to(equation.outputs[0].dtype)),
     "select_n": _select_n,
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
-    "opaque": lambda step, x: x.builder.make("opaque", x.dtype, x, value=step.param("kind")),
+    "opaque": lambda equation, x: x.builder.make(
+        "opaque", x.dtype, x, value=equation.param("kind")
+    ),
 }
 
 ELEMENTWISE = C_MATH | _ARITHMETIC | set(_EXPANDED)
 
 
-def check(step: Step) -> None:
+def check(equation: Equation) -> None:
     """Raises Unsupported for the few cases of an elementwise primitive that have no expression."""
-    x, y = step.inputs[0].dtype, step.outputs[0].dtype
+    x, y = equation.inputs[0].dtype, equation.outputs[0].dtype
     narrow = jnp.issubdtype(x, jnp.floating) and x.itemsize < 4  # computed in float32
-    if (x.kind == "c" and step.name not in _ON_COMPLEX) or (narrow and step.name == "nextafter"):
-        raise Unsupported(f"it uses {step.name} on {x}")
-    if step.name == "bitcast_convert_type" and x.itemsize != y.itemsize:
+    if (x.kind == "c" and equation.name not in _ON_COMPLEX) or (
+        narrow and equation.name == "nextafter"
+    ):
+        raise Unsupported(f"it uses {equation.name} on {x}")
+    if equation.name == "bitcast_convert_type" and x.itemsize != y.itemsize:
         raise Unsupported("it has a bitcast between types of different sizes")
 
 
-def apply(step: Step, *xs: Scalar) -> Scalar:
-    if step.name in _EXPANDED:
-        return _EXPANDED[step.name](step, *xs)
-    return xs[0].apply(step.name, *xs[1:])
+def apply(equation: Equation, *xs: Scalar) -> Scalar:
+    if equation.name in _EXPANDED:
+        return _EXPANDED[equation.name](equation, *xs)
+    return xs[0].apply(equation.name, *xs[1:])

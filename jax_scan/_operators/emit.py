@@ -41,7 +41,7 @@ def _literal(value: np.generic) -> str:
 
 def _expression(x: Scalar, arguments: list[str]) -> str:
     if x.op == "constant":
-        return _literal(x.known.astype(held(x.dtype)))
+        return _literal(x.constant_value.astype(held(x.dtype)))
     if x.op in _FORMS:
         return _FORMS[x.op].format(*arguments)
     function = f"lax::{x.op}{'_' * (x.op in _KEYWORDS)}"

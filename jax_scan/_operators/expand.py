@@ -1,4 +1,4 @@
-"""Expands steps into scalar expressions, for one lane.
+"""Expands equations into scalar expressions, for one lane.
 
 Each value becomes a NumPy array of scalars, whose axes count only the coupled pieces (lanes.py).
 """
@@ -13,8 +13,8 @@ import numpy as np
 
 from jax_scan._operators import elementwise, indexing, linalg
 from jax_scan._operators.dtypes import C_TYPES
-from jax_scan._operators.flatten import Step, Steps, Value
-from jax_scan._operators.indexing import Table
+from jax_scan._operators.flatten import Equation, FlatFunction, Value
+from jax_scan._operators.indexing import Captured
 from jax_scan._operators.ir import Builder, Scalar, Unsupported, each, fold, tabulate
 from jax_scan._operators.lanes import Split
 
@@ -31,20 +31,20 @@ _SUPPORTED = {
 }
 
 
-def check(steps: Steps) -> None:
+def check(flat: FlatFunction) -> None:
     """Raises Unsupported for a primitive or a type that has no expression."""
-    for step in steps.steps:
-        if step.name not in _SUPPORTED or step.param("pivoting"):
-            raise Unsupported(f"it uses {step.name}")
-        if step.name == "scatter" and step.param("update_jaxpr") is not None:
+    for equation in flat.equations:
+        if equation.name not in _SUPPORTED or equation.param("pivoting"):
+            raise Unsupported(f"it uses {equation.name}")
+        if equation.name == "scatter" and equation.param("update_jaxpr") is not None:
             raise Unsupported("it uses .at[...].apply")
-        if step.name in elementwise.ELEMENTWISE:
-            elementwise.check(step)
-        elif step.name in ("cholesky", "qr", "sort", *_ARG_EXTREMES) and any(
-            x.dtype.kind == "c" for x in step.inputs
+        if equation.name in elementwise.ELEMENTWISE:
+            elementwise.check(equation)
+        elif equation.name in ("cholesky", "qr", "sort", *_ARG_EXTREMES) and any(
+            x.dtype.kind == "c" for x in equation.inputs
         ):
-            raise Unsupported(f"it uses {step.name} on complex numbers")
-    for value in (*steps.inputs, *(v for s in steps.steps for v in (*s.inputs, *s.outputs))):
+            raise Unsupported(f"it uses {equation.name} on complex numbers")
+    for value in (*flat.inputs, *(v for s in flat.equations for v in (*s.inputs, *s.outputs))):
         if value.dtype.name not in C_TYPES:
             raise Unsupported(f"it has values of type {value.dtype}")
 
@@ -68,21 +68,23 @@ def _reduce(axes: Sequence[int], function: Callable[..., Scalar], x: np.ndarray)
     return _batched(lambda block: [function(np.ravel(block))], len(axes), x)[0]
 
 
-def _dot(step: Step, shape: tuple[int, ...], *xs: np.ndarray) -> np.ndarray:
-    (contracted, batch), matrices = step.param("dimension_numbers"), []
+def _dot(equation: Equation, shape: tuple[int, ...], *xs: np.ndarray) -> np.ndarray:
+    (contracted, batch), matrices = equation.param("dimension_numbers"), []
     for x, summed, shared in zip(xs, contracted, batch, strict=True):
         free = [i for i in range(x.ndim) if i not in (*summed, *shared)]
         sizes = [math.prod(x.shape[i] for i in axes) for axes in (shared, free, summed)]
-        x = each(lambda scalar: scalar.to(step.outputs[0].dtype), x)
+        x = each(lambda scalar: scalar.to(equation.outputs[0].dtype), x)
         matrices.append(x.transpose(*shared, *free, *summed).reshape(sizes))
-    plus, times = ("or", "and") if step.outputs[0].dtype == np.bool_ else ("add", "mul")
+    plus, times = ("or", "and") if equation.outputs[0].dtype == np.bool_ else ("add", "mul")
     terms = each(lambda a, b: a.apply(times, b), matrices[0][:, :, None], matrices[1][:, None])
     return _reduce([3], functools.partial(fold, plus), terms).reshape(shape)
 
 
-def _pad(step: Step, splits: Sequence[Split], x: np.ndarray, fill: np.ndarray) -> np.ndarray:
+def _pad(
+    equation: Equation, splits: Sequence[Split], x: np.ndarray, fill: np.ndarray
+) -> np.ndarray:
     def element(index: tuple[int, ...]) -> Scalar:
-        edges = zip(index, step.param("padding_config"), splits, x.shape, strict=True)
+        edges = zip(index, equation.param("padding_config"), splits, x.shape, strict=True)
         source = []
         for at, (low, _, interior), split, size in edges:
             own, gap = divmod(at - int(low // split.grain), interior + 1)
@@ -94,58 +96,60 @@ def _pad(step: Step, splits: Sequence[Split], x: np.ndarray, fill: np.ndarray) -
     return tabulate(pieces(splits), element)
 
 
-def _single(step: Step, splits: Sequence[Split], builder: Builder, *xs: Any) -> np.ndarray:
-    """A step with one result."""
-    name, shape, dtype = step.name, pieces(splits), step.outputs[0].dtype
+def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: Any) -> np.ndarray:
+    """An equation with one result."""
+    name, shape, dtype = equation.name, pieces(splits), equation.outputs[0].dtype
     match name:
         case _ if name in elementwise.ELEMENTWISE:
-            return each(functools.partial(elementwise.apply, step), *xs)
+            return each(functools.partial(elementwise.apply, equation), *xs)
         case "broadcast_in_dim":
-            sizes = dict(zip(step.param("broadcast_dimensions"), xs[0].shape, strict=True))
+            sizes = dict(zip(equation.param("broadcast_dimensions"), xs[0].shape, strict=True))
             x = xs[0].transpose(np.argsort(list(sizes)))
             return np.broadcast_to(x.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)
         case "reshape":
             return xs[0].reshape(shape)
         case "transpose":
-            return xs[0].transpose(step.param("permutation"))
+            return xs[0].transpose(equation.param("permutation"))
         case "slice":
-            strides = step.param("strides") or [1] * len(shape)
-            starts = zip(step.param("start_indices"), splits, strides, strict=True)
+            strides = equation.param("strides") or [1] * len(shape)
+            starts = zip(equation.param("start_indices"), splits, strides, strict=True)
             x = xs[0][(*(slice(int(at // s.grain), None, by) for at, s, by in starts), ...)]
             return x[(*map(slice, shape), ...)]
         case "concatenate":
-            return np.concatenate(xs, step.param("dimension"))
+            return np.concatenate(xs, equation.param("dimension"))
         case "pad":
-            return _pad(step, splits, *xs)
+            return _pad(equation, splits, *xs)
         case "rev":
-            return np.flip(xs[0], step.param("dimensions"))
+            return np.flip(xs[0], equation.param("dimensions"))
         case "iota":
-            return tabulate(shape, lambda at: builder.constant(at[step.param("dimension")], dtype))
+            return tabulate(
+                shape, lambda at: builder.constant(at[equation.param("dimension")], dtype)
+            )
         case "empty":
             return tabulate(shape, lambda _: builder.constant(0, dtype))
         case "dot_general":
-            return _dot(step, shape, *xs)
+            return _dot(equation, shape, *xs)
         case "gather":
-            return indexing.gather(step, shape, *xs)
+            return indexing.gather(equation, shape, *xs)
         case "dynamic_slice":
             return indexing.dynamic_slice(shape, *xs)
         case "dynamic_update_slice":
             return indexing.dynamic_update_slice(*xs)
         case _ if name in indexing.SCATTERS:
-            return indexing.scatter(step, *xs)
+            return indexing.scatter(equation, *xs)
         case _ if name in _ARG_EXTREMES:
             find = functools.partial(indexing.arg_extreme, _ARG_EXTREMES[name], dtype)
-            return _reduce(step.param("axes"), find, *xs)
+            return _reduce(equation.param("axes"), find, *xs)
         case _ if name in _CUMULATIVE:
-            way = slice(None, None, -1 if step.param("reverse") else 1)
+            way = slice(None, None, -1 if equation.param("reverse") else 1)
 
             def running(row: np.ndarray) -> list[Any]:
                 sums = itertools.accumulate(row[way], lambda a, b: a.apply(_CUMULATIVE[name], b))
                 return [list(sums)[way]]
 
-            return _along(step.param("axis"), running, *xs)[0]
+            return _along(equation.param("axis"), running, *xs)[0]
     op = _REDUCTIONS[name.removeprefix("reduce_")]
-    return _reduce(step.param("axes"), functools.partial(fold, op), *xs)
+    return _reduce(equation.param("axes"), functools.partial(fold, op), *xs)
 
 
 def pieces(splits: Sequence[Split]) -> tuple[int, ...]:
@@ -165,9 +169,9 @@ def _check_size(splits: Sequence[Split]) -> None:
 
 
 def expand(
-    steps: Steps,
+    flat: FlatFunction,
     splits: Mapping[Value, Sequence[Split]],
-    given: Mapping[Value, np.ndarray | Table],
+    given: Mapping[Value, np.ndarray | Captured],
     builder: Builder,
 ) -> list[np.ndarray]:
     """The outputs, from the inputs and constants."""
@@ -175,19 +179,21 @@ def expand(
 
     def read(value: Value, *, by_index: bool = False) -> Any:
         x = values[value]
-        return in_registers(splits[value], x.load) if isinstance(x, Table) and not by_index else x
+        return (
+            in_registers(splits[value], x.load) if isinstance(x, Captured) and not by_index else x
+        )
 
-    for step in steps.steps:
-        looks_up = step.name in ("gather", "dynamic_slice")
-        xs = [read(x, by_index=looks_up and i == 0) for i, x in enumerate(step.inputs)]
-        for y in step.outputs:
+    for equation in flat.equations:
+        looks_up = equation.name in ("gather", "dynamic_slice")
+        xs = [read(x, by_index=looks_up and i == 0) for i, x in enumerate(equation.inputs)]
+        for y in equation.outputs:
             _check_size(splits[y])
-        if step.name in linalg.RULES:
-            ys = _batched(functools.partial(linalg.RULES[step.name], step), 2, *xs)
-        elif step.name == "sort":
-            sort = functools.partial(indexing.sort, step.param("num_keys"))
-            ys = _along(step.param("dimension"), sort, *xs)
+        if equation.name in linalg.RULES:
+            ys = _batched(functools.partial(linalg.RULES[equation.name], equation), 2, *xs)
+        elif equation.name == "sort":
+            sort = functools.partial(indexing.sort, equation.param("num_keys"))
+            ys = _along(equation.param("dimension"), sort, *xs)
         else:
-            ys = [_single(step, splits[step.outputs[0]], builder, *xs)]
-        values.update(zip(step.outputs, (np.asarray(y, object) for y in ys), strict=True))
-    return list(map(read, steps.outputs))
+            ys = [_single(equation, splits[equation.outputs[0]], builder, *xs)]
+        values.update(zip(equation.outputs, (np.asarray(y, object) for y in ys), strict=True))
+    return list(map(read, flat.outputs))

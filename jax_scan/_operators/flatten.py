@@ -1,6 +1,6 @@
-"""Flattens a jaxpr into a hashable list of steps, with no calls, branches or loops.
+"""Flattens a jaxpr into a hashable list of equations, with no calls, branches or loops.
 
-Steps are JAX's primitives. Those that only rearrange are reduced to a few.
+Equations are JAX's primitives. Those that only rearrange are reduced to a few.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class Value(NamedTuple):
     dtype: np.dtype
 
 
-class Step(NamedTuple):
+class Equation(NamedTuple):
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -39,22 +39,22 @@ class Step(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
-    """Two functions with equal steps compute the same, though their derivatives may differ."""
+class FlatFunction:
+    """Two functions with equal equations compute the same, though their derivatives may differ."""
 
     inputs: tuple[Value, ...]
     constants: tuple[tuple[Value, bytes], ...]
-    steps: tuple[Step, ...]
+    equations: tuple[Equation, ...]
     outputs: tuple[Value, ...]
     is_heavy: bool
-    depends_on_platform: bool  # if so, these are a GPU's steps
+    depends_on_platform: bool  # if so, these are a GPU's equations
 
 
 class _Flattener:
     def __init__(self) -> None:
         self.numbers, self.attempts = itertools.count(), 0
         self.constants: dict[Value, bytes] = {}
-        self.steps: list[Step] = []
+        self.equations: list[Equation] = []
         self.is_heavy = self.depends_on_platform = False
 
     def new(self, shape: Sequence[Any], dtype: np.dtype) -> Value:
@@ -68,9 +68,9 @@ class _Flattener:
         return value
 
     def add(self, name: str, inputs: Sequence[Value], shape: Sequence[Any], **params: Any) -> Value:
-        """A step with one result, of its last input's type."""
+        """An equation with one result, of its last input's type."""
         result = self.new(shape, inputs[-1].dtype)
-        self.steps.append(Step(name, tuple(inputs), (result,), tuple(params.items())))
+        self.equations.append(Equation(name, tuple(inputs), (result,), tuple(params.items())))
         return result
 
     def piece(self, x: Value, axis: int, start: int, size: int) -> Value:
@@ -104,14 +104,14 @@ class _Flattener:
             return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            if len(self.steps) > MOST_SCALARS:
+            if len(self.equations) > MOST_SCALARS:
                 raise Unsupported(f"it takes over {MOST_SCALARS} operations")
             self.is_heavy |= HEAVY_SCOPE in str(equation.source_info.name_stack)
-            results = self.equation(equation, list(map(read, equation.invars)))
+            results = self.translate(equation, list(map(read, equation.invars)))
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def equation(self, equation: Any, xs: list[Value]) -> Sequence[Value]:
+    def translate(self, equation: Any, xs: list[Value]) -> Sequence[Value]:
         name, params = equation.primitive.name, equation.params
         avals = [var.aval for var in equation.outvars]
         if name in _IDENTITIES:
@@ -132,7 +132,7 @@ class _Flattener:
         if (rearranged := self.rearrange(name, params, xs, avals)) is not None:
             return rearranged
         ys = [self.new(aval.shape, aval.dtype) for aval in avals]
-        self.steps.append(Step(name, tuple(xs), tuple(ys), tuple(params.items())))
+        self.equations.append(Equation(name, tuple(xs), tuple(ys), tuple(params.items())))
         return ys
 
     def rearrange(self, name: str, params: Any, xs: list[Value], avals: Any) -> list[Value] | None:
@@ -181,18 +181,18 @@ class _Flattener:
         return carry + [self.stack(column, 0) for column in columns]
 
 
-def flatten(closed: Any) -> Steps:
-    """The steps that the results of the jaxpr `closed` need."""
+def flatten(closed: Any) -> FlatFunction:
+    """The equations that the results of the jaxpr `closed` need."""
     if closed.effects:
         raise Unsupported("it has side effects or names a mesh axis")
     flattener = _Flattener()
     inputs = tuple(flattener.new(aval.shape, aval.dtype) for aval in closed.in_avals)
     outputs = tuple(flattener.call(closed, inputs))
-    needed, steps = set(outputs), []
-    for step in reversed(flattener.steps):
-        if needed.intersection(step.outputs):
-            needed.update(step.inputs)
-            steps.append(step)
+    needed, equations = set(outputs), []
+    for equation in reversed(flattener.equations):
+        if needed.intersection(equation.outputs):
+            needed.update(equation.inputs)
+            equations.append(equation)
     constants = tuple(item for item in flattener.constants.items() if item[0] in needed)
     traits = flattener.is_heavy, flattener.depends_on_platform
-    return Steps(inputs, constants, tuple(steps[::-1]), outputs, *traits)
+    return FlatFunction(inputs, constants, tuple(equations[::-1]), outputs, *traits)

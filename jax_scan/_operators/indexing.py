@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._operators.flatten import Step
+from jax_scan._operators.flatten import Equation
 from jax_scan._operators.ir import BOOL, INDEX, Builder, Scalar, fold, tabulate
 
 Shape = tuple[int, ...]
@@ -19,8 +19,8 @@ SCATTERS = {"scatter": None, **{f"scatter-{op}": op for op in ("add", "mul", "mi
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
-    """One lane of a closed-over array. It lies in memory, where any index can read it."""
+class Captured:
+    """One lane of a captured array. It lies in memory, where any index can read it."""
 
     builder: Builder
     number: int
@@ -33,7 +33,7 @@ class Table:
         for index, size in zip(position, self.shape, strict=True):
             offset = offset * size + index
         if offset.op == "constant" and self.content is not None:
-            return self.builder.constant(self.content.flat[offset.known], self.dtype)
+            return self.builder.constant(self.content.flat[offset.constant_value], self.dtype)
         return self.builder.make("load", self.dtype, offset, value=self.number)
 
 
@@ -53,9 +53,9 @@ class _Start:
         return self.index.apply("max", 0).apply("min", self.last)
 
 
-def _pick(x: np.ndarray | Table, position: list[int], starts: Sequence[_Start]) -> Scalar:
+def _pick(x: np.ndarray | Captured, position: list[int], starts: Sequence[_Start]) -> Scalar:
     """The element at `position` in the window at `starts`."""
-    if isinstance(x, Table):
+    if isinstance(x, Captured):
         shifts = {start.axis: start.clamped().to(INDEX) for start in starts}
         return x.load([shifts[i] + at if i in shifts else at for i, at in enumerate(position)])
     if not starts:
@@ -87,10 +87,10 @@ def _put(
 
 
 def _locate(
-    step: Step, shape: Shape, indices: np.ndarray, windows: Shape, element: Shape
+    equation: Equation, shape: Shape, indices: np.ndarray, windows: Shape, element: Shape
 ) -> tuple[list[int], list[_Start]]:
     """Where an element of a gather's result, or of a scatter's updates, lies in the operand."""
-    window, dropped, indexed, batch, index_batch = step.param("dimension_numbers")
+    window, dropped, indexed, batch, index_batch = equation.param("dimension_numbers")
     which = [at for i, at in enumerate(element) if i not in window]
     position, sizes = [0] * len(shape), [1] * len(shape)
     spanned = (i for i in range(len(shape)) if i not in (*dropped, *batch))
@@ -102,33 +102,37 @@ def _locate(
     return position, [_Start.of(axis, index, shape[axis] - sizes[axis]) for axis, index in pairs]
 
 
-def _drops(step: Step) -> bool:
-    return bool(step.param("mode") == lax.GatherScatterMode.FILL_OR_DROP)
+def _drops(equation: Equation) -> bool:
+    return bool(equation.param("mode") == lax.GatherScatterMode.FILL_OR_DROP)
 
 
-def gather(step: Step, shape: Shape, x: np.ndarray | Table, indices: np.ndarray) -> np.ndarray:
+def gather(
+    equation: Equation, shape: Shape, x: np.ndarray | Captured, indices: np.ndarray
+) -> np.ndarray:
     def element(index: Shape) -> Scalar:
-        position, starts = _locate(step, x.shape, indices, shape, index)
+        position, starts = _locate(equation, x.shape, indices, shape, index)
         picked = _pick(x, position, starts)
-        if not _drops(step) or not starts:
+        if not _drops(equation) or not starts:
             return picked
         inside = fold("and", (start.index.apply("eq", start.clamped()) for start in starts))
-        return inside.select(picked, step.param("fill_value"))
+        return inside.select(picked, equation.param("fill_value"))
 
     return tabulate(shape, element)
 
 
-def scatter(step: Step, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+def scatter(
+    equation: Equation, x: np.ndarray, indices: np.ndarray, updates: np.ndarray
+) -> np.ndarray:
     result = x.copy()
     for index in np.ndindex(updates.shape):
-        position, starts = _locate(step, x.shape, indices, updates.shape, index)
+        position, starts = _locate(equation, x.shape, indices, updates.shape, index)
         _put(
             result,
             position,
             starts,
             updates.item(index),
-            op=SCATTERS[step.name],
-            drops=_drops(step),
+            op=SCATTERS[equation.name],
+            drops=_drops(equation),
         )
     return result
 
@@ -138,7 +142,7 @@ def _window(shape: Shape, sizes: Shape, starts: Sequence[np.ndarray]) -> list[_S
     return [start for start in every if start.last]
 
 
-def dynamic_slice(shape: Shape, x: np.ndarray | Table, *starts: np.ndarray) -> np.ndarray:
+def dynamic_slice(shape: Shape, x: np.ndarray | Captured, *starts: np.ndarray) -> np.ndarray:
     return tabulate(shape, lambda index: _pick(x, list(index), _window(x.shape, shape, starts)))
 
 

@@ -38,7 +38,7 @@ class Scalar:
 
     constant   `value` holds its bytes
     input      `value` is (side, leaf, field), where side 0 is the earlier operand
-    load       element `args[0]` of the closed-over array number `value`
+    load       element `args[0]` of the captured array number `value`
     select     `args[1]` if `args[0]`, else `args[2]`
     times_real a complex number times a real one; likewise the others in elementwise.py
     opaque     `args[0]`, but with a derivative of the user's own
@@ -52,7 +52,7 @@ class Scalar:
     value: Any
 
     @property
-    def known(self) -> Any:
+    def constant_value(self) -> Any:
         """A constant's value."""
         return np.frombuffer(self.value, self.dtype)[0]
 
@@ -70,7 +70,7 @@ class Scalar:
     def select(self, if_true: Scalar, if_false: Any) -> Scalar:
         if_false = if_true.like(if_false)
         if self.op == "constant" or if_true is if_false:
-            return if_true if if_true is if_false or self.known else if_false
+            return if_true if if_true is if_false or self.constant_value else if_false
         return self.builder.make("select", if_true.dtype, self, if_true, if_false)
 
     def __add__(self, other: Any) -> Scalar:
@@ -101,7 +101,7 @@ class Builder:
             raise Unsupported(f"it takes over {MOST_ATTEMPTS} scalar operations, repeats included")
         if op in _FOLDED and all(x.op == "constant" and x.dtype.kind in "biu" for x in args):
             with np.errstate(over="ignore"):
-                return self.constant(_FOLDED[op](*(x.known for x in args)), dtype)
+                return self.constant(_FOLDED[op](*(x.constant_value for x in args)), dtype)
         if op in _COMMUTATIVE:
             args = tuple(sorted(args, key=lambda x: x.number))
         key = op, dtype, args, value

@@ -1,9 +1,9 @@
 """Finds an operator's lanes: the axes along which it does the same to independent elements.
 
-Axes that a step maps to one another are tied into a class. Each class has a grain, the greatest
-divisor of all its sizes and slice offsets. An axis then splits into coupled pieces of
+Axes that an equation maps to one another are tied into a class. Each class has a grain, the
+greatest divisor of all its sizes and slice offsets. An axis then splits into coupled pieces of
 `grain` independent lanes. An elementwise axis is one piece, and (4 * P,) sliced into quarters is
-four pieces of P lanes. A class that some step mixes has a grain of 1.
+four pieces of P lanes. A class that some equation mixes has a grain of 1.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_scan._operators.elementwise import ELEMENTWISE
-from jax_scan._operators.flatten import Step, Steps, Value
+from jax_scan._operators.flatten import Equation, FlatFunction, Value
 from jax_scan._operators.ir import Unsupported
 
 Axis = tuple[Value, int]
@@ -26,7 +26,7 @@ _MATRIX_OPERATIONS = {"lu", "triangular_solve", "cholesky", "qr"}
 class Split(NamedTuple):
     """An axis of `pieces * grain` elements, whose lane is the faster index."""
 
-    lane: int  # names its class
+    axis_class: int
     pieces: int
     grain: Any
 
@@ -36,7 +36,7 @@ def _across(values: Sequence[Value], axes: Iterable[int]) -> Iterator[Tie]:
 
 
 def _reshape_ties(x: Value, y: Value) -> Iterator[Tie]:
-    """Runs of axes with equal volumes correspond. Only their fastest axes can hold lanes."""
+    """Groups of axes with equal volumes correspond. Only their fastest axes can hold lanes."""
     left, right = ([i for i, size in enumerate(v.shape) if size != 1] for v in (x, y))
     while left and right:
         yield [(x, left[-1]), (y, right[-1])]
@@ -47,20 +47,24 @@ def _reshape_ties(x: Value, y: Value) -> Iterator[Tie]:
             a, b = (a * x.shape[left.pop()], b) if a < b else (a, b * y.shape[right.pop()])
 
 
-def _dot_ties(step: Step) -> Iterator[Tie]:
-    (contracted, batch), y = step.param("dimension_numbers"), step.outputs[0]
-    groups = [list(zip(step.inputs, axes, strict=True)) for axes in zip(*batch, strict=True)]
-    for x, summed, shared in zip(step.inputs, contracted, batch, strict=True):
+def _dot_ties(equation: Equation) -> Iterator[Tie]:
+    (contracted, batch), y = equation.param("dimension_numbers"), equation.outputs[0]
+    groups = [list(zip(equation.inputs, axes, strict=True)) for axes in zip(*batch, strict=True)]
+    for x, summed, shared in zip(equation.inputs, contracted, batch, strict=True):
         groups += [[(x, i)] for i in range(len(x.shape)) if i not in (*summed, *shared)]
     return ([*group, (y, axis)] for axis, group in enumerate(groups))
 
 
-def _indexing_ties(step: Step) -> Iterator[Tie]:
+def _indexing_ties(equation: Equation) -> Iterator[Tie]:
     """A gather's result corresponds to a scatter's updates."""
-    numbers, gathers = step.param("dimension_numbers"), step.name == "gather"
+    numbers, gathers = equation.param("dimension_numbers"), equation.name == "gather"
     window, dropped, indexed, batch, index_batch = numbers
-    x, indices, windows = step.inputs[0], step.inputs[1], (*step.inputs, *step.outputs)[2]
-    whole = [x] if gathers else [x, step.outputs[0]]
+    x, indices, windows = (
+        equation.inputs[0],
+        equation.inputs[1],
+        (*equation.inputs, *equation.outputs)[2],
+    )
+    whole = [x] if gathers else [x, equation.outputs[0]]
     spanned = [i for i in range(len(x.shape)) if i not in (*dropped, *batch)]
     for axis, own in zip(spanned, window, strict=True):
         if axis not in indexed and x.shape[axis] == windows.shape[own]:
@@ -73,50 +77,50 @@ def _indexing_ties(step: Step) -> Iterator[Tie]:
             yield [(windows, own), (indices, axis)]
 
 
-def _ties(step: Step) -> Iterable[Tie]:
-    """The axes that may hold lanes. The step mixes all its others."""
-    name, values, y = step.name, (*step.inputs, *step.outputs), step.outputs[0]
-    x, axes = values[0], range(len(step.outputs[0].shape))
+def _ties(equation: Equation) -> Iterable[Tie]:
+    """The axes that may hold lanes. The equation mixes all its others."""
+    name, values, y = equation.name, (*equation.inputs, *equation.outputs), equation.outputs[0]
+    x, axes = values[0], range(len(equation.outputs[0].shape))
     if name in ELEMENTWISE:
         return (
             [a for a in tie if a[0].shape[a[1]] == y.shape[a[1]]] for tie in _across(values, axes)
         )
     if name == "broadcast_in_dim":
-        sources = {own: i for i, own in enumerate(step.param("broadcast_dimensions"))}
+        sources = {own: i for i, own in enumerate(equation.param("broadcast_dimensions"))}
         kept = {own for own, i in sources.items() if x.shape[i] == y.shape[own]}
         return ([(y, i), (x, sources[i])] if i in kept else [(y, i)] for i in axes)
     if name == "transpose":
-        return ([(y, i), (x, own)] for i, own in enumerate(step.param("permutation")))
+        return ([(y, i), (x, own)] for i, own in enumerate(equation.param("permutation")))
     if name == "reshape":
         return _reshape_ties(x, y)
     if name == "slice":
-        strides = step.param("strides")
+        strides = equation.param("strides")
         return _across(values, (i for i in axes if not strides or strides[i] == 1))
     if name in ("concatenate", "empty"):
         return _across(values, axes)
     if name == "pad":
-        return _across(values, (i for i in axes if not step.param("padding_config")[i][2]))
+        return _across(values, (i for i in axes if not equation.param("padding_config")[i][2]))
     if name == "rev":
-        return _across(values, (i for i in axes if i not in step.param("dimensions")))
+        return _across(values, (i for i in axes if i not in equation.param("dimensions")))
     if name == "iota" or name in _ALONG_AN_AXIS:
-        along = step.param("dimension"), step.param("axis")
+        along = equation.param("dimension"), equation.param("axis")
         return _across(values, (i for i in axes if i not in along))
     if name in ("dynamic_slice", "dynamic_update_slice"):  # a start clamps to 0 on a whole axis
         ties = _across(values, axes)
         return (tie for tie in ties if all(v.shape[i] == y.shape[i] for v, i in tie))
     if name.startswith(("reduce_", "arg")):
-        kept_axes = (i for i in range(len(x.shape)) if i not in step.param("axes"))
+        kept_axes = (i for i in range(len(x.shape)) if i not in equation.param("axes"))
         return ([(y, i), (x, own)] for i, own in enumerate(kept_axes))
     if name in _MATRIX_OPERATIONS:
         return _across(values, range(len(x.shape) - 2))
-    return _dot_ties(step) if name == "dot_general" else _indexing_ties(step)
+    return _dot_ties(equation) if name == "dot_general" else _indexing_ties(equation)
 
 
-def _offsets(step: Step) -> Iterable[tuple[int, Any]]:
-    """By how much the step shifts each axis of its result."""
-    if step.name == "pad":
-        return enumerate(low for low, _, _ in step.param("padding_config"))
-    return enumerate(step.param("start_indices")) if step.name == "slice" else ()
+def _offsets(equation: Equation) -> Iterable[tuple[int, Any]]:
+    """By how much the equation shifts each axis of its result."""
+    if equation.name == "pad":
+        return enumerate(low for low, _, _ in equation.param("padding_config"))
+    return enumerate(equation.param("start_indices")) if equation.name == "slice" else ()
 
 
 def _grain(sizes: list[Any]) -> Any:
@@ -128,7 +132,9 @@ def _grain(sizes: list[Any]) -> Any:
     return sizes[0]
 
 
-def split_axes(steps: Steps, alike: Iterable[Sequence[Value]]) -> dict[Value, tuple[Split, ...]]:
+def split_axes(
+    flat: FlatFunction, alike: Iterable[Sequence[Value]]
+) -> dict[Value, tuple[Split, ...]]:
     """Splits each axis of each value. The values in each group of `alike` are one leaf."""
     parents: dict[Axis, Axis] = {}
 
@@ -139,19 +145,19 @@ def split_axes(steps: Steps, alike: Iterable[Sequence[Value]]) -> dict[Value, tu
 
     ties = [tie for group in alike for tie in _across(group, range(len(group[0].shape)))]
     divisors: list[tuple[Axis, Any]] = []
-    for step in steps.steps:
-        own = list(_ties(step))
+    for equation in flat.equations:
+        own = list(_ties(equation))
         ties += own
-        # Counted by use, as one value may be both operands of a step, in different roles.
-        uses = [(v, i) for v in (*step.inputs, *step.outputs) for i in range(len(v.shape))]
+        # Counted by use, as one value may be both operands of an equation, in different roles.
+        uses = [(v, i) for v in (*equation.inputs, *equation.outputs) for i in range(len(v.shape))]
         tied = [axis for tie in own for axis in tie]
         divisors += [(axis, 1) for axis in uses if tied.count(axis) < uses.count(axis)]
-        divisors += [((step.outputs[0], i), offset) for i, offset in _offsets(step)]
+        divisors += [((equation.outputs[0], i), offset) for i, offset in _offsets(equation)]
     for first, *others in ties:
         for other in others:
             parents[root(other)] = root(first)
 
-    values = [*steps.inputs, *dict(steps.constants), *(y for s in steps.steps for y in s.outputs)]
+    values = [*flat.inputs, *dict(flat.constants), *(y for s in flat.equations for y in s.outputs)]
     for value in values:
         roots = [root((value, i)) for i in range(len(value.shape))]
         divisors += zip(roots, value.shape, strict=True)
@@ -159,10 +165,10 @@ def split_axes(steps: Steps, alike: Iterable[Sequence[Value]]) -> dict[Value, tu
     sizes: dict[Axis, list[Any]] = {}
     for axis, size in divisors:
         sizes.setdefault(root(axis), []).append(size)
-    classes = {axis: (lane, _grain(found)) for lane, (axis, found) in enumerate(sizes.items())}
+    classes = {axis: (i, _grain(found)) for i, (axis, found) in enumerate(sizes.items())}
 
     def split(value: Value, axis: int) -> Split:
-        lane, grain = classes[root((value, axis))]
-        return Split(lane, int(value.shape[axis] // grain), grain)
+        axis_class, grain = classes[root((value, axis))]
+        return Split(axis_class, int(value.shape[axis] // grain), grain)
 
     return {v: tuple(split(v, i) for i in range(len(v.shape))) for v in values}

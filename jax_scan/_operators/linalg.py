@@ -6,7 +6,7 @@ They pivot and choose signs as LAPACK does, so the factors are JAX's own, up to 
 import numpy as np
 
 from jax_scan._operators.elementwise import conjugate, real_part
-from jax_scan._operators.flatten import Step
+from jax_scan._operators.flatten import Equation
 from jax_scan._operators.ir import INDEX, Scalar, each, fold, tabulate
 
 
@@ -16,7 +16,7 @@ def _magnitude(x: Scalar) -> Scalar:
     return x.apply("abs")
 
 
-def lu(step: Step, a: np.ndarray) -> list[np.ndarray]:
+def lu(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
     """The packed factors, the row exchanged at each step, and the rows' final order."""
     (rows, columns), pivots = a.shape, []
     numbers = tabulate((rows, 1), lambda at: a[0, 0].builder.constant(at[0], INDEX))
@@ -39,21 +39,21 @@ def lu(step: Step, a: np.ndarray) -> list[np.ndarray]:
     return [a[:, :-1], np.array(pivots, object), a[:, -1]]
 
 
-def triangular_solve(step: Step, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-    from_left = step.param("left_side")  # else x a = b, which is a.T x.T = b.T
-    turns = step.param("transpose_a") == from_left
-    a = each(conjugate, a) if step.param("conjugate_a") else a
+def triangular_solve(equation: Equation, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+    from_left = equation.param("left_side")  # else x a = b, which is a.T x.T = b.T
+    turns = equation.param("transpose_a") == from_left
+    a = each(conjugate, a) if equation.param("conjugate_a") else a
     a, x = a.T if turns else a, (b if from_left else b.T).copy()
-    order = range(len(a))[:: 1 if step.param("lower") != turns else -1]
+    order = range(len(a))[:: 1 if equation.param("lower") != turns else -1]
     for done, i in enumerate(order):
         for j in order[:done]:
             x[i] -= x[j] * a[i, j]
-        if not step.param("unit_diagonal"):
+        if not equation.param("unit_diagonal"):
             x[i] /= a[i, i]
     return [x if from_left else x.T]
 
 
-def cholesky(step: Step, a: np.ndarray) -> list[np.ndarray]:
+def cholesky(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
     """All NaN if the matrix is not positive definite."""
     a, n, positive = a.copy(), len(a), []
     for k in range(n):
@@ -73,7 +73,7 @@ def _reflect(a: np.ndarray, vector: np.ndarray, scale: Scalar) -> None:
         column -= vector * (fold("add", vector * column) * scale)
 
 
-def qr(step: Step, a: np.ndarray) -> list[np.ndarray]:
+def qr(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
     """By Householder reflections."""
     (rows, columns), a, reflections = a.shape, a.copy(), []
     zero, one = a[0, 0].like(0), a[0, 0].like(1)
@@ -89,7 +89,7 @@ def qr(step: Step, a: np.ndarray) -> list[np.ndarray]:
         reflections.append((vector, is_done.select(zero, (diagonal - head) / diagonal)))
         _reflect(a[k:, k + 1 :], *reflections[-1])
         a[k, k], a[k + 1 :, k] = diagonal, zero
-    kept = rows if step.param("full_matrices") else min(rows, columns)
+    kept = rows if equation.param("full_matrices") else min(rows, columns)
     q = tabulate((rows, kept), lambda at: one if at[0] == at[1] else zero)
     for k, reflection in reversed(list(enumerate(reflections))):
         _reflect(q[k:, k:], *reflection)

@@ -12,31 +12,31 @@ import numpy as np
 
 from jax_scan._operators import expand
 from jax_scan._operators.analysis import Analysis
-from jax_scan._operators.flatten import Steps, flatten
+from jax_scan._operators.flatten import FlatFunction, flatten
 from jax_scan._operators.ir import Scalar
 from jax_scan._operators.named import AFFINE, NAMED
 
 
-class Known(NamedTuple):
+class Builtin(NamedTuple):
     op: str  # a named operator, or AFFINE
     gate: int | None = None  # the leaf that multiplies, for AFFINE
 
 
 @functools.cache
-def _logaddexp_steps(dtype: np.dtype) -> Steps:
+def _flat_logaddexp(dtype: np.dtype) -> FlatFunction:
     x = jax.ShapeDtypeStruct((), dtype)
     return flatten(jax.make_jaxpr(jnp.logaddexp)(x, x))
 
 
 def _logaddexp(a: Scalar, b: Scalar) -> Scalar:
-    steps = _logaddexp_steps(a.dtype)
-    given: dict[Any, Any] = dict(zip(steps.inputs, (a, b), strict=True))
-    given.update(
-        (x, a.builder.make("constant", x.dtype, value=data)) for x, data in steps.constants
-    )
+    flat = _flat_logaddexp(a.dtype)
+    given: dict[Any, Any] = dict(zip(flat.inputs, (a, b), strict=True))
+    given.update((x, a.builder.make("constant", x.dtype, value=data)) for x, data in flat.constants)
     scalars = {value: np.array(scalar, object) for value, scalar in given.items()}
-    splits = dict.fromkeys([*given, *(y for step in steps.steps for y in step.outputs)], ())
-    return expand.expand(steps, splits, scalars, a.builder)[0].item()
+    splits = dict.fromkeys(
+        [*given, *(y for equation in flat.equations for y in equation.outputs)], ()
+    )
+    return expand.expand(flat, splits, scalars, a.builder)[0].item()
 
 
 def _name(result: Scalar, a: Scalar, b: Scalar) -> str | None:
@@ -47,7 +47,7 @@ def _name(result: Scalar, a: Scalar, b: Scalar) -> str | None:
     return None
 
 
-def recognise(analysis: Analysis) -> list[Known | None]:
+def recognise(analysis: Analysis) -> list[Builtin | None]:
     """What each leaf is."""
     if analysis.is_marked_heavy:
         return [None] * len(analysis.leaves)
@@ -56,11 +56,11 @@ def recognise(analysis: Analysis) -> list[Known | None]:
     names = [set(map(_name, *leaf)) for leaf in leaves]
     gates = [i for i, found in enumerate(names) if found == {"mul"} and len(later[i]) == 1]
 
-    def known(leaf: int) -> Known | None:
+    def builtin(leaf: int) -> Builtin | None:
         if len(names[leaf]) > 1:
             return None
         if name := next(iter(names[leaf])):
-            return Known(name)
+            return Builtin(name)
         a, b, results = earlier[leaf][0], later[leaf][0], analysis.results[leaf]
         for gate in gates if results[0].op == "add" else []:
             factor = later[gate][0]
@@ -68,7 +68,7 @@ def recognise(analysis: Analysis) -> list[Known | None]:
             if (a.dtype.kind, factor.dtype.kind) == ("c", "f"):
                 products = [factor.to(a.dtype) * a, a.apply("times_real", factor)]
             if any(results == (product + b,) for product in products):
-                return Known(AFFINE, gate)
+                return Builtin(AFFINE, gate)
         return None
 
-    return list(map(known, range(len(names))))
+    return list(map(builtin, range(len(names))))

@@ -36,7 +36,7 @@ def only_debugs(jaxpr: Any) -> bool:
 
 
 def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """A jaxpr that holds no tracer, and the closed-over arrays that it takes after `avals`."""
+    """A jaxpr that holds no tracer, and the captured arrays that it takes after `avals`."""
     closed = jax.make_jaxpr(function)(*avals)
     hoisted = {
         i: x

@@ -17,7 +17,7 @@ from jax_scan._shared.arrays import vary_over, vary_together
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """A primitive has at most one function, whose closed-over arrays are its last operands."""
+    """A primitive has at most one function, whose captured arrays are its last operands."""
     constants: list[Any] = []
     for name, value in params.items():
         if isinstance(value, Replayed):
@@ -59,11 +59,11 @@ def trace_varying(
 
     arrays = list(arrays)
     while True:
-        jaxpr, closed_over = trace(varying, avals_of(arrays))
+        jaxpr, captured = trace(varying, avals_of(arrays))
         kinds = (y.manual_axis_type.varying for y in jaxpr.out_avals)
         grown = list(map(vary_over, arrays, kinds))
         if all(map(operator.is_, grown, arrays)):
-            return jaxpr, closed_over, arrays
+            return jaxpr, captured, arrays
         arrays[: len(grown)] = grown
 
 

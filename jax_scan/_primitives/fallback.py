@@ -7,32 +7,34 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-plain_p = Primitive("jax_scan_plain")
-plain_p.multiple_results = True
+fallback_p = Primitive("jax_scan_fallback")
+fallback_p.multiple_results = True
 
 
-def mark_plain(results: Sequence[Any], reason: str) -> list[Any]:
+def mark_fallback(results: Sequence[Any], reason: str) -> list[Any]:
     """`results`, unchanged. Symbolic zeros, and the tangents of integers, need no mark."""
     arrays = {
         i: x
         for i, x in enumerate(results)
         if type(x) is not ad.Zero and x.dtype != jax.dtypes.float0
     }
-    marked = dict(zip(arrays, plain_p.bind(*arrays.values(), reason=reason), strict=True))
+    marked = dict(zip(arrays, fallback_p.bind(*arrays.values(), reason=reason), strict=True))
     return [marked.get(i, x) for i, x in enumerate(results)]
 
 
 def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, reason: str) -> Any:
-    return mark_plain(xs, reason), mark_plain(tangents, reason)
+    return mark_fallback(xs, reason), mark_fallback(tangents, reason)
 
 
 def _batch(_: Any, xs: Sequence[Any], dims: Sequence[int | None], *, reason: str) -> Any:
-    return mark_plain(xs, reason), dims
+    return mark_fallback(xs, reason), dims
 
 
-plain_p.def_impl(lambda *xs, reason: xs)
-plain_p.def_abstract_eval(lambda *xs, reason: xs)
-ad.primitive_jvps[plain_p] = _jvp
-ad.primitive_transposes[plain_p] = lambda cotangents, *_, reason: mark_plain(cotangents, reason)
-batching.fancy_primitive_batchers[plain_p] = _batch
-mlir.register_lowering(plain_p, lambda _, *xs, reason: xs)
+fallback_p.def_impl(lambda *xs, reason: xs)
+fallback_p.def_abstract_eval(lambda *xs, reason: xs)
+ad.primitive_jvps[fallback_p] = _jvp
+ad.primitive_transposes[fallback_p] = lambda cotangents, *_, reason: mark_fallback(
+    cotangents, reason
+)
+batching.fancy_primitive_batchers[fallback_p] = _batch
+mlir.register_lowering(fallback_p, lambda _, *xs, reason: xs)

@@ -33,12 +33,12 @@ _CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve"}
 def guarded(function: Callable[..., Arrays], *arrays: jax.Array, spares: bool = False) -> Arrays:
     """Returns `function(*arrays)`. One that has state or needs concrete values is only called."""
     try:
-        jaxpr, closed_over = trace(function, list(map(jax.typeof, arrays)))
+        jaxpr, captured = trace(function, list(map(jax.typeof, arrays)))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return function(*arrays)
     if not only_debugs(jaxpr):
         return function(*arrays)
-    return list(guard_p.bind(*arrays, *closed_over, function=Replayed(jaxpr), spares=spares))
+    return list(guard_p.bind(*arrays, *captured, function=Replayed(jaxpr), spares=spares))
 
 
 def times(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -14,10 +14,10 @@ from jax_scan._backends.cuda.sort import plan as cuda
 from jax_scan._backends.xla import sort as xla_sort
 from jax_scan._operators import Traced, Unsupported
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
-from jax_scan._primitives.fallback import mark_plain
+from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
 from jax_scan._shared.arrays import is_sharded, shard_together, vary_together
-from jax_scan._shared.forms import SortForm, split_closed_over
+from jax_scan._shared.forms import SortForm, split_captured
 from jax_scan._shared.order import index_dtype, permute
 
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
@@ -27,10 +27,10 @@ def bind_sort(
     operands: Sequence[jax.Array],
     form: SortForm,
     less: Traced | None = None,
-    closed_over: Sequence[jax.Array] = (),
+    captured: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """Sorts, for the results that `form` asks for."""
-    return sort_p.bind(*vary_together(shard_together(operands)), *closed_over, form=form, less=less)
+    return sort_p.bind(*vary_together(shard_together(operands)), *captured, form=form, less=less)
 
 
 def sort_by(
@@ -47,7 +47,7 @@ def sort_by(
         return [less(*keys)]
 
     count = form.key_count
-    jaxpr, closed_over, operands = trace_varying(
+    jaxpr, captured, operands = trace_varying(
         verdict,
         vary_together(shard_together(operands)),
         lambda xs: [scalar(xs[0], x) for x in xs[:count]] * 2,
@@ -56,12 +56,12 @@ def sort_by(
         comparator = Traced.of(jaxpr, count, compares=True)
     except Unsupported as reason:
         results = guarded(lambda *xs: xla_sort.sort_by(less, xs, form), *vary_together(operands))
-        return mark_plain(results, f"the comparator does not fit a kernel: {reason}")
-    return bind_sort(operands, form, comparator, closed_over)
+        return mark_fallback(results, f"the comparator does not fit a kernel: {reason}")
+    return bind_sort(operands, form, comparator, captured)
 
 
 def _abstract_eval(*flat: Any, form: SortForm, less: Traced | None) -> list[Any]:
-    operands, _ = split_closed_over(flat, less)
+    operands, _ = split_captured(flat, less)
     split = {x.sharding for x in operands if any(x.sharding.spec)}
     if len(split) > 1 or any(is_sharded(x, form.axis) for x in operands):
         # Raises JAX's own error, whose type is not public.
@@ -81,18 +81,20 @@ def _batch(
     form: SortForm,
     less: Traced | None,
 ) -> tuple[list[jax.Array], list[int | None]]:
-    operands, closed_over = split_closed_over(flat, less)
-    dims, closed_over_dims = split_closed_over(flat_dims, less)
-    if any(dim is not None for dim in closed_over_dims):
-        plain = jax.vmap(functools.partial(xla_sort.sort, form=form, less=less), tuple(flat_dims))
+    operands, captured = split_captured(flat, less)
+    dims, captured_dims = split_captured(flat_dims, less)
+    if any(dim is not None for dim in captured_dims):
+        fallback = jax.vmap(
+            functools.partial(xla_sort.sort, form=form, less=less), tuple(flat_dims)
+        )
         reason = "vmap gives each row a comparator of its own"
-        results = mark_plain(guarded(plain, *flat), reason)
+        results = mark_fallback(guarded(fallback, *flat), reason)
         return results, [0] * len(results)
     position = next((dim for dim in dims if dim is not None), None)
     if position is not None:
         operands = batch_together(axis_data, operands, dims, position)
         form = dataclasses.replace(form, axis=form.axis + (position <= form.axis))
-    results = bind_sort(operands, form, less, closed_over)
+    results = bind_sort(operands, form, less, captured)
     return results, [position] * len(results)
 
 
@@ -104,11 +106,11 @@ def _jvp(
     flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortForm, less: Traced | None
 ) -> Any:
     """Tangents follow their payloads, by a gather; JAX transposes that to a scatter."""
-    primals, closed_over = split_closed_over(flat, less)
+    primals, captured = split_captured(flat, less)
     tangents = form.moved(tangents[: len(primals)])
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     outputs = bind_sort(
-        primals, _with_indices(form, primals[0]) if moving else form, less, closed_over
+        primals, _with_indices(form, primals[0]) if moving else form, less, captured
     )
     results = outputs[: len(tangents)]
     if form.index_dtype is not None:
@@ -123,16 +125,16 @@ def _transpose(
     cotangents: Sequence[Any], *flat: Any, form: SortForm, less: Traced | None
 ) -> list[Any]:
     """With fixed keys a sort is linear in its payloads, and transposes to the inverse order."""
-    operands, closed_over = split_closed_over(flat, less)
+    operands, captured = split_captured(flat, less)
     keys, payloads = operands[: form.key_count], operands[form.key_count :]
-    if any(map(ad.is_undefined_primal, keys + closed_over)):
+    if any(map(ad.is_undefined_primal, keys + captured)):
         raise TypeError("a sort is not linear in its keys; use jax.vjp")
-    indices = bind_sort(keys, _with_indices(form, keys[0]), less, closed_over)[-1]
+    indices = bind_sort(keys, _with_indices(form, keys[0]), less, captured)[-1]
     results: list[Any] = [None] * len(keys)
     for payload, cotangent in zip(payloads, cotangents[len(form.kept_keys) :], strict=False):
         wanted = ad.is_undefined_primal(payload) and type(cotangent) is not ad.Zero
         results.append(bind_sort([indices, cotangent], SortForm(form.axis))[0] if wanted else None)
-    return results + [None] * len(closed_over)
+    return results + [None] * len(captured)
 
 
 def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -140,10 +142,10 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(equation.invars), None
     form = equation.params["form"]
-    operands, closed_over = split_closed_over(range(len(equation.invars)), equation.params["less"])
+    operands, captured = split_captured(range(len(equation.invars)), equation.params["less"])
     moved = form.moved(operands)
     wanted = [i for i, keep in zip(moved, used, strict=False) if keep]
-    read = [i < form.key_count or i in wanted for i in operands] + [True] * len(closed_over)
+    read = [i < form.key_count or i in wanted for i in operands] + [True] * len(captured)
     form = dataclasses.replace(
         form,
         index_dtype=form.index_dtype if used[-1] else None,

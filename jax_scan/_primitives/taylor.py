@@ -17,9 +17,9 @@ from jax.extend.core import Primitive
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import AFFINE, Traced, accumulator
 from jax_scan._primitives.common import jvp_of_moved
-from jax_scan._primitives.fallback import plain_p
+from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.guard import guard_p
-from jax_scan._primitives.scan.function_scan import by_known_scans, combine_p
+from jax_scan._primitives.scan.function_scan import by_builtin_scans, function_scan_p
 from jax_scan._primitives.scan.recurrence import (
     adjoint_by_parts,
     adjoint_p,
@@ -33,8 +33,8 @@ from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.arrays import filled, widened
-from jax_scan._shared.forms import CombineForm, ScanForm, ScanOperands
-from jax_scan._shared.segments import heads, previous
+from jax_scan._shared.forms import FunctionScanForm, ScanForm, ScanOperands
+from jax_scan._shared.segments import previous, segment_starts
 
 Series = Sequence[Sequence[jax.Array]]
 
@@ -73,7 +73,7 @@ def _through(
 
 def _recurrence(values: ScanOperands, series: ScanOperands, form: ScanForm) -> list[jax.Array]:
     """Every coefficient of h obeys h's own recurrence, with a source made of the lower ones."""
-    starts = heads(values.x, values.marks, form)
+    starts = segment_starts(values.x, values.boundaries, form)
     wide = dataclasses.replace(form, dtype=accumulator(form.dtype))
     xs, gates, inits = (
         None if value is None else [widened(term, form.dtype) for term in (value, *terms)]
@@ -88,7 +88,7 @@ def _recurrence(values: ScanOperands, series: ScanOperands, form: ScanForm) -> l
     for order, source in enumerate(xs):
         init = inits[order] if inits else None
         source += sum(gates[order - lower] * before for lower, before in enumerate(befores))
-        hs.append(bind_scan(ScanOperands(source, gates[0], values.marks, init), wide))
+        hs.append(bind_scan(ScanOperands(source, gates[0], values.boundaries, init), wide))
         befores.append(previous(hs[-1], init, starts, form))
     return [h.astype(form.dtype) for h in hs[1:]]
 
@@ -111,18 +111,22 @@ def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: Sc
         zero, one = jnp.zeros_like(values.x), filled(1, form.dtype, values.x.ndim)
         order = len(terms.x)
         found = _recurrence(
-            ScanOperands(zero, values.x, values.marks, one if values.init is None else values.init),
+            ScanOperands(
+                zero, values.x, values.boundaries, one if values.init is None else values.init
+            ),
             ScanOperands([zero] * order, terms.x, None, terms.init or [0 * one] * order),
             dataclasses.replace(inclusive, op=AFFINE),
         )
     if form.exclusive:
-        starts = heads(values.x, values.marks, form)
+        starts = segment_starts(values.x, values.boundaries, form)
         found = [previous(y, init, starts, form) for y, init in zip(found, terms.init, strict=True)]
     return primitive.bind(*flat, form=form), found
 
 
-def _combine(flat: Sequence[Any], series: Series, *, op: Traced, form: CombineForm) -> Any:
-    scan = by_known_scans if op.are_known(form.wanted) else xla_scan.combine
+def _function_scan(
+    flat: Sequence[Any], series: Series, *, op: Traced, form: FunctionScanForm
+) -> Any:
+    scan = by_builtin_scans if op.are_builtin(form.wanted) else xla_scan.function_scan
     return _through(scan, flat, series, op=op, form=form)
 
 
@@ -134,9 +138,9 @@ _RULES: dict[Primitive, Any] = {
     **{p: functools.partial(_scan, p) for p in (scan_p, sharded_scan_p)},
     **{
         p: functools.partial(_piecewise_linear, p)
-        for p in (sort_p, top_k_p, search_p, compact_p, plain_p, lax.optimization_barrier_p)
+        for p in (sort_p, top_k_p, search_p, compact_p, fallback_p, lax.optimization_barrier_p)
     },
-    combine_p: _combine,
+    function_scan_p: _function_scan,
     guard_p: functools.partial(_through, _call),
     tangent_p: functools.partial(_through, tangent_by_parts),
     adjoint_p: functools.partial(_through, adjoint_by_parts),

@@ -6,7 +6,7 @@ into each shard. All of it is made of ordinary scans, which supply the derivativ
 
 from collections.abc import Callable, Sequence
 
-from jax_scan._primitives.scan.function_scan import Combine, Leaves, guarding, unless_cut
+from jax_scan._primitives.scan.function_scan import Combine, Leaves, guarding, unless_at_start
 from jax_scan._shared.shards import Shards
 
 # An inclusive scan of one shard's leaves, afresh wherever any given starts say.
@@ -21,16 +21,16 @@ def scan_twice(
     starts: Leaves,
     axes: Sequence[int],
     *,
-    has_runs: bool,
+    is_segmented: bool,
 ) -> Leaves:
     """The whole scan: once for each shard's total, and again from the carry into it."""
-    cuts, closed = None, None
-    if has_runs:  # leaves that share their starts go on sharing them
+    within, across = None, None
+    if is_segmented:  # leaves that share their starts go on sharing them
         pairs = {id(x): (x, axis) for x, axis in zip(starts, axes, strict=True)}
         gathered = {key: shards.gather_any(*pair) for key, pair in pairs.items()}
-        cuts, closed = starts, [gathered[id(x)] for x in starts]
-    totals = list(map(shards.gather, map(shards.last, inclusive(leaves, cuts), axes), axes))
-    carries = list(map(shards.previous, inclusive(totals, closed), axes))
-    heads, firsts = (list(map(shards.first, xs, axes)) for xs in (starts, leaves))
-    joined = unless_cut(guarding(function), heads, carries, firsts)
-    return inclusive(list(map(shards.with_first, leaves, joined, axes)), cuts)
+        within, across = starts, [gathered[id(x)] for x in starts]
+    totals = list(map(shards.gather, map(shards.last, inclusive(leaves, within), axes), axes))
+    carries = list(map(shards.previous, inclusive(totals, across), axes))
+    first_starts, firsts = (list(map(shards.first, xs, axes)) for xs in (starts, leaves))
+    joined = unless_at_start(guarding(function), first_starts, carries, firsts)
+    return inclusive(list(map(shards.with_first, leaves, joined, axes)), within)

@@ -27,12 +27,12 @@ class FieldView:
     def of(
         cls, array: Array, shape: Sequence[Any], axis: int | None, lanes: Sequence[int]
     ) -> "FieldView":
-        """A closed-over array has no scanned `axis`. What the array lacks has size 1."""
+        """A captured array has no scanned `axis`. What the array lacks has size 1."""
         factors = []
-        for i, (lane, pieces, grain) in enumerate(array.splits):
+        for i, (axis_class, pieces, grain) in enumerate(array.splits):
             factors += [(shape[i], len(lanes))] if i == axis else []
             factors += [(pieces, len(lanes) + 1)] if pieces != 1 else []
-            factors += [(grain, lanes.index(lane))] if grain != 1 else []
+            factors += [(grain, lanes.index(axis_class))] if grain != 1 else []
         sizes, places = zip(*factors, strict=True) if factors else ((), ())
         return cls(tuple(shape), sizes, places, len(lanes) + 2)
 

@@ -10,10 +10,14 @@ import numpy as np
 
 from jax_scan._operators import AFFINE, Traced
 
-# How a scan's marks say where it starts afresh, in the direction of travel: where they change, at
-# each true one, or after each true one.
-Cuts = Literal["keys", "starts", "ends"]
-_MIRRORED: dict[Cuts | None, Cuts] = {"keys": "keys", "starts": "ends", "ends": "starts"}
+# In the direction of travel, a segment starts where the keys change, at each true one of the
+# starts, or after each true one of the ends.
+BoundaryKind = Literal["keys", "starts", "ends"]
+_MIRRORED: dict[BoundaryKind | None, BoundaryKind] = {
+    "keys": "keys",
+    "starts": "ends",
+    "ends": "starts",
+}
 
 
 class ScanOperands(NamedTuple):
@@ -25,7 +29,7 @@ class ScanOperands(NamedTuple):
 
     x: Any
     gate: Any = None  # only for AFFINE
-    marks: Any = None
+    boundaries: Any = None
     init: Any = None  # of size 1 on the scanned axis
     state: Any = None  # only for an adjoint
 
@@ -49,7 +53,7 @@ class ScanForm:
     dtype: np.dtype  # of the result; see `fuses_cast`
     exclusive: bool = False  # needs an init, and a named operator
     reverse: bool = False
-    cuts: Cuts | None = None  # given exactly if there are marks
+    boundary_kind: BoundaryKind | None = None  # given exactly if there are boundaries
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
     keeps_zero: bool = False  # as kKeepsZero in cuda/kernels/core/operators.cuh
     shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
@@ -63,8 +67,10 @@ class ScanForm:
         return ScanOperands.named(self.operands, flat)
 
     def backward(self) -> "ScanForm":
-        """The scan that travels the other way through the same runs."""
-        return dataclasses.replace(self, reverse=not self.reverse, cuts=_MIRRORED.get(self.cuts))
+        """The scan that travels the other way through the same segments."""
+        return dataclasses.replace(
+            self, reverse=not self.reverse, boundary_kind=_MIRRORED.get(self.boundary_kind)
+        )
 
 
 _FUSED_WIDENINGS = {
@@ -105,7 +111,7 @@ class SortForm:
 
 
 @dataclasses.dataclass(frozen=True)
-class CombineForm:
+class FunctionScanForm:
     """Everything about an inclusive scan with a user's operator, but that and the arrays.
 
     The operands are the leaves, then the arrays that the operator closes over. The operator takes
@@ -117,7 +123,7 @@ class CombineForm:
     wanted: tuple[int, ...]  # the leaves that have a result
 
     @classmethod
-    def whole(cls, axes: Sequence[int], reverse: bool) -> "CombineForm":
+    def whole(cls, axes: Sequence[int], reverse: bool) -> "FunctionScanForm":
         """With a result for every leaf."""
         return cls(tuple(axes), reverse, tuple(range(len(axes))))
 
@@ -159,7 +165,7 @@ class SearchForm:
     dtype: np.dtype  # of the result
 
 
-def split_closed_over(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:
+def split_captured(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:
     """A primitive's own operands, and those that its operator or comparator closes over."""
-    own = len(flat) - (function.closed_over if function else 0)
+    own = len(flat) - (function.captured if function else 0)
     return list(flat[:own]), list(flat[own:])

@@ -1,4 +1,4 @@
-"""Shifts along a scanned axis, and the places where its runs start."""
+"""Shifts along a scanned axis, and the places where its segments start."""
 
 import dataclasses
 import functools
@@ -30,31 +30,35 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
 
 
 def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: ScanForm) -> jax.Array:
-    """What each step of the scan `y` started from: at the start of a run, `init` or else zero."""
+    """Returns what each step of the scan `y` started from: at a start, `init` or else zero."""
     return jnp.where(starts, 0 if init is None else init.astype(y.dtype), delay(y, form))
 
 
-def heads(x: jax.Array, marks: jax.Array | None, form: ScanForm) -> jax.Array:
+def segment_starts(x: jax.Array, boundaries: jax.Array | None, form: ScanForm) -> jax.Array:
     """Where a scan of `x` starts afresh. The result broadcasts against `x`."""
     line = tuple(size if i == form.axis else 1 for i, size in enumerate(x.shape))
     local = dataclasses.replace(form, shards=())
     first = delay(jnp.zeros(line, bool), local, True) | (line[form.axis] == 1)
     if form.shards:
         first &= Shards(form.shards, form.reverse).is_first
-    if marks is None:
+    if boundaries is None:
         return first
-    if form.cuts == "keys":
-        return first | ~are_equal(marks, delay(marks, form))
-    return first | (marks if form.cuts == "starts" else delay(marks, form))
+    if form.boundary_kind == "keys":
+        return first | ~are_equal(boundaries, delay(boundaries, form))
+    return first | (boundaries if form.boundary_kind == "starts" else delay(boundaries, form))
 
 
-def heads_of_all(x: jax.Array, marks: Sequence[jax.Array], form: ScanForm) -> jax.Array:
-    """The same for any number of marks. Several are keys, and a run starts where any changes."""
-    if len(marks) > 1:
-        form = dataclasses.replace(form, cuts="keys")
+def segment_starts_of_all(
+    x: jax.Array, boundaries: Sequence[jax.Array], form: ScanForm
+) -> jax.Array:
+    """Does the same for any number of arrays. Several are keys, of which any may change."""
+    if len(boundaries) > 1:
+        form = dataclasses.replace(form, boundary_kind="keys")
     if form.shards:
-        marks = [along_all_steps(mark, x, form.axis) for mark in marks]
-    starts = [heads(x, mark, form) for mark in marks] or [heads(x, None, form)]
+        boundaries = [along_all_steps(boundary, x, form.axis) for boundary in boundaries]
+    starts = [segment_starts(x, boundary, form) for boundary in boundaries] or [
+        segment_starts(x, None, form)
+    ]
     return functools.reduce(jnp.logical_or, starts)
 
 

@@ -54,8 +54,8 @@ class Shards:
         kind = "invarying" if is_checked else "varying"
         return unshard(lax.all_gather(step, self.names, axis=axis, tiled=True, to=kind), [axis])
 
-    def gather_any(self, flags: jax.Array, axis: int) -> jax.Array:
-        return self.gather(flags.any(axis, keepdims=True), axis)
+    def gather_any(self, booleans: jax.Array, axis: int) -> jax.Array:
+        return self.gather(booleans.any(axis, keepdims=True), axis)
 
     def own(self, gathered: jax.Array, axis: int) -> jax.Array:
         return _pick(gathered, lax.axis_index(self.names), axis)

@@ -54,7 +54,7 @@ NEW_EACH_TIME = {
     "query": lambda x, i: jax_scan.searchsorted(x, i),
     "NumPy array": lambda x, i: jax_scan.argsort(np.asarray(x) + i),
     "operator": lambda x, i: jax_scan.associative_scan(lambda a, b: a + b + a * b, x),
-    "operator with runs": lambda x, i: jax_scan.scan_by_key(x, x, lambda a, b: a, init=i),
+    "operator with segments": lambda x, i: jax_scan.scan_by_key(x, x, lambda a, b: a, init=i),
     "comparator": lambda x, i: jax_scan.mergesort(x, less=lambda a, b: a > b),
     "float in an operator": lambda x, i: jax_scan.associative_scan(
         lambda a, b: a + b + i / 7 * a * b, x

@@ -75,7 +75,9 @@ WITH_OPTIONS = {
     "product": lambda _, x: jax_scan.scan(x, "mul", init=x[1], exclusive=True, reset=RESET),
     "logaddexp": lambda _, x: jax_scan.scan_by_key(RESET, x, "logaddexp", init=x[0], reverse=True),
     "gates": lambda _, x: jax_scan.linear_recurrence(x[0], x, init=x[4], reset=RESET),
-    "runs": lambda _, x: jax_scan.scan(x, lambda a, b: a + b + x[0] * a * b, init=1, reset=RESET),
+    "segments": lambda _, x: jax_scan.scan(
+        x, lambda a, b: a + b + x[0] * a * b, init=1, reset=RESET
+    ),
     "gradient": lambda _, x: jax.grad(lambda x: jax_scan.cumprod(x).sum())(x),
     "softmax": lambda _, x: jax.grad(lambda x: jax_scan.cumlogsumexp(x).sum())(x),
     "by index": lambda _, x: x[jax_scan.argsort(x)] * x[jax_scan.searchsorted(x, 0.0)],

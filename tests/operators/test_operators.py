@@ -84,9 +84,12 @@ def test_an_operator_never_sees_padding(each_kernel, monkeypatch):
 @pytest.mark.parametrize("exclusive", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.sampled
-def test_init_and_runs(without_native, rng, exclusive, reverse):
+def test_init_and_segments(without_native, rng, exclusive, reverse):
     leaves, init = maps(rng, (500, 3)), (np.uint32(5), np.uint32([1, 2, 3]))
-    keys, options = reference.runs(rng, (500,)), {"reverse": reverse, "exclusive": exclusive}
+    keys, options = (
+        reference.segment_keys(rng, (500,)),
+        {"reverse": reverse, "exclusive": exclusive},
+    )
     changes = np.diff(keys, **{"append" if reverse else "prepend": -1}) != 0
 
     def check(got, starts):
@@ -101,7 +104,7 @@ def test_init_and_runs(without_native, rng, exclusive, reverse):
     check(jax_scan.scan_by_key(pair, leaves, mirrored, axis=0, init=init, **options), changes)
 
 
-def test_runs_of_coupled_leaves_of_different_ranks(without_native, rng):
+def test_segments_of_coupled_leaves_of_different_ranks(without_native, rng):
     style, reset = STYLES["DEER"], rng.random(200) < 0.05
     leaves = style.inputs(rng, 200)
     got = jax_scan.scan(leaves, style.operator(jnp), axis=0, reset=reset)

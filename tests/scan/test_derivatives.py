@@ -45,7 +45,7 @@ def test_scan(backend, x64, rng, op):
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 @pytest.mark.sampled
 def test_keys_and_init(kernels, x64, rng, op, exclusive, reverse):
-    x, keys = rng.normal(1, 0.1, (200, 2)), reference.runs(rng, (200, 2), 0)
+    x, keys = rng.normal(1, 0.1, (200, 2)), reference.segment_keys(rng, (200, 2), 0)
     options = {"axis": 0, "exclusive": exclusive, "reverse": reverse}
     check_first_order(
         rng,

@@ -69,14 +69,14 @@ SHARING = {
 @pytest.mark.parametrize("name", SHARING)
 @pytest.mark.sampled
 def test_a_run_that_the_loss_ignores(without_native, rng, name, bad):
-    """The gradients are those of the other runs alone, whatever this one holds."""
-    x, runs = np.float32(rng.uniform(0.2, 0.8, (9, 2, 2))), np.arange(9) // 3
-    used = (runs != 1)[:, None, None]
+    """The gradients are those of the other segments alone, whatever this one holds."""
+    x, segments = np.float32(rng.uniform(0.2, 0.8, (9, 2, 2))), np.arange(9) // 3
+    used = (segments != 1)[:, None, None]
 
     @jax.jit
     def gradients(x):
         def loss(w, x):
-            y = SHARING[name](w, x, axis=0, reset=np.diff(runs, prepend=0) > 0)
+            y = SHARING[name](w, x, axis=0, reset=np.diff(segments, prepend=0) > 0)
             return jnp.where(used, y, 0).sum()
 
         return jax.grad(loss, (0, 1))(0.5, x)
@@ -111,7 +111,7 @@ def test_an_operator_without_a_derivative_across_a_reset(without_native):
 @pytest.mark.emulated
 @pytest.mark.sampled
 def test_an_ignored_run_across_devices(kernels, rng, name):
-    x, runs = np.float32(rng.uniform(0.2, 0.8, (1, 24))), (np.arange(24)[None] + 2) // 9
+    x, segments = np.float32(rng.uniform(0.2, 0.8, (1, 24))), (np.arange(24)[None] + 2) // 9
 
     def gradient(x, reset, used, axis_name=None):
         def loss(w):
@@ -119,9 +119,11 @@ def test_an_ignored_run_across_devices(kernels, rng, name):
 
         return jax.grad(loss)(0.5) + 0 * used
 
-    marks = np.diff(runs, prepend=0) > 0, runs != 1
-    got = split(gradient, "explicit", np.where(runs == 1, np.float32(np.inf), x), *marks)[0]
-    assert_close(got, np.asarray(jax.jit(gradient)(x, *marks)))
+    boundaries = np.diff(segments, prepend=0) > 0, segments != 1
+    got = split(gradient, "explicit", np.where(segments == 1, np.float32(np.inf), x), *boundaries)[
+        0
+    ]
+    assert_close(got, np.asarray(jax.jit(gradient)(x, *boundaries)))
 
 
 def test_a_zero_cotangent_keeps_its_own_derivative(backend):

@@ -76,8 +76,8 @@ def test_equal_rows_give_equal_bits(kernels, rng):
     assert (sums == sums[:1]).all()
 
 
-def test_runs_are_monotone(kernels, rng):
-    x, keys = weights(rng, 30011), reference.runs(rng, 30011, length=2000)
+def test_segments_are_monotone(kernels, rng):
+    x, keys = weights(rng, 30011), reference.segment_keys(rng, 30011, length=2000)
     sums, cuts = np.asarray(jax_scan.scan_by_key(keys, x)), np.flatnonzero(np.diff(keys)) + 1
     for run_sums, run in zip(np.split(sums, cuts), np.split(x, cuts), strict=True):
         assert_monotone(run_sums, run, 0)

@@ -130,7 +130,7 @@ def test_a_recurrence_beside_another_leaf_keeps_its_own_scan(without_native):
 REPEATED = {
     "product": lambda z: jax_scan.cumprod(z),
     "recurrence": lambda z: jax_scan.linear_recurrence(z, z),
-    "recurrence in runs": lambda z: jax_scan.linear_recurrence(z, z, reset=z.real > 1 - 1e-12),
+    "recurrence in segments": lambda z: jax_scan.linear_recurrence(z, z, reset=z.real > 1 - 1e-12),
     "recurrence and gates": lambda z: jax_scan.associative_scan(affine, (z, z)),
     "gradient": lambda z: jax.grad(lambda z: jax_scan.cumprod(z).real.sum())(z),
     "logaddexp": lambda z: (jax_scan.cumlogsumexp(z), jax_scan.cumlogsumexp(z.real)),

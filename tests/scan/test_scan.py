@@ -37,7 +37,7 @@ def test_sum_of_every_type(kernels, x64, rng, dtype):
 @pytest.mark.sampled
 def test_operators_by_key(without_native, x64, rng, op, dtype):
     n = 1100
-    x, keys = reference.scan_input(rng, (2, n), dtype, op), reference.runs(rng, (2, n))
+    x, keys = reference.scan_input(rng, (2, n), dtype, op), reference.segment_keys(rng, (2, n))
     check(jax_scan.scan_by_key(keys, x, op), reference.scan(x, op, keys=keys), op)
 
 
@@ -71,7 +71,7 @@ def test_exclusive_starts_from_the_identity(backend, rng, op, dtype, identity):
 @pytest.mark.sampled
 def test_traced_init(backend, rng, keyed, reverse, exclusive):
     x = reference.scan_input(rng, (2, 400, 3), "float32")
-    keys = reference.runs(rng, x.shape, 1, length=90) if keyed else None
+    keys = reference.segment_keys(rng, x.shape, 1, length=90) if keyed else None
     options = {"axis": 1, "exclusive": exclusive, "reverse": reverse}
 
     @jax.jit

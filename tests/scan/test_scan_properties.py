@@ -27,11 +27,11 @@ def identity(op, dtype):
     return {"add": 0, "mul": 1, "min": top, "max": -top, "logaddexp": -np.inf}[op]
 
 
-def spread(marks, shape, axis):
+def spread(boundaries, shape, axis):
     """Keys or resets in the values' shape."""
-    if marks.ndim == 1:
-        marks = np.expand_dims(marks, tuple(np.delete(range(len(shape)), axis)))
-    return np.broadcast_to(marks, shape)
+    if boundaries.ndim == 1:
+        boundaries = np.expand_dims(boundaries, tuple(np.delete(range(len(shape)), axis)))
+    return np.broadcast_to(boundaries, shape)
 
 
 def draw_cast(draw, op):
@@ -96,14 +96,16 @@ def check_named_scan(draw, shape, axis, make_marks, scan, as_options):
         init = draw.scan_input(init_shape, result, op) if kind == "array" else None
         return make_marks(), values(shape), init
 
-    def run(marks, x, init):
-        return scan(marks, x, op, init=number if init is None else init, dtype=dtype, **options)
+    def run(boundaries, x, init):
+        return scan(
+            boundaries, x, op, init=number if init is None else init, dtype=dtype, **options
+        )
 
-    def expect(marks, x, init):
+    def expect(boundaries, x, init):
         init = number if init is None else init
         if init is None and options["exclusive"]:
             init = identity(op, result)
-        return reference_scan(x.astype(result), op, init=init, **as_options(marks), **options)
+        return reference_scan(x.astype(result), op, init=init, **as_options(boundaries), **options)
 
     draw.check(make, run, expect, comparison(op))
 
@@ -111,8 +113,8 @@ def check_named_scan(draw, shape, axis, make_marks, scan, as_options):
 def draw_resets(draw, shape, axis):
     """A maker of resets, or of None."""
     rate = draw.choice("resets", [None, 0.003, 0.05, 0.5])
-    marks = draw.marks_shape("reset", shape, axis) if rate else None
-    return lambda: np.asarray(draw.rng.random(marks) < rate) if rate else None
+    boundaries = draw.marks_shape("reset", shape, axis) if rate else None
+    return lambda: np.asarray(draw.rng.random(boundaries) < rate) if rate else None
 
 
 @everywhere
@@ -131,28 +133,30 @@ def test_scan(draw):
 @everywhere
 def test_scan_by_key(draw):
     shape, axis = draw.shape()
-    length = draw.choice("length of runs", [20, 2, 400])
+    length = draw.choice("length of segments", [20, 2, 400])
     parts = [
         (draw.marks_shape("keys", shape, axis), draw.dtype(label="type of keys"))
         for _ in range(draw.choice("keys", [1, 1, 2, 3]))
     ]
 
-    def make_part(marks, dtype):
-        along = axis % len(shape) - len(shape) if len(marks) > 1 else -1
-        if -along > len(marks):
-            return draw.sort_input(marks, dtype)
-        return draw.sort_input(3, dtype)[reference.runs(draw.rng, marks, along, length)]
+    def make_part(boundaries, dtype):
+        along = axis % len(shape) - len(shape) if len(boundaries) > 1 else -1
+        if -along > len(boundaries):
+            return draw.sort_input(boundaries, dtype)
+        return draw.sort_input(3, dtype)[
+            reference.segment_keys(draw.rng, boundaries, along, length)
+        ]
 
     def make_keys():
         keys = tuple(make_part(*part) for part in parts)
         return keys if len(keys) > 1 else keys[0]
 
-    def numbered_runs(keys):
+    def numbered_segments(keys):
         keys = [reference.widened(spread(part, shape, axis)) for part in jax.tree.leaves(keys)]
         changes = np.any([part != np.roll(part, 1, axis) for part in keys], 0)
         return {"keys": np.cumsum(changes, axis)}
 
-    check_named_scan(draw, shape, axis, make_keys, jax_scan.scan_by_key, numbered_runs)
+    check_named_scan(draw, shape, axis, make_keys, jax_scan.scan_by_key, numbered_segments)
 
 
 @everywhere
@@ -209,7 +213,7 @@ def test_operators_that_do_not_commute(draw):
     name = draw.choice("function", ["associative_scan", "scan", "scan_by_key"])
     options = {"axis": axis, **draw.flags("reverse")}
     has_init = name != "associative_scan" and draw.flag("init")
-    has_marks = name == "scan_by_key" or (name == "scan" and draw.flag("reset"))
+    has_boundaries = name == "scan_by_key" or (name == "scan" and draw.flag("reset"))
     options |= draw.flags("exclusive") if has_init else {}
 
     def leaves(shape):
@@ -220,7 +224,11 @@ def test_operators_that_do_not_commute(draw):
 
     def make():
         init = leaves(np.delete(shape, axis).tolist()) if has_init else None
-        return leaves(shape), init, reference.runs(draw.rng, shape[axis]) if has_marks else None
+        return (
+            leaves(shape),
+            init,
+            reference.segment_keys(draw.rng, shape[axis]) if has_boundaries else None,
+        )
 
     def run(x, init, keys):
         if name == "associative_scan":

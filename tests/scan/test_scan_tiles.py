@@ -42,8 +42,8 @@ def test_order_of_operands(kernels, monkeypatch, rng, tuning, reverse, resets):
 def test_keys_across_tiles(kernels, monkeypatch, rng, regime, reverse):
     for shape in shapes(monkeypatch, CHAINED[regime])[-4:]:
         x = reference.scan_input(rng, shape, "float32")
-        keys = reference.runs(rng, shape, 1, length=shape[1] / 3)
-        keys[0, CHAINED[regime].steps :] += 3  # a run that starts exactly at a tile
+        keys = reference.segment_keys(rng, shape, 1, length=shape[1] / 3)
+        keys[0, CHAINED[regime].steps :] += 3  # a segment that starts exactly at a tile
         got = jax_scan.scan_by_key(keys, x, axis=1, reverse=reverse)
         assert_equal(got, reference.scan(x, axis=1, keys=keys, reverse=reverse))
 
@@ -116,7 +116,7 @@ def test_random_shapes_get_valid_tiles(rng):
         tile = scan_tuning.tune(sizes, footprint, target)
         assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
         assert 32 <= tile.threads <= 1024
-        assert tile.threads % 32 == tile.threads % (tile.parts * tile.lanes) == 0
+        assert tile.threads % 32 == tile.threads % (tile.parts * tile.adjacent_lanes) == 0
         assert tile.parts.bit_count() == 1
         assert (tile.columns == 1) == (inner == 1)
         assert tile.spans == (sizes.exact_inner and tile.columns >= inner)
@@ -141,5 +141,5 @@ def test_scratch_is_under_a_hundredth_of_the_input(monkeypatch, op, dtype):
     for n in (300, 601, 1021, 4096, 18433, 131071, 2**20, 2**26):
         for inner in (1, 2, 3, 7, 8, 15, 17, 33, 64, 71, 90, 100, 257, 1021, 4096):
             x = jax.ShapeDtypeStruct((max(2**26 // (n * inner), 1), n, inner), form.dtype)
-            plan = scan_plan.plan(form.unpack([x] * len(names)), scan_plan.Job(form))
+            plan = scan_plan.plan(form.unpack([x] * len(names)), scan_plan.ScanJob(form))
             assert plan.scratch_per_row < len(names) * n * form.dtype.itemsize / 100, x.shape

@@ -21,12 +21,15 @@ def test_keys_compare_as_numbers(backend, x64, rng, dtype):
 
 
 def test_keys_broadcast(backend, rng):
-    x, keys = reference.scan_input(rng, (9, 9, 9), "int32"), reference.runs(rng, 9, length=3)
+    x, keys = (
+        reference.scan_input(rng, (9, 9, 9), "int32"),
+        reference.segment_keys(rng, 9, length=3),
+    )
     for given, meant in (keys, keys[:, None]), (keys[:, None],) * 2, (keys[None, :],) * 2, (0, 0):
         assert_equal(jax_scan.scan_by_key(given, x, axis=1), reference.scan(x, axis=1, keys=meant))
 
 
-def test_a_broadcast_nan_key_is_many_runs(backend):
+def test_a_broadcast_nan_key_is_many_segments(backend):
     x = np.ones((2, 3), np.int32)
     got = jax_scan.scan_by_key(np.float32([[np.nan], [1]]), x)
     assert got.tolist() == [[1, 1, 1], [1, 2, 3]]
@@ -36,7 +39,10 @@ def test_a_broadcast_nan_key_is_many_runs(backend):
 @pytest.mark.sampled
 def test_tuple_keys(backend, rng, reverse):
     x = reference.scan_input(rng, (3, 400), "int32")
-    first, second = reference.runs(rng, x.shape), reference.runs(rng, 400).astype(np.float32)
+    first, second = (
+        reference.segment_keys(rng, x.shape),
+        reference.segment_keys(rng, 400).astype(np.float32),
+    )
     options = {"reverse": reverse, "init": 5}
     got = jax_scan.scan_by_key((first, second, np.int8([[1], [2], [3]])), x, **options)
     assert_equal(got, reference.scan(x, keys=3 * first + second, **options))
@@ -88,7 +94,7 @@ def test_nothing_crosses_a_reset_in_a_recurrence(backend, gates):
     run = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
     a, b = np.full(gates, 2, np.float32), np.arange(6, dtype=np.float32)
     clean = jax.tree.leaves(run(a, b))
-    a[2:5], b[2:4] = np.nan, np.nan  # a[4] is where a run starts, so nothing depends on it
+    a[2:5], b[2:4] = np.nan, np.nan  # a[4] is where a segment starts, so nothing depends on it
     for got, want in zip(jax.tree.leaves(run(a, b)), clean, strict=True):
         if got.shape == b.shape:
             assert_equal(got[outside], want[outside])

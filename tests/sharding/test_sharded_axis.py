@@ -104,7 +104,7 @@ def test_a_function(without_native, rng, mode, reverse):
 @both_modes
 @pytest.mark.sampled
 def test_gradients_are_those_of_one_device(kernels, rng, mode):
-    """Ties, zeros and infinities lie on borders. No NaN leaves its run, nor reaches `rate`."""
+    """Ties, zeros and infinities lie on borders. No NaN leaves its segment, nor reaches `rate`."""
     x = np.float32(rng.integers(0, 3, (2, N)))
     x[0, 7] = np.nan
 

@@ -17,7 +17,7 @@ from jax_scan._backends.cuda.core import custom_call, devices
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
-from jax_scan._backends.cuda.sort.job import Job
+from jax_scan._backends.cuda.sort.job import SortJob
 from jax_scan._backends.cuda.sort.tuning import Choice, MergeTuning
 from jax_scan._shared.forms import SortForm
 
@@ -164,7 +164,7 @@ def test_random_jobs_get_valid_tiles(rng):
             for fewest, size in zip((1, 0), rng.choice([1, 2, 4, 8, 16], 2), strict=True)
         )
         form = SortForm(1, (False,) * len(keys), np.dtype(np.int32))
-        job = Job(dataclasses.replace(form, kept_keys=(0,)), keys, payloads)
+        job = SortJob(dataclasses.replace(form, kept_keys=(0,)), keys, payloads)
         target = H100 if rng.random() < 0.5 else PORTABLE
         _, tile, transposes = sort_tuning.tune(sizes, job, target)
         assert 32 <= tile.threads <= 1024

@@ -26,7 +26,7 @@ def _scan(rng, shape, dtype, op="add", key=None, **options):
     plain = functools.partial(reference.scan, **options)
     if key is None:
         return Call(functools.partial(jax_scan.scan, **options), plain, (x,))
-    keys = reference.runs(rng, shape, 1, length=shape[1] / 4).astype(key)
+    keys = reference.segment_keys(rng, shape, 1, length=shape[1] / 4).astype(key)
     function = functools.partial(jax_scan.scan_by_key, **options)
     return Call(function, lambda keys, x: plain(x, keys=keys), (keys, x))
 

@@ -97,18 +97,22 @@ class Dice:
         def inputs():
             x = reference.scan_input(self.rng, self.shape, dtype, op)
             x = self.rng.random(self.shape).astype(x.dtype) / 64 if is_rounded else x
-            marks = (resets().cumsum(axis) % 3).astype(key_type) if cut == "keys" else resets()
-            return x.astype(dtype), marks, x.astype(dtype).take(0, axis)
+            boundaries = (resets().cumsum(axis) % 3).astype(key_type) if cut == "keys" else resets()
+            return x.astype(dtype), boundaries, x.astype(dtype).take(0, axis)
 
-        def function(x, marks, init):
+        def function(x, boundaries, init):
             options = {"axis": axis, "exclusive": exclusive, "reverse": reverse}
             options["init"] = init if has_init else None
             if cut == "keys":
-                return jax_scan.scan_by_key(marks, x, op, **options)
-            return jax_scan.scan(x, op, reset=marks if cut else None, **options)
+                return jax_scan.scan_by_key(boundaries, x, op, **options)
+            return jax_scan.scan(x, op, reset=boundaries if cut else None, **options)
 
-        def plain(x, marks, init):
-            cuts = marks != self.shifted(marks, reverse) if cut == "keys" else marks & bool(cut)
+        def plain(x, boundaries, init):
+            cuts = (
+                boundaries != self.shifted(boundaries, reverse)
+                if cut == "keys"
+                else boundaries & bool(cut)
+            )
             starts, init = self.starts(cuts, reverse), np.expand_dims(reference.widened(init), axis)
             x = np.where(starts & has_init, combine(init, reference.widened(x)), x)
             (y,) = by_doubling(lambda p, q: [combine(*p, *q)], [x], starts, axis, reverse)

@@ -125,8 +125,8 @@ def searchsorted(table, queries, side="left"):
     return counts[len(table) :].reshape(np.shape(queries))
 
 
-def runs(rng, shape, axis=-1, length=20):
-    """Keys in runs of about `length`. Equal keys also recur in separate runs."""
+def segment_keys(rng, shape, axis=-1, length=20):
+    """Keys in segments of about `length`. Equal keys also recur in separate segments."""
     return (np.cumsum(rng.random(shape) < 1 / length, axis) % 3).astype(np.int32)
 
 

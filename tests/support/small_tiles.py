@@ -36,7 +36,7 @@ SORT = sort_tuning.SortBudget(
     count_threads=64,
     count_items=2,
 )
-TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, run_bytes=16)
+TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, contiguous_bytes=16)
 TOP_K = top_k_tuning.TopKBudget(
     network_threads=64,
     top_k_methods="network tree",

@@ -47,16 +47,16 @@ void set_field(u32* words, T value) {
   }
 }
 
-// The base of a generated scan operator. Its `combine` may read `tables[i]`, the address of the
-// lane's part of a closed-over array.
+// The base of a generated scan operator. Its `combine` may read `captured[i]`, the address of the
+// lane's part of a captured array.
 template <int kWords, bool kCheap>
 struct GeneratedOperator : ScalarOperator<Fields<kWords>> {
   static constexpr bool kIsCheap = kCheap, kRoundsAlike = false;
 };
 
 template <class T>
-Held<T> load(const void* table, int index) {
-  return hold(static_cast<const T*>(table)[index]);
+Held<T> load(const void* array, int index) {
+  return hold(static_cast<const T*>(array)[index]);
 }
 
 namespace lax {

@@ -77,10 +77,10 @@ struct WordsOf {
 };
 
 template <class T>
-T shuffle(const T& value, int lane) {
+T shuffle(const T& value, int warp_lane) {
   auto pieces = bit_cast<WordsOf<T>>(value);
 #pragma unroll
-  for (u32& word : pieces.words) word = shuffle_word(word, lane);
+  for (u32& word : pieces.words) word = shuffle_word(word, warp_lane);
   return bit_cast<T>(pieces);
 }
 
@@ -89,13 +89,13 @@ inline u64 least_in_warp(u64 value) {
   return u64(high) << 32 | least_in_warp(value >> 32 == high ? u32(value) : ~0u);
 }
 
-// The sum over this lane and the lower ones.
-inline u32 sum_through_lane(u32 count) {
-  const int lane = thread_index() % kWarp;
+// The sum over this thread and the lower ones.
+inline u32 sum_through_warp_lane(u32 count) {
+  const int warp_lane = thread_index() % kWarp;
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {
-    const u32 lower = shuffle_word(count, lane - gap);
-    if (lane >= gap) count += lower;
+    const u32 lower = shuffle_word(count, warp_lane - gap);
+    if (warp_lane >= gap) count += lower;
   }
   return count;
 }

@@ -27,20 +27,22 @@ inline void* shared_memory() {
   return memory;
 }
 
-// All 32 lanes must reach each warp-wide call.
+// All 32 threads must reach each warp-wide call.
 inline void sync_block() { __syncthreads(); }
 inline bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 inline void sync_warp() { __syncwarp(); }
-inline unsigned shuffle_word(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
+inline unsigned shuffle_word(unsigned word, int warp_lane) {
+  return __shfl_sync(~0u, word, warp_lane);
+}
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 // Written out, because the compiler spends twice the instructions on it.
-inline unsigned lanes_that_agree(unsigned nonzero) {
-  unsigned lanes;
+inline unsigned warp_lanes_that_agree(unsigned nonzero) {
+  unsigned warp_lanes;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
-      : "=r"(lanes)
+      : "=r"(warp_lanes)
       : "r"(nonzero));
-  return lanes;
+  return warp_lanes;
 }
 inline unsigned least_in_warp(unsigned word) {
 #if __CUDA_ARCH__ >= 800
@@ -50,7 +52,7 @@ inline unsigned least_in_warp(unsigned word) {
   return word;
 #endif
 }
-// Each lane increments a counter in shared memory, and gets its old value.
+// Each thread increments a counter in shared memory, and gets its old value.
 inline unsigned take_turn(unsigned* counter) { return atomicAdd(counter, 1u); }
 
 // The cluster's barrier, from sm_90. Only sync_cluster() orders memory.

@@ -25,13 +25,13 @@ struct Placement {
   int slice_pitch, step_pitch;
 };
 
-// A run of items that is staged at an address congruent to its global one modulo kPiece items, so
-// that all but its two ends move as whole pieces.
+// A stretch of items that is staged at an address congruent to its global one modulo kPiece items,
+// so that all but its two ends move as whole pieces.
 template <int kPiece>
-struct Run {
+struct Stretch {
   int lead, length;  // `lead` items precede the first whole piece
 
-  Run(int shift, int items) : lead(lesser(-shift & (kPiece - 1), items)), length(items) {}
+  Stretch(int shift, int items) : lead(lesser(-shift & (kPiece - 1), items)), length(items) {}
 
   // Numbers the items at the ends from 0 to 2 * kPiece, and gives -1 for a number without one.
   int end_item(int number) const {
@@ -85,33 +85,33 @@ class Slab {
 
     // Unrolled, a thread's pieces differ only in the instructions' constant offsets.
     constexpr int kStride = kThreads * kVector;
-    const Run<kVector> run = whole_run();
+    const Stretch<kVector> stretch = whole_stretch();
     const int first = thread * kVector - int(start_ & (kLine - 1));
 #pragma unroll
     for (int step = 0; step < kSlices * kSliceItems + kLine - kVector; step += kStride) {
-      if ((step > 0 || first >= 0) && step + kVector <= run.length - first) {
+      if ((step > 0 || first >= 0) && step + kVector <= stretch.length - first) {
         move(global + first + step, origin_ + first + step, Chunk<16>{});
       }
     }
     if (kVector > 1 && thread < 2 * kVector) {
-      const int at = run.end_item(thread);
+      const int at = stretch.end_item(thread);
       if (at >= 0) move(global + at, origin_ + at, Chunk<sizeof(T)>{});
     }
   }
 
   // At least the last thread calls it.
   void prefetch_into_l2(const T* array) const {
-    const Run<kVector> run = whole_run();
-    const int vectors = (run.length - run.lead) / kVector;
+    const Stretch<kVector> stretch = whole_stretch();
+    const int vectors = (stretch.length - stretch.lead) / kVector;
     if (thread_index() == kThreads - 1 && vectors > 0) {
-      prefetch_range(array + start_ + run.lead, 16 * vectors);
+      prefetch_range(array + start_ + stretch.lead, 16 * vectors);
     }
   }
 
  private:
   // Slices an even number of vectors apart would start in the same few banks.
   int gap() const { return slice_items_ % (2 * kVector) == 0 ? kGap : 0; }
-  Run<kVector> whole_run() const { return {int(start_), slices_ * slice_items_}; }
+  Stretch<kVector> whole_stretch() const { return {int(start_), slices_ * slice_items_}; }
 
   i64 start_;
   T* origin_;
@@ -121,7 +121,7 @@ class Slab {
 // A box of at most kRows steps in all, by kColumns, whose rows lie apart in global memory.
 //
 // L2 serves a limited number of requests, each one warp's access to one line. Rows that start
-// anywhere in a line are therefore kRagged: a warp moves each, a word per lane and a line at a
+// anywhere in a line are therefore kRagged: a warp moves each, a word per thread and a line at a
 // time, which takes more instructions than vectors do, but no extra requests for the ends.
 template <class T, int kThreads, int kRows, int kColumns, bool kRagged>
 class Panel {
@@ -183,7 +183,8 @@ class Panel {
       for (int k = 0; k < kBatch; ++k) {
         const int i = first + k * kThreads, row = i / (2 * kPiece);
         const i64 offset = start_ + row * stride_;
-        const int at = row < rows_ ? Run<kPiece>(offset, columns_).end_item(i % (2 * kPiece)) : -1;
+        const int at =
+            row < rows_ ? Stretch<kPiece>(offset, columns_).end_item(i % (2 * kPiece)) : -1;
         globals[k] = array + offset + at;
         staged[k] = at < 0 ? nullptr : origin_ + row * pitch() + at;
       }

@@ -8,10 +8,10 @@
 
 namespace jax_scan {
 
-// Consecutive parts of a sequence are kLanes threads apart. Both numbers are powers of two.
-template <class Op, int kThreads, int kParts, int kLanes, bool kSegmented>
+// Consecutive parts of a sequence are kAdjacentLanes threads apart. Both numbers are powers of two.
+template <class Op, int kThreads, int kParts, int kAdjacentLanes, bool kSegmented>
 struct BlockScan {
-  static constexpr int kWarpParts = lesser(kParts, kWarp / kLanes);
+  static constexpr int kWarpParts = lesser(kParts, kWarp / kAdjacentLanes);
   static constexpr bool kCrossesWarps = kParts > kWarpParts;
   // A float sum pays for each level again at every item. Others pay only for the folds here.
   static constexpr int kDigitBits = Op::kIsFloatSum ? 3 : 1;
@@ -19,7 +19,7 @@ struct BlockScan {
   static constexpr int kLevels = kWarpLevels + kCrossesWarps;
 
   struct Storage {
-    Span<Op> warp_totals[kCrossesWarps ? kThreads / kWarp * kLanes : 1];
+    Span<Op> warp_totals[kCrossesWarps ? kThreads / kWarp * kAdjacentLanes : 1];
   };
 
   // Gives `prefix` all that precedes this part, and returns the span up to the part's end. Every
@@ -35,27 +35,29 @@ struct BlockScan {
       total = total.after(earlier, audit);
     };
 
-    const int lane = thread_index() % kWarp, warp = thread_index() / kWarp;
+    const int warp_lane = thread_index() % kWarp, warp = thread_index() / kWarp;
 #pragma unroll
     for (int level = 0; level < kWarpLevels; ++level) {
       const int piece = 1 << level * kDigitBits;  // parts
       const int pieces = lesser(1 << kDigitBits, kWarpParts / piece);
       const int place = part % (piece * pieces), before = has_items ? place / piece : 0;
-      const u32 closed = kSegmented ? ballot(total.closed) : 0;
+      const u32 starts = kSegmented ? ballot(total.has_start) : 0;
       Span<Op> earlier{};
 #pragma unroll
       for (int i = 0; i < (1 << kDigitBits) - 1; ++i) {
         if (i + 1 >= pieces) break;
-        const int source = lane + ((i + 1) * piece - 1 - place) * kLanes;  // the piece's last part
-        const Span<Op> next{shuffle(total.value, source), bool(closed >> source & 1)};
+        const int source =
+            warp_lane + ((i + 1) * piece - 1 - place) * kAdjacentLanes;  // the piece's last part
+        const Span<Op> next{shuffle(total.value, source), bool(starts >> source & 1)};
         if (i < before) earlier = i == 0 ? next : next.after(earlier);
       }
       if (before > 0) receive(level, earlier);
     }
 
     // The last level's pieces are warps.
-    Span<Op>* own = storage.warp_totals + (kCrossesWarps ? warp * kLanes + lane % kLanes : 0);
-    if (kCrossesWarps && lane >= kWarp - kLanes) *own = total;
+    Span<Op>* own = storage.warp_totals +
+                    (kCrossesWarps ? warp * kAdjacentLanes + warp_lane % kAdjacentLanes : 0);
+    if (kCrossesWarps && warp_lane >= kWarp - kAdjacentLanes) *own = total;
     if constexpr (Op::kIsChecked) {  // one vote gathers doubt more cheaply than the folds would
       total.doubtful = any_part(total.judged(audit).doubtful, part, storage);
     } else if constexpr (kCrossesWarps) {
@@ -65,8 +67,8 @@ struct BlockScan {
       const int before = part / kWarpParts;
       if (has_items && before > 0) {
         const auto warp_total = [&](int i) {
-          const Span<Op>& stored = own[(i - before) * kLanes];
-          return Span<Op>{stored.value, kSegmented && stored.closed};
+          const Span<Op>& stored = own[(i - before) * kAdjacentLanes];
+          return Span<Op>{stored.value, kSegmented && stored.has_start};
         };
         const auto earlier =
             fold_spans<Op, kParts / kWarpParts - 1, Op::kIsCheap>(before, warp_total);
@@ -82,14 +84,15 @@ struct BlockScan {
   static bool any_part(bool vote, int part, Storage& storage) {
     if constexpr (kCrossesWarps) {
       if (!JAX_SCAN_RARELY(sync_block_any(vote))) return false;
-      const int lane = thread_index() % kWarp,
+      const int warp_lane = thread_index() % kWarp,
                 first_warp = thread_index() / kWarp - part / kWarpParts;
-      Span<Op>* warps = storage.warp_totals + first_warp * kLanes + lane % kLanes;
+      Span<Op>* warps =
+          storage.warp_totals + first_warp * kAdjacentLanes + warp_lane % kAdjacentLanes;
       vote = any_in_warp(vote);
-      if (lane < kLanes) warps[part / kWarpParts * kLanes].doubtful = vote;
+      if (warp_lane < kAdjacentLanes) warps[part / kWarpParts * kAdjacentLanes].doubtful = vote;
       sync_block();
 #pragma unroll 1
-      for (int i = 0; i < kParts / kWarpParts; ++i) vote |= warps[i * kLanes].doubtful;
+      for (int i = 0; i < kParts / kWarpParts; ++i) vote |= warps[i * kAdjacentLanes].doubtful;
       return vote;
     } else {
       return any_in_warp(vote);
@@ -100,10 +103,10 @@ struct BlockScan {
   // The same, among the parts that this warp holds.
   static bool any_in_warp(bool vote) {
     if constexpr (kWarpParts == 1) return vote;
-    constexpr int kWidth = kWarpParts * kLanes;
-    constexpr u32 kEveryPart = ((u64(1) << kWidth) - 1) / ((u64(1) << kLanes) - 1);
-    const int lane = thread_index() % kWarp;
-    return ballot(vote) >> (lane / kWidth * kWidth + lane % kLanes) & kEveryPart;
+    constexpr int kWidth = kWarpParts * kAdjacentLanes;
+    constexpr u32 kEveryPart = ((u64(1) << kWidth) - 1) / ((u64(1) << kAdjacentLanes) - 1);
+    const int warp_lane = thread_index() % kWarp;
+    return ballot(vote) >> (warp_lane / kWidth * kWidth + warp_lane % kAdjacentLanes) & kEveryPart;
   }
 };
 

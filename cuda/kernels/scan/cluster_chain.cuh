@@ -66,8 +66,9 @@ class ClusterChain {
 
  private:
   Span<Op> first_tiles(int count, int column) const {
-    return fold_spans<Op, kLinks - 1, Op::kIsCheap>(
-        count, [&](int i) { return storage_.totals[i][column].template known<kSegmented>(); });
+    return fold_spans<Op, kLinks - 1, Op::kIsCheap>(count, [&](int i) {
+      return storage_.totals[i][column].template drop_unused_flag<kSegmented>();
+    });
   }
 
   Storage& storage_;

@@ -9,8 +9,8 @@
 // order instead, from the state that the chain gives it.
 //
 // Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
-// Marks, Init, State), the variant (kCuts, kExclusive, kReverse, kAdjoint, kHasResult, kBare) and
-// the fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
+// Boundaries, Init, State), the variant (kBoundaryKind, kExclusive, kReverse, kAdjoint, kHasResult,
+// kBare) and the fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
 #pragma once
 
 #include "core/operators.cuh"
@@ -43,7 +43,8 @@ struct NoChain {
   void finish(int /*column*/, Result) const {}
 };
 
-template <class Config, class Op = typename Config::Op, bool kSegmented = Config::kCuts != kNoCuts>
+template <class Config, class Op = typename Config::Op,
+          bool kSegmented = Config::kBoundaryKind != kNoBoundaries>
 using ChainOf =
     Either<(Config::kGroup > 0),
            LookBackChain<Op, Config::kThreads, Config::kColumns, Config::kGroup, Config::kWindow,
@@ -65,15 +66,16 @@ class DeviceScan {
   using Tile = ScanTile<Config>;
   using Chain = ChainOf<Config>;
   static constexpr int kThreads = Config::kThreads, kParts = Config::kParts;
-  static constexpr int kLanes = Config::kLanes, kColumns = Config::kColumns;
+  static constexpr int kAdjacentLanes = Config::kAdjacentLanes, kColumns = Config::kColumns;
   static constexpr int kSteps = kParts * Config::kItems;
   static constexpr bool kChained = Chain::kLevels > 0;
-  using Block = BlockScan<Op, kThreads, kParts, kLanes, Config::kCuts != kNoCuts>;
+  using Block =
+      BlockScan<Op, kThreads, kParts, kAdjacentLanes, Config::kBoundaryKind != kNoBoundaries>;
 
   // A tile of many short sequences takes several rounds.
   static constexpr int kPerRound = kThreads / kParts;
   static constexpr int kRounds = (Config::kSlices * kColumns + kPerRound - 1) / kPerRound;
-  static_assert(kThreads % kWarp == 0 && kThreads % (kParts * kLanes) == 0);
+  static_assert(kThreads % kWarp == 0 && kThreads % (kParts * kAdjacentLanes) == 0);
   static_assert(!kChained || (kRounds == 1 && Config::kSlices == 1));
 
   struct Storage {
@@ -114,11 +116,11 @@ class DeviceScan {
     Ending ending{};
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      // From fastest to slowest, the thread index counts kLanes adjacent sequences, their kParts
-      // parts, and further groups of sequences. This spreads a warp over the memory banks.
-      const int thread = thread_index(), rank = thread / kLanes % kParts;
-      const int sequence =
-          round * kPerRound + thread / (kLanes * kParts) * kLanes + thread % kLanes;
+      // From fastest to slowest, the thread index counts kAdjacentLanes adjacent sequences, their
+      // kParts parts, and further groups of sequences. This spreads a warp over the memory banks.
+      const int thread = thread_index(), rank = thread / kAdjacentLanes % kParts;
+      const int sequence = round * kPerRound + thread / (kAdjacentLanes * kParts) * kAdjacentLanes +
+                           thread % kAdjacentLanes;
       const int slice = sequence / kColumns;
       Part part{Config::kSlices == 1 ? 0 : slice, sequence % kColumns, rank * Config::kItems, 0};
       if (slice < box.slices && part.column < box.columns) {

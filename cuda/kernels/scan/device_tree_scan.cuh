@@ -10,7 +10,7 @@
 //
 // The operator's code appears once, however deep the tree.
 //
-// Config names the types (Op, Leaves), kRank, kTables, kReverse and the fields of TreeTuning.
+// Config names the types (Op, Leaves), kRank, kCaptured, kReverse and the fields of TreeTuning.
 #pragma once
 
 #include "core/slots.cuh"
@@ -73,7 +73,7 @@ class DeviceTreeScan {
       if (lane >= lanes) continue;
       const auto later = Tile::at(step, lane);
       const auto earlier = Tile::at(step == first ? before_first : step - stride / 2, lane);
-      const auto result = Config::Op::combine(earlier, later, Tile::tables(lane));
+      const auto result = Config::Op::combine(earlier, later, Tile::captured(lane));
 #pragma unroll
       for (int word = 0; word < kWords; ++word) later[word] = result[word];
     }

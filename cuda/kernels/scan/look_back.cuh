@@ -71,9 +71,9 @@ class LookBackChain {
   template <class Running>
   bool pass(const Seat& seat, const Span<Op>& total, Running& prefix, int level) const {
     // The total of a group's last tile reaches others only through the group's slot.
-    const bool awaits_group = seat.publishes && ends_group() && !(kSegmented && total.closed);
+    const bool awaits_group = seat.publishes && ends_group() && !(kSegmented && total.has_start);
     if (seat.publishes && !ends_group()) {
-      own_tile_[seat.column].publish(total.closed, total.value, total.doubtful);
+      own_tile_[seat.column].publish(total.has_start, total.value, total.doubtful);
     } else if (seat.publishes && !awaits_group) {
       publish_group(seat.column, total);
     }
@@ -82,7 +82,7 @@ class LookBackChain {
     // The block's last threads each find what precedes a column. Its first fold the stretches.
     const int column = thread_index() - (kThreads - kColumns);
     const bool looks_back = u32(column) < u32(link_.columns);
-    // Most runs are short, and then the tile before this one is all to wait for.
+    // Most segments are short, and then the tile before this one is all to wait for.
     if (!kSegmented ||
         JAX_SCAN_RARELY(sync_block_any((looks_back && !follow_neighbour(column)) | awaits_group))) {
       if (seat.publishes && ends_group()) storage_.columns[seat.column].total = total;
@@ -114,7 +114,7 @@ class LookBackChain {
     }
   };
 
-  // Gathers what precedes a tile, nearest first, until it meets a closed span.
+  // Gathers what precedes a tile, nearest first, until it meets a start.
   struct Lead {
     Span<Op> span{};
     bool is_empty = true;
@@ -127,7 +127,7 @@ class LookBackChain {
       }
     }
     void prepend(int level, const Span<Op>& earlier) {
-      if (span.closed) return;
+      if (span.has_start) return;
       span = is_empty ? earlier : span.audited_after(earlier);
       is_empty = false;
       terms[Op::kIsFloatSum ? level : 0] = Op::kIsFloatSum ? earlier.value : span.value;
@@ -158,12 +158,12 @@ class LookBackChain {
   }
 
   void publish_group(int column, const Span<Op>& total) const {
-    own_group_[column].publish(total.closed, Carry<Op>::of(total.value), total.doubtful);
+    own_group_[column].publish(total.has_start, Carry<Op>::of(total.value), total.doubtful);
   }
 
   static Span<Op> span_in(const TileSlot& slot) {
     return Span<Op>{slot.value(), slot.status() == kClosed, slot.doubtful()}
-        .template known<kSegmented>();
+        .template drop_unused_flag<kSegmented>();
   }
 
   void share(int column, const Lead& lead) const {
@@ -185,7 +185,7 @@ class LookBackChain {
       if (earlier[0].status() == kClosed) lead.prepend(Found::in(earlier[0]));
     }
     share(column, lead);
-    return lead.span.closed && !lead.span.doubtful;
+    return lead.span.has_start && !lead.span.doubtful;
   }
 
   // Finds the lead of every column, and ends with a barrier. Every thread calls it.
@@ -213,12 +213,12 @@ class LookBackChain {
     Watch<TileSlot, kStretch> tiles(own_tile_ + (column - count * pitch<TileSlot>()),
                                     pitch<TileSlot>(), count);
     Span<Op> folded{};
-    if constexpr (kSegmented) {  // a closed neighbour serves, whatever the other columns need
+    if constexpr (kSegmented) {  // a neighbour with a start serves, whatever the other columns need
       Watch<TileSlot, 1> previous(own_tile_ + (column - pitch<TileSlot>()), 0, 1);
       previous.wait(kOpen);
       folded = span_in(previous[0]);
     }
-    if (!folded.closed) {
+    if (!folded.has_start) {
       tiles.wait(kOpen);
       folded = fold_spans<Op, kStretch, true>(count, [&](int i) { return span_in(tiles[i]); });
     }
@@ -237,10 +237,11 @@ class LookBackChain {
 
     Lead lead;
     Span<Op> whole{};
-    if (ends_group()) whole = storage_.columns[column].total.template known<kSegmented>();
+    if (ends_group())
+      whole = storage_.columns[column].total.template drop_unused_flag<kSegmented>();
     const auto stretch = [&](int i) {
       const Span<Op>& stored = storage_.stretches[i][column];
-      return Span<Op>{stored.value, kSegmented && stored.closed};
+      return Span<Op>{stored.value, kSegmented && stored.has_start};
     };
     const auto receive = [&](int level, Span<Op> earlier) {
       earlier.doubtful |= doubts_a_stretch;
@@ -248,15 +249,15 @@ class LookBackChain {
       lead.prepend(level, earlier);
     };
     if (rank() % kStretch > 0) receive(0, stretch(rank() / kStretch));
-    if (kStretches > 1 && rank() >= kStretch && !lead.span.closed) {
+    if (kStretches > 1 && rank() >= kStretch && !lead.span.has_start) {
       receive(1, fold_spans<Op, kStretches - 1, Op::kIsCheap>(rank() / kStretch, stretch));
     }
-    whole.closed |= group() == 0;
+    whole.has_start |= group() == 0;
     if (ends_group()) publish_group(column, whole);
 
-    if (group() > 0 && !lead.span.closed) {
+    if (group() > 0 && !lead.span.has_start) {
       const Found found = carry_through(groups, window);
-      if (ends_group() && !whole.closed) {
+      if (ends_group() && !whole.has_start) {
         const Found through = found.then(whole);
         own_group_[column].publish(true, through.carry, through.doubtful);
       }

@@ -30,9 +30,9 @@ struct Cursor {
 template <class T, bool kHasOuter, bool kHasInner>
 struct Staged;
 
-// Any other broadcast, which is read from global memory. The operand spans kOuterRuns runs of
-// adjacent outer axes, and kInnerRuns of inner ones.
-template <class T, int kOuterRuns, bool kHasSteps, int kInnerRuns>
+// Any other broadcast, which is read from global memory. The operand spans kOuterGroups groups of
+// adjacent outer axes, and kInnerGroups of inner ones.
+template <class T, int kOuterGroups, bool kHasSteps, int kInnerGroups>
 struct Direct;
 
 struct Absent;
@@ -56,7 +56,7 @@ class Operand<Config, Staged<T, kHasOuter, kHasInner>, kReach> {
   static constexpr int kSlices = kHasOuter ? Config::kSlices : 1;
   static constexpr int kSteps = Config::kParts * Config::kItems + (kReach != kOwn);
   static constexpr int kColumns = kHasInner ? Config::kColumns : 1;
-  static constexpr bool kSpaced = Config::kParts * Config::kLanes < kWarp;
+  static constexpr bool kSpaced = Config::kParts * Config::kAdjacentLanes < kWarp;
   using Tile = Either<Config::kSpans || !kHasInner,
                       Slab<T, Config::kThreads, kSlices, kSteps * kColumns, kSpaced>,
                       Panel<T, Config::kThreads, kSlices * kSteps, kColumns, Config::kRagged>>;
@@ -107,15 +107,15 @@ class Operand<Config, Staged<T, kHasOuter, kHasInner>, kReach> {
   Tile tile_;
 };
 
-template <class Config, class T, int kOuterRuns, bool kHasSteps, int kInnerRuns, Reach kReach>
-class Operand<Config, Direct<T, kOuterRuns, kHasSteps, kInnerRuns>, kReach> {
+template <class Config, class T, int kOuterGroups, bool kHasSteps, int kInnerGroups, Reach kReach>
+class Operand<Config, Direct<T, kOuterGroups, kHasSteps, kInnerGroups>, kReach> {
  public:
   using Value = T;
   struct Argument {
     const T* array;
-    // The stride of a step. Then for each run, how to find its index in a slice or column number
+    // The stride of a step. Then for each group, how to find its index in a slice or column number
     // (a divisor and a modulus), and its stride.
-    i64 map[1 + 3 * (kOuterRuns + kInnerRuns)];
+    i64 map[1 + 3 * (kOuterGroups + kInnerGroups)];
   };
   struct Storage {};
   using Walker = Cursor<const T, i64>;
@@ -130,9 +130,9 @@ class Operand<Config, Direct<T, kOuterRuns, kHasSteps, kInnerRuns>, kReach> {
     const i64 stride = kHasSteps ? argument_.map[0] : 0;
     i64 offset = stride * (box_.step + (Config::kReverse ? box_.steps - 1 - part.step : part.step));
 #pragma unroll
-    for (int run = 0; run < kOuterRuns + kInnerRuns; ++run) {
-      const u64 number = run < kOuterRuns ? box_.slice + part.slice : box_.column + part.column;
-      const i64* map = argument_.map + 1 + 3 * run;
+    for (int group = 0; group < kOuterGroups + kInnerGroups; ++group) {
+      const u64 number = group < kOuterGroups ? box_.slice + part.slice : box_.column + part.column;
+      const i64* map = argument_.map + 1 + 3 * group;
       offset += number / map[0] % map[1] * map[2];
     }
     return {argument_.array + offset, Config::kReverse ? -stride : stride};

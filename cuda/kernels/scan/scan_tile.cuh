@@ -4,7 +4,7 @@
 // With kAdjoint it runs the whole backward pass of a linear recurrence. In the direction of travel,
 //   result[i] = gate[i - 1] * result[i - 1] + x[i]
 //   product[i] = result[i] * state[i + 1]
-// where init stands for the state past the end of a run. Without init, that product is zero.
+// where init stands for the state past the end of a segment. Without init, that product is zero.
 // So is any product of a zero result, whatever its other factor.
 #pragma once
 
@@ -13,23 +13,23 @@
 
 namespace jax_scan {
 
-// How the marks say where the scan starts afresh.
-enum Cuts { kNoCuts, kKeys, kStarts, kEnds };
+// How the boundaries say where the scan starts afresh.
+enum BoundaryKind { kNoBoundaries, kKeys, kStarts, kEnds };
 
 template <class Config>
 class ScanTile {
   using Op = typename Config::Op;
   using Out = typename Config::Out;
-  static constexpr Cuts kCuts = Config::kCuts;
+  static constexpr BoundaryKind kBoundaryKind = Config::kBoundaryKind;
   static constexpr bool kAdjoint = Config::kAdjoint;
   static constexpr bool kHasInit = !kSame<typename Config::Init, Absent>;
   static constexpr bool kHasProduct = !kSame<typename Config::State, Absent>;
-  static constexpr bool kMarksLag = kCuts == kKeys || kCuts == kEnds;
-  static_assert(!kHasProduct || kCuts == kNoCuts || kCuts == kEnds);
+  static constexpr bool kBoundariesLag = kBoundaryKind == kKeys || kBoundaryKind == kEnds;
+  static_assert(!kHasProduct || kBoundaryKind == kNoBoundaries || kBoundaryKind == kEnds);
 
   using X = Operand<Config, typename Config::X>;
   using Gate = Operand<Config, typename Config::Gate, kAdjoint ? kBehind : kOwn>;
-  using Marks = Operand<Config, typename Config::Marks, kMarksLag ? kBehind : kOwn>;
+  using Boundaries = Operand<Config, typename Config::Boundaries, kBoundariesLag ? kBehind : kOwn>;
   using Init = Operand<Config, typename Config::Init>;
   using State = Operand<Config, typename Config::State, kAhead>;
   static constexpr bool kOfTuples = kIsTuple<typename Config::X>;
@@ -44,7 +44,7 @@ class ScanTile {
   struct Arguments {
     typename X::Argument x;
     typename Gate::Argument gate;
-    typename Marks::Argument marks;
+    typename Boundaries::Argument boundaries;
     typename Init::Argument init;
     typename State::Argument state;
     typename Output::Argument outputs[kOutputs];  // the result, then the product
@@ -54,7 +54,7 @@ class ScanTile {
     typename X::Storage x;
     typename Gate::Storage gate;
     typename State::Storage state;
-    typename Marks::Storage marks;
+    typename Boundaries::Storage boundaries;
     typename Init::Storage init;
     Either<kInPlace && kOutputs == 1, char, typename Output::Storage> spare;
   };
@@ -63,7 +63,7 @@ class ScanTile {
       : frame_(frame),
         x_(storage.x, arguments.x, frame),
         gate_(storage.gate, arguments.gate, frame),
-        marks_(storage.marks, arguments.marks, frame),
+        boundaries_(storage.boundaries, arguments.boundaries, frame),
         init_(storage.init, arguments.init, frame),
         state_(storage.state, arguments.state, frame),
         first_(output_storage<0>(storage), arguments.outputs[0], frame),
@@ -84,8 +84,8 @@ class ScanTile {
 
   Span<Op> reduce(const Part& part) const {
     Either<Op::kIsChecked, ScreenedTotal<Op>, Prefix<Op, 0>> total;
-    const bool closed = walk<false, Config::kBatch>(part, total);
-    Span<Op> span{total.value(), closed};
+    const bool has_start = walk<false, Config::kBatch>(part, total);
+    Span<Op> span{total.value(), has_start};
     if constexpr (Op::kIsChecked) span.doubtful = total.doubtful();
     return span;
   }
@@ -108,7 +108,7 @@ class ScanTile {
 
   template <class Action>
   void for_each_input(Action action) const {
-    action(x_), action(gate_), action(marks_), action(state_);
+    action(x_), action(gate_), action(boundaries_), action(state_);
   }
 
   // A value is cast to the result's type first, and only then widened. But a float that already
@@ -126,27 +126,28 @@ class ScanTile {
     }
   }
 
-  // Feeds the part's items to `prefix`, and says whether a run began among them. Both passes share
-  // this loop, so they round alike.
+  // Feeds the part's items to `prefix`, and says whether a segment began among them. Both passes
+  // share this loop, so they round alike.
   template <bool kWrite, int kBatch, class Running>
   bool walk(const Part& part, Running& prefix) const {
     const bool opens = !frame_.has_earlier && part.step == 0;
     const int final_item = frame_.has_later ? -1 : frame_.box.steps - 1 - part.step;
     const auto x = x_.cursor(part);
     const auto gates = gate_.cursor(part);
-    const auto marks = marks_.cursor(part);
+    const auto boundaries = boundaries_.cursor(part);
     const auto states = state_.cursor(part);
     const auto results = first_.cursor(part), products = last_.cursor(part);
 
     constexpr bool kSeeds = kHasInit && !kAdjoint;
     Wide<Out> init{};
-    if (kAdjoint ? kWrite : opens || kCuts != kNoCuts) init = number(init_.cursor(part)[0]);
+    if (kAdjoint ? kWrite : opens || kBoundaryKind != kNoBoundaries)
+      init = number(init_.cursor(part)[0]);
     if (kSeeds && opens) prefix.append(Op::state(init, {}));
 
     // A sequence's first item has nothing behind it, and nothing depends on what it finds there.
-    auto last_mark = widen(marks[kMarksLag && !opens ? -1 : 0]);
+    auto last_boundary = widen(boundaries[kBoundariesLag && !opens ? -1 : 0]);
     auto last_gate = number(gates[kAdjoint && !opens ? -1 : 0]);
-    bool closed = false;
+    bool has_start = false;
 
     const auto walk_batch = [&](int first, auto size) {
       constexpr int kSize = decltype(size)::value;
@@ -156,23 +157,23 @@ class ScanTile {
       bool starts[kSize], ends[kSize];
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        const auto mark = widen(marks[first + k]);
+        const auto boundary = widen(boundaries[first + k]);
         const auto gate = number(gates[first + k]);
         items[k] = Op::state(number(x[first + k]), kAdjoint ? last_gate : gate);
-        if constexpr (kCuts == kKeys) {
-          starts[k] = mark != last_mark;
+        if constexpr (kBoundaryKind == kKeys) {
+          starts[k] = boundary != last_boundary;
         } else {
-          starts[k] = kCuts == kEnds ? last_mark : mark;
-          ends[k] = mark || first + k == final_item;
+          starts[k] = kBoundaryKind == kEnds ? last_boundary : boundary;
+          ends[k] = boundary || first + k == final_item;
           if (kWrite && kHasProduct) factors[k] = ends[k] ? init : number(states[first + k + 1]);
         }
-        last_mark = mark;
+        last_boundary = boundary;
         last_gate = gate;
       }
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
         if (starts[k]) {
-          closed = true;
+          has_start = true;
           prefix.restart();
           if constexpr (kSeeds) prefix.append(Op::state(init, {}));
         }
@@ -196,13 +197,13 @@ class ScanTile {
     for (; done + kBatch <= part.count; done += kBatch) walk_batch(done, Constant<kBatch>{});
 #pragma unroll 1
     for (; kBatch > 1 && done < part.count; ++done) walk_batch(done, Constant<1>{});
-    return closed;
+    return has_start;
   }
 
   const Frame frame_;
   const X x_;
   const Gate gate_;
-  const Marks marks_;
+  const Boundaries boundaries_;
   const Init init_;
   const State state_;
   const Output first_, last_;

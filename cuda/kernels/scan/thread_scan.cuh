@@ -11,18 +11,18 @@
 
 namespace jax_scan {
 
-// The fold of consecutive items. A closed span holds the start of a segment, so that `value` covers
+// The fold of consecutive items. If it holds the start of a segment, `value` covers
 // only the items from its last such start, and nothing earlier may be joined to it.
 template <class Op>
 struct Span {
   typename Op::State value;
-  bool closed;
+  bool has_start;
   bool doubtful;  // see doubt.cuh
 
   // Lets the compiler drop the flags that a scan has no use for.
   template <bool kSegmented>
-  Span known() const {
-    return {value, kSegmented && closed, Op::kIsChecked && doubtful};
+  Span drop_unused_flag() const {
+    return {value, kSegmented && has_start, Op::kIsChecked && doubtful};
   }
 
   // The checked form leaves doubt as it is, which keeps it short enough to need no branch. It would
@@ -31,26 +31,26 @@ struct Span {
   Span after(const Span& earlier, Audit&& audit = {}, bool is_state = false) const {
     if constexpr (Op::kIsChecked) {
       Span both = *this;
-      if (!closed) {
+      if (!has_start) {
         both.value = Op::combine(earlier.value, value);
         audit.see(earlier.value, value, both.value, is_state);
       }
-      both.closed |= earlier.closed;
+      both.has_start |= earlier.has_start;
       return both;
     } else {
-      return closed ? *this : Span{Op::combine(earlier.value, value), earlier.closed};
+      return has_start ? *this : Span{Op::combine(earlier.value, value), earlier.has_start};
     }
   }
 
   // This span, with the verdict of the audit that saw it being made.
   Span judged(const typename Op::Audit& audit) const {
-    return {value, closed, bool(doubtful | audit.doubts(value))};
+    return {value, has_start, bool(doubtful | audit.doubts(value))};
   }
 
   Span audited_after(const Span& earlier) const {
     typename Op::Audit audit;
-    Span both = after(earlier, audit, earlier.closed).judged(audit);
-    both.doubtful |= !closed & earlier.doubtful;
+    Span both = after(earlier, audit, earlier.has_start).judged(audit);
+    both.doubtful |= !has_start & earlier.doubtful;
     return both;
   }
 };
@@ -183,7 +183,7 @@ class Prefix<Op, kLevels, true> {
   void prepend(int level, const Span<Op>& earlier) {
     if (complete_) return;
     earlier_[level] = earlier.value;
-    complete_ = earlier.closed;
+    complete_ = earlier.has_start;
   }
 
   void restart() {

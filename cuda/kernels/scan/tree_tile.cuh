@@ -30,8 +30,8 @@ struct TreeArrays {
   struct {
     const char* in;
     char* out;
-    i64 lanes[Config::kRank], step, field;             // in bytes
-  } arrays[Config::Leaves::kCount + Config::kTables];  // the leaves, then the closed-over ones
+    i64 lanes[Config::kRank], step, field;               // in bytes
+  } arrays[Config::Leaves::kCount + Config::kCaptured];  // the leaves, then the captured ones
 };
 
 template <class Config>
@@ -44,7 +44,7 @@ class TreeTile {
 
   struct Storage {
     i64 offsets[kLeaves][kLanes];
-    const void* tables[kLanes][greater(Config::kTables, 1)];
+    const void* captured[kLanes][greater(Config::kCaptured, 1)];
     u32 words[kWords * Config::kPitch];
   };
 
@@ -60,7 +60,7 @@ class TreeTile {
     const u32 slot = step * kLanes + lane;
     return {storage().words + slot + slot / kWarp};
   }
-  static const void* const* tables(int lane) { return storage().tables[lane]; }
+  static const void* const* captured(int lane) { return storage().captured[lane]; }
 
   TreeTile(const TreeArrays<Config>& arrays, i64 first_sequence, i64 first_step)
       : lanes(kLanes == 1 ? 1 : lesser<i64>(kLanes, arrays.sequences - first_sequence)),
@@ -91,7 +91,7 @@ class TreeTile {
     }
     indices[0] = sequence;
 #pragma unroll
-    for (int i = 0; i < kLeaves + Config::kTables; ++i) {
+    for (int i = 0; i < kLeaves + Config::kCaptured; ++i) {
       const auto& array = arrays_.arrays[i];
       i64 offset = position * array.step;
 #pragma unroll
@@ -99,7 +99,7 @@ class TreeTile {
       if (i < kLeaves) {
         storage().offsets[i][lane] = offset;
       } else {
-        storage().tables[lane][i - kLeaves] = array.in + offset;
+        storage().captured[lane][i - kLeaves] = array.in + offset;
       }
     }
   }

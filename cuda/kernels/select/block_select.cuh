@@ -13,7 +13,7 @@ namespace jax_scan {
 template <class Rank, int kThreads, int kItems, int kWanted>
 class BlockSelect {
   static constexpr int kBinBits = 8, kBins = 1 << kBinBits, kWarps = kThreads / kWarp;
-  static constexpr int kOwned = kBins / kWarp;  // adjacent bins that a lane sums
+  static constexpr int kOwned = kBins / kWarp;  // adjacent bins that a thread sums
   static_assert(kItems <= 32 && kWanted <= kThreads * kItems);
 
   struct alignas(16) Counts {
@@ -123,7 +123,7 @@ class BlockSelect {
     u32 sum = 0;
 #pragma unroll
     for (const u32 count : counts.of) sum += count;
-    const u32 through = before + sum_through_lane(sum);
+    const u32 through = before + sum_through_warp_lane(sum);
     before = through - sum;
     if (before >= kWanted || through < kWanted) return;
 

@@ -3,8 +3,8 @@
 // The padding takes no second pass. Think of the row as max(n, size) items, whose zeros take places
 // from the far end backwards, as in a partition. They then cover just what the indices leave.
 //
-// A lane turns kUnitBytes of items into a mask. A warp has kRounds consecutive stretches of 32 such
-// units, and expands one at a time in shared memory, from where it writes whole cache lines.
+// A thread turns kUnitBytes of items into a mask. A warp has kRounds consecutive stretches of 32
+// such units, and expands one at a time in shared memory, from where it writes whole cache lines.
 //
 // Config names the types (Value, Count, Index), the variant (kAxes, kStacked) and the fields of
 // CompactTuning.
@@ -75,7 +75,7 @@ class DeviceCompact {
     u32 own = 0;
 #pragma unroll
     for (const u32 mask : masks) own += count_ones(mask);
-    const Count earlier = kChained ? count_before(own) : sum_through_lane(own) - own;
+    const Count earlier = kChained ? count_before(own) : sum_through_warp_lane(own) - own;
     const i64 before = shuffle(earlier, 0), through = shuffle(Count(earlier + own), kWarp - 1);
 
     if (before < lesser(through, args_.size)) {
@@ -181,28 +181,30 @@ class DeviceCompact {
 
   // Writes the warp's first `wanted` indices, from `place` on.
   void list(const u32 (&masks)[kRounds], i64 place, int wanted) const {
-    const int lane = thread_index() % kWarp, phase = u32(share_.row * args_.size + place) % kWarp;
+    const int warp_lane = thread_index() % kWarp,
+              phase = u32(share_.row * args_.size + place) % kWarp;
     Index* results[kAxes];
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) results[axis] = results_from(axis, place);
-    // Where masks are dense, lanes write a unit apart. The twist spreads them over the banks.
+    // Where masks are dense, threads write a unit apart. The twist spreads them over the banks.
     char* stage = pin_shared(reinterpret_cast<char*>(storage_.staged[warp_index()]));
     const auto staged = [&](u32 byte) -> u16& {
       return *reinterpret_cast<u16*>(stage + (byte ^ (byte >> 5 & 0x3c)));
     };
 
     int done = 0;
-    u32 ends = 0;  // where this lane's slots end, in bytes; one scan serves two rounds
+    u32 ends = 0;  // where this thread's slots end, in bytes; one scan serves two rounds
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const u32 next = round + 1 < kRounds ? count_ones(masks[(round + 1) % kRounds]) : 0;
-      ends = round % 2 ? ends >> 16 : 2 * sum_through_lane(count_ones(masks[round]) + (next << 16));
+      ends = round % 2 ? ends >> 16
+                       : 2 * sum_through_warp_lane(count_ones(masks[round]) + (next << 16));
       const int count = lesser<int>(u16(shuffle_word(ends, kWarp - 1)) / 2, wanted - done);
       if (count <= 0) continue;
       for (u32 mask = masks[round], byte = u16(ends); mask;) {
         const int bit = bit_width(mask) - 1;
         mask ^= 1u << bit;
-        staged(byte -= 2) = lane * kUnit + bit;
+        staged(byte -= 2) = warp_lane * kUnit + bit;
       }
       sync_warp();
 
@@ -216,7 +218,7 @@ class DeviceCompact {
         }
       };
       // Each step of the warp writes within one cache line.
-      const u32 first = lane - u32(phase + done) % kWarp;
+      const u32 first = warp_lane - u32(phase + done) % kWarp;
       if (first < count) write(first);
 #pragma unroll 1
       for (u32 i = first + kWarp; i < count; i += kWarp) write(i);
@@ -230,8 +232,8 @@ class DeviceCompact {
     struct alignas(kVector * sizeof(Index)) Vector {
       Index indices[kVector];
     };
-    const int lane = thread_index() % kWarp;
-    const Run<kVector> run(u32(share_.row * args_.size + place), count);
+    const int warp_lane = thread_index() % kWarp;
+    const Stretch<kVector> stretch(u32(share_.row * args_.size + place), count);
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
       Index* results = results_from(axis, place);
@@ -239,10 +241,11 @@ class DeviceCompact {
 #pragma unroll
       for (Index& fill : fills.indices) fill = args_.axes[axis].fill;
 #pragma unroll 1
-      for (int at = run.lead + lane * kVector; at + kVector <= count; at += kWarp * kVector) {
+      for (int at = stretch.lead + warp_lane * kVector; at + kVector <= count;
+           at += kWarp * kVector) {
         *reinterpret_cast<Vector*>(results + at * kStride) = fills;
       }
-      const int end = kVector > 1 && lane < 2 * kVector ? run.end_item(lane) : -1;
+      const int end = kVector > 1 && warp_lane < 2 * kVector ? stretch.end_item(warp_lane) : -1;
       if (end >= 0) results[end] = fills.indices[0];
     }
   }

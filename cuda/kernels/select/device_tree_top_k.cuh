@@ -77,10 +77,10 @@ class DeviceTreeTopK {
     wait_for_copies();
     sync_block();
 
-    // Lanes whose stretches start in one bank go through them in different orders.
-    const int lane = thread_index() % kWarp;
+    // Threads whose stretches start in one bank go through them in different orders.
+    const int warp_lane = thread_index() % kWarp;
     const int twist =
-        lane * kStretch * sizeof(Bits) / kLineBytes * greater<int>(4 / sizeof(Bits), 1);
+        warp_lane * kStretch * sizeof(Bits) / kLineBytes * greater<int>(4 / sizeof(Bits), 1);
     const Bits* items = stage.placement().origin;
 #pragma unroll 1
     for (int at = thread_index() * kStretch; at < kTile; at += kReducers * kStretch) {
@@ -92,7 +92,7 @@ class DeviceTreeTopK {
       }
 #pragma unroll
       for (int gap = 1; gap < kGroup / kStretch; gap *= 2)
-        best = lesser(best, shuffle(best, lane ^ gap));
+        best = lesser(best, shuffle(best, warp_lane ^ gap));
       if (at % kGroup == 0 && at < size) maxima[at / kGroup] = Arrays::swap_rank(best);
     }
   }
@@ -194,7 +194,7 @@ class DeviceTreeTopK {
     u32 mine =
         Select(storage.select).choose(ranks, kWorst, position_of, n - 1, level ? kGroups : kSorted);
 
-    const u32 through = sum_through_lane(count_ones(mine));
+    const u32 through = sum_through_warp_lane(count_ones(mine));
     u32 slot = 0;
     if (thread_index() % kWarp == kWarp - 1)
       slot = atomic_add(storage.counts + (level & 1), through);

@@ -7,7 +7,8 @@
 // lose or repeat items. A thread that sees that marks its row, and goes on within bounds. The last
 // kernel, `restore_rows`, gives each marked row its original order.
 //
-// Config has what sort_tile.cuh names, Less, kTables, kRecordWords, and the fields of MergeTuning.
+// Config has what sort_tile.cuh names, Less, kCaptured, kRecordWords, and the fields of
+// MergeTuning.
 #pragma once
 
 #include "core/arithmetic.cuh"
@@ -24,7 +25,7 @@ struct ComparatorSortArguments {
   Item* target;                             // null in the last merge
   u32* broken;                              // [rows]; zeroed
   void* sorted_keys[Config::Keys::kCount];  // null for one without a result
-  const void* tables[greater(Config::kTables, 1)];
+  const void* captured[greater(Config::kCaptured, 1)];
   SortArrays<Config> arrays;
 };
 
@@ -118,14 +119,15 @@ class DeviceComparatorSort {
   // A block is one warp, and looks at 32 rows. `run` blocks look at the same ones, and share the
   // steps.
   void restore_rows() const {
-    const int lane = thread_index();
+    const int warp_lane = thread_index();
     const i64 first_row = i64(block_index() / u32(args_.run)) * kWarp;
-    u32 marked = ballot(first_row + lane < arrays_.rows && args_.broken[first_row + lane]);
+    u32 marked =
+        ballot(first_row + warp_lane < arrays_.rows && args_.broken[first_row + warp_lane]);
     for (; marked; marked &= marked - 1) {
       const i64 row = first_row + bit_width(marked & -marked) - 1, inner = arrays_.inner;
       const i64 start = row / inner * arrays_.n * inner + row % inner;
 #pragma unroll 1
-      for (i64 step = block_index() % u32(args_.run) * kWarp + lane; step < arrays_.n;
+      for (i64 step = block_index() % u32(args_.run) * kWarp + warp_lane; step < arrays_.n;
            step += args_.run * kWarp) {
         restore(start + step * inner, step);
       }
@@ -142,7 +144,7 @@ class DeviceComparatorSort {
     int splits[kThreads];
   };
 
-  bool less(const Item& a, const Item& b) const { return Config::Less::test(a, b, args_.tables); }
+  bool less(const Item& a, const Item& b) const { return Config::Less::test(a, b, args_.captured); }
 
   static void stage(Item* shared, const Item* global) {
     using Piece = Chunk<alignof(Item)>;

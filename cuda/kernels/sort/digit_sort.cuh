@@ -1,8 +1,8 @@
 // One pass of a radix sort within a block: finds each item's slot in the stable order of a digit.
 //
-// Warps hold consecutive stretches of the items, and item k of a lane is number k * 32 + lane in
-// its warp's. Each warp counts its digits. A scan over digits, then warps, turns those counts into
-// the first slot for each, from which the warp hands out slots in order.
+// Warps hold consecutive stretches of the items, and item k of a thread is number k * 32 +
+// warp_lane in its warp's. Each warp counts its digits. A scan over digits, then warps, turns those
+// counts into the first slot for each, from which the warp hands out slots in order.
 #pragma once
 
 #include "core/operators.cuh"
@@ -39,7 +39,8 @@ class DigitSort {
 
  public:
   struct Storage {
-    // A lane with nothing to count uses a spare counter of its own, which costs less than a branch.
+    // A thread with nothing to count uses a spare counter of its own, which costs less than a
+    // branch.
     alignas(16) u32 counters[kWarps][kRadix + kWarp];
     typename DigitScan<u32, kThreads>::Storage scan;
   };
@@ -102,8 +103,9 @@ class DigitSort {
     return {most, start, sync_block_any(most == size_)};
   }
 
-  // Unless `surely`, lanes with equal digits may get their slots in any order. GPUs keep the lanes'
-  // order, but do not promise to, so the caller checks its result and may have to rank again.
+  // Unless `surely`, threads with equal digits may get their slots in any order. GPUs keep the
+  // threads' order, but do not promise to, so the caller checks its result and may have to rank
+  // again.
   void rank(u32 (&digits)[kItems], bool surely) const {
     const u32 sample = digits[kItems / 2];
     const bool is_crowded =
@@ -112,24 +114,25 @@ class DigitSort {
   }
 
  private:
-  // One instruction an item, which takes as long as the most lanes that share a digit.
+  // One instruction an item, which takes as long as the most threads that share a digit.
   void rank_by_turns(u32 (&digits)[kItems]) const {
 #pragma unroll
     for (u32& digit : digits) digit = take_turn(own_counters() + digit);
   }
 
-  // Lanes vote on each bit to find those with their digit, and the last takes slots for all.
+  // Threads vote on each bit to find those with their digit, and the last takes slots for all.
   void rank_by_votes(u32 (&digits)[kItems]) const {
-    const int lane = thread_index() % kWarp;
+    const int warp_lane = thread_index() % kWarp;
     sync_warp();
 #pragma unroll
     for (u32& digit : digits) {
       u32 peers = ballot(digit < kRadix);
 #pragma unroll
-      for (int bit = 1; bit < kRadix; bit *= 2) peers &= lanes_that_agree(digit & bit);
-      const u32 rank = count_ones(peers & ((1u << lane) - 1));
+      for (int bit = 1; bit < kRadix; bit *= 2) peers &= warp_lanes_that_agree(digit & bit);
+      const u32 rank = count_ones(peers & ((1u << warp_lane) - 1));
       const int last = bit_width(peers) - 1;
-      const u32 first = atomic_add(own_counters() + (lane == last ? digit : spare()), rank + 1);
+      const u32 first =
+          atomic_add(own_counters() + (warp_lane == last ? digit : spare()), rank + 1);
       digit = shuffle_word(first, last) + rank;
     }
   }

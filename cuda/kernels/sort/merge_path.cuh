@@ -78,7 +78,7 @@ void merge_peak(const T* peak, int rising, int size, int diagonal, T (&results)[
     }
   }
 
-  // One load a step replaces whichever end was taken, so that lanes do not diverge.
+  // One load a step replaces whichever end was taken, so that threads do not diverge.
   const T* left = peak + low;
   T loaded = left[0], other = left[gap];
   bool loaded_right = false;

@@ -12,8 +12,8 @@ from jax import lax
 from jax_scan._operators import NAMED, Traced
 from jax_scan._shared import doubt
 from jax_scan._shared.arrays import broadcast_like, widened
-from jax_scan._shared.forms import CombineForm, ScanForm, split_closed_over
-from jax_scan._shared.segments import heads, previous
+from jax_scan._shared.forms import FunctionScanForm, ScanForm, split_captured
+from jax_scan._shared.segments import previous, segment_starts
 
 _CUMULATIVE = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max": lax.cummax}
 
@@ -99,7 +99,7 @@ class _Span(NamedTuple):
 
     value: jax.Array
     gate: Any  # the product of a recurrence's gates
-    closed: jax.Array  # it holds a start, and covers only the steps from its last one
+    has_start: jax.Array  # it holds a start, and covers only the steps from its last one
     doubtful: Any  # if the operator multiplies floats
 
 
@@ -108,17 +108,17 @@ def _join(form: ScanForm, a: _Span, b: _Span) -> _Span:
     gate, doubtful = None if b.gate is None else b.gate * a.gate, None
     if b.doubtful is not None:
         later, both = (b.value, value) if gate is None else (b.gate, gate)
-        is_steep = doubt.is_steep(later) | (~a.closed & doubt.is_steep(both))
+        is_steep = doubt.is_steep(later) | (~a.has_start & doubt.is_steep(both))
         doubtful = b.doubtful | a.doubtful | is_steep | doubt.misleads(a.value, later, value)
     # Cut by selection, so that not even a NaN crosses a boundary.
-    joined = _Span(value, gate, a.closed, doubtful)
-    return jax.tree.map(functools.partial(jnp.where, b.closed), b, joined)
+    joined = _Span(value, gate, a.has_start, doubtful)
+    return jax.tree.map(functools.partial(jnp.where, b.has_start), b, joined)
 
 
 def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
     """Groups the steps, and then scans again in order any row where that is in doubt."""
     axis, multiplies = form.axis, form.can_mislead and form.op != "add"
-    if form.op in _CUMULATIVE and not form.cuts and not multiplies:
+    if form.op in _CUMULATIVE and not form.boundary_kind and not multiplies:
         y = _CUMULATIVE[form.op](x, axis, form.reverse)
     else:
         steps = _Span(x, gate, starts, jnp.zeros_like(x, bool) if multiplies else None)
@@ -142,12 +142,12 @@ def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> ja
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
-    x, gate, marks, init, _ = form.unpack(flat)
+    x, gate, boundaries, init, _ = form.unpack(flat)
     if x.size == 0:
         return x.astype(form.dtype)
     x = widened(x, form.dtype)
     gate = None if gate is None else broadcast_like(widened(gate, form.dtype), x)
-    starts = heads(x, marks, form)
+    starts = segment_starts(x, boundaries, form)
     if init is not None:
         init = broadcast_like(widened(init, form.dtype), x)
         x = jnp.where(starts, advance(form, init, x, gate), x)
@@ -162,7 +162,7 @@ def at_each_step(
     axes: Sequence[int],
     earlier: Sequence[jax.Array],
     later: Sequence[jax.Array],
-    closed_over: Sequence[jax.Array],
+    captured: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """Applies an operator that was traced for one step to all of them."""
 
@@ -170,7 +170,7 @@ def at_each_step(
         steps = (
             lax.expand_dims(x, [at]) for side in sides for x, at in zip(side, axes, strict=True)
         )
-        results = function(*steps, *closed_over)
+        results = function(*steps, *captured)
         return [lax.squeeze(y, [axis]) for y, axis in zip(results, axes, strict=True)]
 
     return jax.vmap(one, (list(axes), list(axes)), list(axes))(list(earlier), list(later))
@@ -193,9 +193,9 @@ def scan_leaves(
     return moved(_associative_scan(aligned, moved(leaves, 1), reverse, min(axes)), -1)
 
 
-def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
-    """Implements the combine primitive."""
-    leaves, closed_over = split_closed_over(flat, op)
-    function = functools.partial(at_each_step, op, form.axes, closed_over=closed_over)
+def function_scan(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> list[jax.Array]:
+    """Implements the function scan primitive."""
+    leaves, captured = split_captured(flat, op)
+    function = functools.partial(at_each_step, op, form.axes, captured=captured)
     results = scan_leaves(function, leaves, form.axes, form.reverse)
     return [results[leaf] for leaf in form.wanted]

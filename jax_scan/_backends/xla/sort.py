@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_scan._operators import Traced
 from jax_scan._shared.arrays import broadcast_like
-from jax_scan._shared.forms import SortForm, split_closed_over
+from jax_scan._shared.forms import SortForm, split_captured
 from jax_scan._shared.order import as_native, in_order, index_dtype, order_in_stages, sort_keys
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
@@ -79,9 +79,9 @@ def _fitting(keys: Sequence[jax.Array]) -> int:
 
 def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
     """Implements the sort primitive."""
-    operands, closed_over = split_closed_over(flat, less)
+    operands, captured = split_captured(flat, less)
     if less:
-        return sort_by(lambda *keys: less(*keys, *closed_over)[0], operands, form)
+        return sort_by(lambda *keys: less(*keys, *captured)[0], operands, form)
     if form.key_count > _MOST_KEYS:
         order = order_in_stages(sort, _fitting, operands[: form.key_count], form)
         return in_order(operands, form, order)

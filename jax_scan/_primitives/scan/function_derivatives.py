@@ -15,29 +15,33 @@ from jax.interpreters import ad
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import Traced
 from jax_scan._primitives.common import jvp_of_moved
-from jax_scan._primitives.fallback import mark_plain
+from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded_jvp, moving
-from jax_scan._primitives.scan.function_scan import Leaves, by_known_scans, combine_p
-from jax_scan._shared.forms import CombineForm
+from jax_scan._primitives.scan.function_scan import Leaves, by_builtin_scans, function_scan_p
+from jax_scan._shared.forms import FunctionScanForm
 
 
 def _jvp(
-    flat: Sequence[jax.Array], tangents: Sequence[Any], *, op: Traced, form: CombineForm
+    flat: Sequence[jax.Array], tangents: Sequence[Any], *, op: Traced, form: FunctionScanForm
 ) -> Any:
     moved = moving(flat, tangents)
-    if op.are_known(form.wanted):
-        return jvp_of_moved(functools.partial(by_known_scans, op=op, form=form), flat, moved)
-    _, dys = guarded_jvp(functools.partial(xla_scan.combine, op=op, form=form), flat, moved)
+    if op.are_builtin(form.wanted):
+        return jvp_of_moved(functools.partial(by_builtin_scans, op=op, form=form), flat, moved)
+    _, dys = guarded_jvp(functools.partial(xla_scan.function_scan, op=op, form=form), flat, moved)
     reason = "it is the derivative of an operator that is neither named nor a recurrence"
-    return combine_p.bind(*flat, op=op, form=form), mark_plain(dys, reason)
+    return function_scan_p.bind(*flat, op=op, form=form), mark_fallback(dys, reason)
 
 
-def _transpose(cotangents: Sequence[Any], *flat: Any, op: Traced, form: CombineForm) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *flat: Any, op: Traced, form: FunctionScanForm
+) -> list[Any]:
     """An operator may be linear in some leaves, as JAX's own scan then is."""
     linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
 
     def scan(given: dict[int, jax.Array]) -> Leaves:
-        return combine_p.bind(*(given.get(i, x) for i, x in enumerate(flat)), op=op, form=form)
+        return function_scan_p.bind(
+            *(given.get(i, x) for i, x in enumerate(flat)), op=op, form=form
+        )
 
     _, pull_back = jax.vjp(
         scan, {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
@@ -46,5 +50,5 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, op: Traced, form: CombineF
     return [found.get(i) for i in range(len(flat))]
 
 
-ad.primitive_jvps[combine_p] = _jvp
-ad.primitive_transposes[combine_p] = _transpose
+ad.primitive_jvps[function_scan_p] = _jvp
+ad.primitive_transposes[function_scan_p] = _transpose

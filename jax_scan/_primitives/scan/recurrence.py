@@ -23,7 +23,7 @@ from jax_scan._primitives.guard import times
 from jax_scan._primitives.scan.scan import bind_operands, bind_scan, new_scan_primitive
 from jax_scan._shared.arrays import broadcast_like, castable, widened
 from jax_scan._shared.forms import ScanForm, ScanOperands
-from jax_scan._shared.segments import delay, heads, previous
+from jax_scan._shared.segments import delay, previous, segment_starts
 
 tangent_p = new_scan_primitive("jax_scan_tangent")
 adjoint_p = new_scan_primitive("jax_scan_adjoint", multiple_results=True)
@@ -39,13 +39,15 @@ def bind_tangent(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
 
 
 def _times_previous(factor: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
-    """factor[i] * h[i - 1]. Where a run starts without an init, the gate plays no part.
+    """factor[i] * h[i - 1]. Where a segment starts without an init, the gate plays no part.
 
     The product has the accumulator's type.
     """
-    h, _, marks, init, _ = primals
+    h, _, boundaries, init, _ = primals
     h = widened(h, form.dtype)
-    return times(widened(factor, form.dtype), previous(h, init, heads(h, marks, form), form))
+    return times(
+        widened(factor, form.dtype), previous(h, init, segment_starts(h, boundaries, form), form)
+    )
 
 
 def _split(flat: Sequence[Any], form: ScanForm, moving: Sequence[str]) -> list[ScanOperands]:
@@ -66,22 +68,22 @@ def adjoint_by_parts(*flat: jax.Array, form: ScanForm, has_result: bool) -> list
 
     `form` is the recurrence's, backward. Going back from i + 1 to i passes through gate[i + 1].
     """
-    cotangent, gate, marks, init, h = form.unpack(flat)
+    cotangent, gate, boundaries, init, h = form.unpack(flat)
     wide = form if h is None else dataclasses.replace(form, dtype=accumulator(form.dtype))
     cotangent, delayed = (castable(x, wide.dtype) for x in (cotangent, delay(gate, form)))
-    result = bind_scan(ScanOperands(cotangent, delayed, marks), wide)
+    result = bind_scan(ScanOperands(cotangent, delayed, boundaries), wide)
     outputs = [result.astype(form.dtype)] if has_result else []
     if h is not None:
-        primals = ScanOperands(broadcast_like(h, result), gate, marks, init)
+        primals = ScanOperands(broadcast_like(h, result), gate, boundaries, init)
         outputs.append(_times_previous(result, primals, form.backward()).astype(form.dtype))
     return outputs
 
 
 def _init_cotangent(result: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
-    """What reaches init from each start of a run, before summing."""
+    """What reaches init from each start of a segment, before summing."""
     gate, result = widened(primals.gate, form.dtype), widened(result, form.dtype)
-    if primals.marks is not None or form.shards:
-        return times(gate, jnp.where(heads(result, primals.marks, form), result, 0))
+    if primals.boundaries is not None or form.shards:
+        return times(gate, jnp.where(segment_starts(result, primals.boundaries, form), result, 0))
     first = functools.partial(lax.index_in_dim, index=-1 if form.reverse else 0, axis=form.axis)
     return times(first(gate), first(result))
 
@@ -90,15 +92,15 @@ def pull_back(
     cotangent: jax.Array, primals: ScanOperands, wanted: ScanOperands, form: ScanForm
 ) -> ScanOperands:
     """The cotangents of the operands whose types are in `wanted`. Only the gate's needs h."""
-    h, gate, marks, init, _ = primals
+    h, gate, boundaries, init, _ = primals
     # A gate that was broadcast or cast needs XLA's reduction anyway, and that can form the product.
     fuses = (
         wanted.gate is not None
         and (wanted.gate.shape, wanted.gate.dtype) == (cotangent.shape, form.dtype)
-        and form.cuts in (None, "starts")
+        and form.boundary_kind in (None, "starts")
     )
     has_result = not fuses or wanted.x is not None or wanted.init is not None
-    operands = ScanOperands(cotangent, gate, marks, *((init, h) if fuses else ()))
+    operands = ScanOperands(cotangent, gate, boundaries, *((init, h) if fuses else ()))
     backward = dataclasses.replace(form.backward(), operands=operands.names(), keeps_zero=True)
     if form.shards:
         outputs = adjoint_by_parts(*operands.present(), form=backward, has_result=has_result)

@@ -18,7 +18,7 @@ from jax_scan._operators import AFFINE
 from jax_scan._primitives.common import batch_together, new_primitive
 from jax_scan._shared.arrays import shard_together, vary_together
 from jax_scan._shared.forms import ScanForm, ScanOperands
-from jax_scan._shared.segments import heads, previous
+from jax_scan._shared.segments import previous, segment_starts
 from jax_scan._shared.shards import Shards
 
 
@@ -68,7 +68,7 @@ sharded_scan_p = new_scan_primitive("jax_scan_sharded_scan")  # lowered in shard
 def bind_scan(operands: ScanOperands, form: ScanForm) -> jax.Array:
     if form.op == AFFINE and form.exclusive:  # the recurrence's derivatives are inclusive
         y = bind_scan(operands, dataclasses.replace(form, exclusive=False))
-        return previous(y, operands.init, heads(y, operands.marks, form), form)
+        return previous(y, operands.init, segment_starts(y, operands.boundaries, form), form)
     if not form.shards:
         return bind_operands(scan_p, operands, form)
     x = Shards(form.shards, form.reverse).varying(operands.x)

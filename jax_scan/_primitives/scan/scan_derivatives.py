@@ -3,7 +3,7 @@
 A sum is linear, and transposes to a sum in the other direction. The tangents of any other operator
 obey dy[i] = A[i] dy[i - 1] + B[i] dx[i], where A and B are its partial derivatives at that step: a
 linear recurrence. Nothing is divided by an input, and runs are cut by selection, so a NaN stays in
-its own run. A cotangent of zero adds nothing, whatever it is multiplied by (guard.py).
+its own segment. A cotangent of zero adds nothing, whatever it is multiplied by (guard.py).
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from jax_scan._primitives.scan.scan import bind_scan, scan_p, sharded_scan_p
 from jax_scan._shared.arrays import broadcast_like, filled, widened
 from jax_scan._shared.forms import ScanForm, ScanOperands
 from jax_scan._shared.order import are_equal, widen_exactly
-from jax_scan._shared.segments import heads, previous
+from jax_scan._shared.segments import previous, segment_starts
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -40,26 +40,28 @@ def _linear_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -
 
 def _product_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """A product is the recurrence whose gate is x, and which adds nothing."""
-    x, _, marks, init, _ = primals
+    x, _, boundaries, init, _ = primals
     y, recurrence = bind_scan(primals, form), dataclasses.replace(form, op=AFFINE, keeps_zero=True)
     if tangents.x is None:
-        return y, bind_scan(ScanOperands(jnp.zeros_like(y), x, marks, tangents.init), recurrence)
+        return y, bind_scan(
+            ScanOperands(jnp.zeros_like(y), x, boundaries, tangents.init), recurrence
+        )
     init = filled(1, form.dtype, x.ndim) if init is None else init
     moved = ScanOperands(None, gate=tangents.x, init=tangents.init)
-    return y, bind_tangent(ScanOperands(y, x, marks, init), moved, recurrence)
+    return y, bind_tangent(ScanOperands(y, x, boundaries, init), moved, recurrence)
 
 
 def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """Each result copies the tangent of the latest element that attains it, or of init."""
     x = widen_exactly(primals.x, form.dtype)
-    y, starts = bind_scan(primals, form), heads(x, primals.marks, form)
+    y, starts = bind_scan(primals, form), segment_starts(x, primals.boundaries, form)
     taken = are_equal(y, x) | jnp.isnan(x)
     source = jnp.zeros_like(y)
     if tangents.init is not None:
         source = jnp.where(starts, broadcast_like(tangents.init.astype(y.dtype), y), source)
     source = jnp.where(taken, 0 if tangents.x is None else tangents.x.astype(form.dtype), source)
-    copying = dataclasses.replace(form, op="add", cuts="starts")
-    return y, bind_scan(ScanOperands(source, marks=taken | starts), copying)
+    copying = dataclasses.replace(form, op="add", boundary_kind="starts")
+    return y, bind_scan(ScanOperands(source, boundaries=taken | starts), copying)
 
 
 def _weight(x: jax.Array, level: jax.Array) -> jax.Array:
@@ -94,30 +96,32 @@ class Exponentials(NamedTuple):
             init = widened(init, form.dtype)
             first = _whole(init)
             start = _weight(init, first)
-        levels = ScanOperands(own, None, operands.marks, first)
+        levels = ScanOperands(own, None, operands.boundaries, first)
         level = bind_scan(levels, dataclasses.replace(form, op="max", dtype=own.dtype))
-        before = previous(level, first, heads(x, operands.marks, form), form)
+        before = previous(level, first, segment_starts(x, operands.boundaries, form), form)
         # Without an init the gate at a start is not used, but it should not look steep.
         gate = _weight(jnp.minimum(before, level), level)
-        terms = ScanOperands(_weight(x, level), gate, operands.marks, start)
+        terms = ScanOperands(_weight(x, level), gate, operands.boundaries, start)
         form = dataclasses.replace(form, op=AFFINE, dtype=x.dtype)
         return cls(level, bind_scan(terms, form), terms, form)
 
 
 def _logaddexp_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """Each result's tangent is the mean of those so far, weighted by exp(x)."""
-    _, total, (weights, gate, marks, start, _), wide = Exponentials.of(primals, form)
+    _, total, (weights, gate, boundaries, start, _), wide = Exponentials.of(primals, form)
     # The weighted sums are kept in units of a power of two above the total weight. So they are no
     # larger than the means, and most gates are still exactly 1.
     bound = 1.5 * jnp.fmax(abs(lax.stop_gradient(total)), 1)
     unit = lax.reduce_precision(bound, jnp.finfo(bound.dtype).nexp, 0)
-    before = previous(unit, filled(1, unit.dtype, unit.ndim), heads(unit, marks, form), form)
+    before = previous(
+        unit, filled(1, unit.dtype, unit.ndim), segment_starts(unit, boundaries, form), form
+    )
 
     dx, dinit = (t if t is None else widened(t, form.dtype) for t in (tangents.x, tangents.init))
     moved = ScanOperands(
         jnp.zeros_like(weights) if dx is None else times(weights / unit, dx),
         gate * (before / unit),
-        marks,
+        boundaries,
         None if dinit is None else times(start, dinit),
     )
     (scale,) = guarded(lambda total: [unit / total], total)
@@ -138,13 +142,15 @@ def _by_rule(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> P
     if form.op == "add" or not form.exclusive:
         return _RULES[form.op](primals, tangents, form)
     y, dy = _RULES[form.op](primals, tangents, dataclasses.replace(form, exclusive=False))
-    starts = heads(y, primals.marks, form)
+    starts = segment_starts(y, primals.boundaries, form)
     return previous(y, primals.init, starts, form), previous(dy, tangents.init, starts, form)
 
 
 def _in_accumulator(operands: ScanOperands, form: ScanForm) -> ScanOperands:
-    numbers = (x if x is None else widened(x, form.dtype) for x in operands._replace(marks=None))
-    return ScanOperands(*numbers)._replace(marks=operands.marks)
+    numbers = (
+        x if x is None else widened(x, form.dtype) for x in operands._replace(boundaries=None)
+    )
+    return ScanOperands(*numbers)._replace(boundaries=operands.boundaries)
 
 
 def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanForm) -> Any:
@@ -154,14 +160,14 @@ def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanF
             t if type(t) is not ad.Zero and jnp.issubdtype(x.dtype, jnp.inexact) else None
             for x, t in zip(flat, flat_tangents, strict=True)
         ]
-    )._replace(marks=None)  # results are piecewise constant in the keys
+    )._replace(boundaries=None)  # results are piecewise constant in the keys
     if not jnp.issubdtype(form.dtype, jnp.inexact) or not tangents.present() or flat[0].size == 0:
         y = bind_scan(primals, form)
         return y, zero_tangent(y)
 
     # A Python number has the accumulator's precision, and so must all that its derivative meets.
     wide, compares = accumulator(form.dtype), form.op in ("min", "max")
-    numbers = (primals if compares else tangents)._replace(marks=None).present()
+    numbers = (primals if compares else tangents)._replace(boundaries=None).present()
     if wide == form.dtype or form.op == "add" or all(x.dtype != wide for x in numbers):
         return _by_rule(primals, tangents, form)
     primals, tangents = (_in_accumulator(xs, form) for xs in (primals, tangents))
@@ -170,18 +176,22 @@ def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanF
 
 
 def _sum_transpose(
-    cotangent: jax.Array, marks: Any, wanted: ScanOperands, form: ScanForm
+    cotangent: jax.Array, boundaries: Any, wanted: ScanOperands, form: ScanForm
 ) -> ScanOperands:
     dx = dinit = None
-    if wanted.init is not None and form.shards:  # a run's init is that of the shard where it starts
+    if (
+        wanted.init is not None and form.shards
+    ):  # a segment's init is that of the shard where it starts
         backward = dataclasses.replace(form.backward(), exclusive=False)
-        totals = bind_scan(ScanOperands(cotangent, None, marks), backward)
-        dinit = sum_like(jnp.where(heads(totals, marks, form), totals, 0), wanted.init)
+        totals = bind_scan(ScanOperands(cotangent, None, boundaries), backward)
+        dinit = sum_like(
+            jnp.where(segment_starts(totals, boundaries, form), totals, 0), wanted.init
+        )
     elif wanted.init is not None:  # every result holds its init once
         dinit = sum_like(cotangent, wanted.init)
     if wanted.x is not None:
         zero = filled(0, form.dtype, cotangent.ndim) if form.exclusive else None
-        scanned = bind_scan(ScanOperands(cotangent, None, marks, zero), form.backward())
+        scanned = bind_scan(ScanOperands(cotangent, None, boundaries, zero), form.backward())
         dx = sum_like(scanned, wanted.x)
     return ScanOperands(dx, init=dinit)
 
@@ -196,7 +206,7 @@ def _transpose(cotangent: Any, *flat: Any, form: ScanForm) -> list[Any]:
     if form.op == AFFINE:
         found = pull_back(cotangent, operands, wanted, form)
     else:
-        found = _sum_transpose(cotangent, operands.marks, wanted, form)
+        found = _sum_transpose(cotangent, operands.boundaries, wanted, form)
     return [getattr(found, name) for name in form.operands]
 
 

@@ -23,7 +23,7 @@ from jax_scan._primitives.scan.scan import batch_scan, bind_scan, sharded_scan_p
 from jax_scan._shared import doubt
 from jax_scan._shared.arrays import cast, shard_together, vary_together, widened
 from jax_scan._shared.forms import ScanForm, ScanOperands
-from jax_scan._shared.segments import heads, previous
+from jax_scan._shared.segments import previous, segment_starts
 from jax_scan._shared.shards import Shards
 
 
@@ -48,15 +48,15 @@ class _Shard:
         return self.shards.with_first(self.x, step, self.form.axis)
 
     def seeded(self, init: jax.Array) -> "_Shard":
-        if not self.form.cuts:
+        if not self.form.boundary_kind:
             return dataclasses.replace(self, x=self.with_first(init, self.starts))
         x = jnp.where(self.starts, self.step(init, self.x, self.gate), self.x)
         return dataclasses.replace(self, x=x)
 
     def scan(self, carry: jax.Array | None = None) -> jax.Array:
         x = self.x if carry is None else self.with_first(carry, ~self.starts)
-        marks = self.starts if self.form.cuts else None
-        return bind_scan(ScanOperands(x, self.gate, marks), self.form)
+        boundaries = self.starts if self.form.boundary_kind else None
+        return bind_scan(ScanOperands(x, self.gate, boundaries), self.form)
 
     def product(self, gate: jax.Array) -> jax.Array:
         form = ScanForm("mul", self.form.axis, gate.dtype, reverse=self.form.reverse)
@@ -85,11 +85,11 @@ class _Shard:
 
 def _add_carry(shard: _Shard, carry: jax.Array, alone: jax.Array) -> jax.Array:
     """A carry is bit for bit the previous shard's last result, which keeps a sum monotone."""
-    form, is_cut = shard.form, shard.shards.is_first
-    if form.cuts:
+    form, has_start = shard.form, shard.shards.is_first
+    if form.boundary_kind:
         either = ScanForm("or", form.axis, shard.starts.dtype, reverse=form.reverse)
-        is_cut = bind_scan(ScanOperands(shard.starts), either)
-    return jnp.where(is_cut, alone, carry + alone)
+        has_start = bind_scan(ScanOperands(shard.starts), either)
+    return jnp.where(has_start, alone, carry + alone)
 
 
 def _inclusive(shard: _Shard) -> jax.Array:
@@ -121,15 +121,17 @@ def scan_shard(*flat: jax.Array, form: ScanForm) -> jax.Array:
     operands = form.unpack(flat)
     if operands.x.size == 0:
         return cast(operands.x, form.dtype)
-    starts = heads(operands.x, operands.marks, form)
-    operands = operands._replace(marks=None)
+    starts = segment_starts(operands.x, operands.boundaries, form)
+    operands = operands._replace(boundaries=None)
     is_float = jnp.issubdtype(form.dtype, jnp.floating)
     arrays = [(widened if is_float else cast)(x, form.dtype) for x in operands.present()]
     *arrays, starts = vary_together(shard_together([*arrays, starts]))
     x, gate, _, init, _ = ScanOperands.named(operands.names(), arrays)
 
-    cuts = form.cuts and "starts"
-    local = dataclasses.replace(form, dtype=x.dtype, exclusive=False, cuts=cuts, shards=())
+    boundary_kind = form.boundary_kind and "starts"
+    local = dataclasses.replace(
+        form, dtype=x.dtype, exclusive=False, boundary_kind=boundary_kind, shards=()
+    )
     shard = _Shard(x, gate, starts, local, Shards(form.shards, form.reverse))
     y = _inclusive(shard if init is None else shard.seeded(init))
     return cast(previous(y, init, starts, form) if form.exclusive else y, form.dtype)

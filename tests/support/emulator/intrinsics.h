@@ -28,34 +28,35 @@ using emulator::wait_for_cluster;
 using emulator::wait_for_copies;
 
 inline void sync_warp() { emulator::exchange(0, 0); }
-inline unsigned shuffle_word(unsigned word, int lane) {
-  return emulator::exchange(1, word)[lane & 31];
+inline unsigned shuffle_word(unsigned word, int warp_lane) {
+  return emulator::exchange(1, word)[warp_lane & 31];
 }
 inline unsigned ballot(bool vote) {
   const unsigned* votes = emulator::exchange(2, vote);
   unsigned mask = 0;
-  for (int lane = 0; lane < 32; ++lane) mask |= votes[lane] << lane;
+  for (int warp_lane = 0; warp_lane < 32; ++warp_lane) mask |= votes[warp_lane] << warp_lane;
   return mask;
 }
 
-inline unsigned lanes_that_agree(unsigned nonzero) {
+inline unsigned warp_lanes_that_agree(unsigned nonzero) {
   return nonzero ? ballot(true) : ~ballot(false);
 }
 
 inline unsigned least_in_warp(unsigned word) {
   const unsigned* all = emulator::exchange(4, word);
-  for (int lane = 0; lane < 32; ++lane) word = all[lane] < word ? all[lane] : word;
+  for (int warp_lane = 0; warp_lane < 32; ++warp_lane)
+    word = all[warp_lane] < word ? all[warp_lane] : word;
   return word;
 }
 
-// Turns go in the order of the lanes, as on a GPU. In every third block they go backwards, which
+// Turns go in the order of the threads, as on a GPU. In every third block they go backwards, which
 // CUDA allows.
 inline unsigned take_turn(unsigned* counter) {
   const unsigned own = reinterpret_cast<size_t>(counter), old = *counter;
   const unsigned* all = emulator::exchange(3, own);
   unsigned turn = 0;
-  for (int lane = 0, self = thread_index() % 32; lane < 32; ++lane) {
-    turn += all[lane] == own && (block_index() % 3 == 2 ? lane > self : lane < self);
+  for (int warp_lane = 0, self = thread_index() % 32; warp_lane < 32; ++warp_lane) {
+    turn += all[warp_lane] == own && (block_index() % 3 == 2 ? warp_lane > self : warp_lane < self);
   }
   ++*counter;
   sync_warp();

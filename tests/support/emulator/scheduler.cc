@@ -49,7 +49,7 @@ struct Warp {
   std::vector<Fiber*> waiting;
   int site = 0;
   unsigned exchanges = 0;
-  unsigned words[2][kWarp];  // alternate: a lane may enter the next exchange before others read
+  unsigned words[2][kWarp];  // alternate: a thread may enter the next exchange before others read
 };
 
 struct Cluster {
@@ -199,7 +199,7 @@ void* in_block(unsigned rank, void* shared) {
 
 const unsigned* exchange(int site, unsigned word) {
   Warp& warp = self->block->warps[self->index / kWarp];
-  if (!warp.waiting.empty() && warp.site != site) fail("the lanes of a warp diverged");
+  if (!warp.waiting.empty() && warp.site != site) fail("the threads of a warp diverged");
   warp.site = site;
   unsigned* words = warp.words[warp.exchanges % 2];
   words[self->index % kWarp] = word;

@@ -22,8 +22,8 @@ void arrive_in_cluster();
 void wait_for_cluster();
 void* in_block(unsigned rank, void* shared);
 
-// Waits for all 32 lanes, and returns the word that each gave. `site` tells the warp-wide
-// operations apart, so that lanes which meet in different ones are caught.
+// Waits for all 32 threads, and returns the word that each gave. `site` tells the warp-wide
+// operations apart, so that threads which meet in different ones are caught.
 const unsigned* exchange(int site, unsigned word);
 
 // Lets other threads run. `polling` counts towards the limit that turns a hang into an error.

@@ -29,19 +29,21 @@ def choose(n: Any, plans: dict[int, Callable[[], T]], otherwise: Callable[[], T]
     return lax.switch(passed, [*plans.values(), otherwise]) if plans else otherwise()
 
 
-def of_short_rows(n: Any, rows: Sequence[Any], run: Callable[[], T]) -> dict[int, Callable[[], T]]:
-    """`run` for each short band, if the length is symbolic and the rows may be many."""
+def of_short_rows(
+    n: Any, rows: Sequence[Any], build: Callable[[], T]
+) -> dict[int, Callable[[], T]]:
+    """`build` for each short band, if the length is symbolic and the rows may be many."""
 
     def within(longest: int) -> T:
         with assuming_at_most(longest):
-            return run()
+            return build()
 
     symbolic, count = jax.export.is_symbolic_dim, math.prod(rows)
     matters = symbolic(n) and (symbolic(count) or count >= _FEWEST_ROWS)
     return {longest: functools.partial(within, longest) for longest in SHORT if matters}
 
 
-def by_length(shape: Sequence[Any], axis: int, run: Callable[[], T]) -> T:
-    """`run()`, which plans for an array of `shape`."""
+def by_length(shape: Sequence[Any], axis: int, build: Callable[[], T]) -> T:
+    """`build()`, which plans for an array of `shape`."""
     rows = [*shape[:axis], *shape[axis + 1 :]]
-    return choose(shape[axis], of_short_rows(shape[axis], rows, run), run)
+    return choose(shape[axis], of_short_rows(shape[axis], rows, build), build)

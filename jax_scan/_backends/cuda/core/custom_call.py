@@ -136,7 +136,7 @@ def emit(
     written = list(results)
     if plan.scratch:
         scratch = jax.ShapeDtypeStruct((*rows, *plan.scratch), np.uint32)
-        written.append(Buffer.plain(scratch))
+        written.append(Buffer.row_major(scratch))
     aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
     written += [operands[operand] for operand in aliases]
     batch_axes = len(rows) if batch_axes is None else batch_axes
@@ -150,7 +150,7 @@ def call(
     dtypes: Sequence[np.dtype],
     axis: int,
     result_axis: int | None = None,
-    tables: Sequence[jax.Array] = (),
+    captured: Sequence[jax.Array] = (),
     length: Any = None,
 ) -> list[jax.Array]:
     """Runs `plan` along `axis`, for one result of the first operand's shape per dtype.
@@ -158,7 +158,7 @@ def call(
     The call sees the working axis last, after unflattened batch axes, which is the form that XLA
     can partition. Its layouts put that axis back where it lies in memory, so the transposes here
     move no data. All operands have the same rank. In the results the axis may lie elsewhere, and
-    have another `length`. The `tables` follow the operands, each flattened.
+    have another `length`. The `captured` arrays follow the operands, each flattened.
     """
     operands = [jnp.moveaxis(x, axis, -1) for x in operands]
     shape, result_axis = operands[0].shape, axis if result_axis is None else result_axis
@@ -167,10 +167,10 @@ def call(
         return (*range(axis), len(shape) - 1, *range(axis, len(shape) - 1))
 
     given = [Buffer(x, layout(axis)) for x in operands]
-    given += [Buffer.plain(table.ravel()) for table in tables]
+    given += [Buffer.row_major(array.ravel()) for array in captured]
     shape = shape if length is None else (*shape[:-1], length)
     results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
-    # Beside a lone batch axis, a table would be split as if it had that axis.
-    batch_axes = 0 if tables and len(shape) <= 2 else None
+    # Beside a lone batch axis, a captured array would be split as if it had that axis.
+    batch_axes = 0 if captured and len(shape) <= 2 else None
     outputs = emit(plan, given, results, shape[:-1], batch_axes)
     return [jnp.moveaxis(y, -1, result_axis) for y in outputs]

@@ -17,12 +17,12 @@ def first_words(arrays: Sequence[Array]) -> list[int]:
 
 
 def _reader(
-    leaves: Mapping[int, int], tables: Sequence[int], sides: str, *, raw: bool
+    leaves: Mapping[int, int], captured: Sequence[int], sides: str, *, raw: bool
 ) -> Callable[[Scalar, str], str]:
     def read(x: Scalar, index: str) -> str:
         kind = C_TYPES[x.dtype.name]
         if x.op == "load":
-            return f"load<{kind}>(tables[{tables.index(x.value)}], {index})"
+            return f"load<{kind}>(captured[{captured.index(x.value)}], {index})"
         side, leaf, field = x.value
         place = f"{sides[side]}, {leaves[leaf] + field * words(x.dtype)}"
         return f"hold(field<{kind}>({place}))" if raw else f"field<Held<{kind}>>({place})"
@@ -35,13 +35,13 @@ def _struct(head: str, signature: str, body: Sequence[str]) -> str:
     return "\n".join([*lines, *(f"    {line}" for line in body), "  }", "};"])
 
 
-def operator(results: Mapping[int, Sequence[Scalar]], tables: Sequence[int]) -> str:
+def operator(results: Mapping[int, Sequence[Scalar]], captured: Sequence[int]) -> str:
     """`results` has the fields of each leaf of the state, in the state's order."""
     fields = [field for leaf in results.values() for field in leaf]
     offsets = list(itertools.accumulate((words(field.dtype) for field in fields), initial=0))
     starts = itertools.accumulate(map(len, results.values()), initial=0)
     leaves = {leaf: offsets[start] for leaf, start in zip(results, starts, strict=False)}
-    body, names = emit.statements(fields, _reader(leaves, tables, "ab", raw=False))
+    body, names = emit.statements(fields, _reader(leaves, captured, "ab", raw=False))
     body.append("State c;")
     body += [
         f"set_field(c.words + {at}, {name});" for at, name in zip(offsets, names, strict=False)
@@ -49,16 +49,16 @@ def operator(results: Mapping[int, Sequence[Scalar]], tables: Sequence[int]) -> 
     is_cheap = str(emit.cost(fields) <= _CHEAP).lower()
     return _struct(
         f"Operator : GeneratedOperator<{offsets[-1]}, {is_cheap}>",
-        "State combine(const Operand& a, const Operand& b, const void* const* tables = nullptr)",
+        "State combine(const Operand& a, const Operand& b, const void* const* captured = nullptr)",
         [*body, "return c;"],
     )
 
 
 def comparator(
-    verdict: Scalar, keys: Sequence[Array], tables: Sequence[int], *, descending: bool
+    verdict: Scalar, keys: Sequence[Array], captured: Sequence[int], *, descending: bool
 ) -> str:
     """Items hold their keys' own bits, so that sorted keys keep them."""
     leaves, sides = dict(enumerate(first_words(keys))), "ba" if descending else "ab"
-    body, (name,) = emit.statements([verdict], _reader(leaves, tables, sides, raw=True))
-    signature = "bool test(const Operand& a, const Operand& b, const void* const* tables)"
+    body, (name,) = emit.statements([verdict], _reader(leaves, captured, sides, raw=True))
+    signature = "bool test(const Operand& a, const Operand& b, const void* const* captured)"
     return _struct("Comparator", signature, [*body, f"return {name};"])

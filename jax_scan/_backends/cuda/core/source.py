@@ -26,7 +26,7 @@ def generate(
     entries: list[Entry],
     functor: str = "",
 ) -> str:
-    """Source for a family, like "sort/MergeSort". A name, like `no_cuts`, becomes kNoCuts."""
+    """Source for a family, like "sort/MergeSort". A name, like `has_result`, becomes kHasResult."""
     folder, family = family.split("/")
     header = f"{folder}/device" + re.sub("([A-Z])", r"_\1", family).lower()
     lines = [f'#include "{header}.cuh"', "using namespace jax_scan;", *functor.splitlines()]

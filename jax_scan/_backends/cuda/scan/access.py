@@ -10,12 +10,14 @@ from jax_scan._backends.cuda.core.sizes import volume
 from jax_scan._backends.cuda.scan.tile import Stage
 
 
-def _runs(shape: Sequence[Any], full: Sequence[Any], axes: range) -> tuple[list[range], bool]:
-    """The runs of adjacent `axes` along which an operand varies, and whether they are all."""
+def _axis_groups(
+    shape: Sequence[Any], full: Sequence[Any], axes: range
+) -> tuple[list[range], bool]:
+    """The groups of adjacent `axes` along which an operand varies, and whether they are all."""
     real = [i for i in axes if full[i] != 1]
     groups = [list(group) for _, group in itertools.groupby(real, lambda i: shape[i] == 1)]
-    runs = [range(group[0], group[-1] + 1) for group in groups if shape[group[0]] != 1]
-    return runs, len(runs) == len(groups)
+    varying = [range(group[0], group[-1] + 1) for group in groups if shape[group[0]] != 1]
+    return varying, len(varying) == len(groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Access:
     c_type: str
     axis: int
     rank: int
-    outer_runs: list[range]
+    outer_groups: list[range]
     has_steps: bool
-    inner_runs: list[range]
+    inner_groups: list[range]
     stage: Stage | None
 
     @classmethod
@@ -43,8 +45,8 @@ class Access:
     ) -> "Access":
         """For elements of `size` bytes, whose `shape` broadcasts to `full`."""
         rank = len(full)
-        outer, has_outer = _runs(shape, full, range(axis))
-        inner, has_inner = _runs(shape, full, range(axis + 1, rank))
+        outer, has_outer = _axis_groups(shape, full, range(axis))
+        inner, has_inner = _axis_groups(shape, full, range(axis + 1, rank))
         has_steps = shape[axis] == full[axis]
         stage = None
         if stages and has_steps and (has_outer or not outer) and (has_inner or not inner):
@@ -56,7 +58,7 @@ class Access:
             kind, facts = "Staged", f"{self.stage.has_outer}, {self.stage.has_inner}"
         else:
             kind = "Direct"
-            facts = f"{len(self.outer_runs)}, {self.has_steps}, {len(self.inner_runs)}"
+            facts = f"{len(self.outer_groups)}, {self.has_steps}, {len(self.inner_groups)}"
         return f"{kind}<{self.c_type}, {facts.lower()}>"
 
     def arguments(self, buffer: int) -> list[Value]:
@@ -68,7 +70,11 @@ class Access:
         if self.stage:
             return [address(buffer)]
         fields = [address(buffer), size(buffer, self.axis + 1, self.rank)]
-        for run in self.outer_runs + self.inner_runs:
-            divisor = size(0, run.stop, self.axis if run.start < self.axis else self.rank)
-            fields += [divisor, size(0, run.start, run.stop), size(buffer, run.stop, self.rank)]
+        for group in self.outer_groups + self.inner_groups:
+            divisor = size(0, group.stop, self.axis if group.start < self.axis else self.rank)
+            fields += [
+                divisor,
+                size(0, group.start, group.stop),
+                size(buffer, group.stop, self.rank),
+            ]
         return fields

@@ -9,8 +9,8 @@ from jax_scan._shared.fields import FieldView
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    """The call's operands are the state's leaves, then the tables. Each has the same rank.
+class FunctionScanJob:
+    """The call's operands are the state's leaves, then the captured arrays. Each has the same rank.
 
     The first `written` leaves have every lane, and a result.
     """
@@ -18,7 +18,7 @@ class Job:
     arrays: list[Array]
     views: list[FieldView]
     results: dict[int, tuple[Scalar, ...]]  # of each leaf, by its number in the operator
-    tables: list[int]  # their numbers in the operator
+    captured: list[int]  # their numbers in the operator
     written: int
     reverse: bool
     is_marked_heavy: bool

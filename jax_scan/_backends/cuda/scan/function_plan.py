@@ -7,37 +7,37 @@ import jax
 from jax_scan._backends import setting
 from jax_scan._backends.cuda.core import bands, custom_call
 from jax_scan._backends.cuda.scan import tree_plan, tuple_plan
-from jax_scan._backends.cuda.scan.function_job import Job
+from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
 from jax_scan._backends.ffi import Buffer
 from jax_scan._operators import Traced
 from jax_scan._shared.arrays import with_batch_of
 from jax_scan._shared.fields import FieldView
-from jax_scan._shared.forms import CombineForm, split_closed_over
+from jax_scan._shared.forms import FunctionScanForm, split_captured
 
 
-def combine(*flat: jax.Array, op: Traced, form: CombineForm) -> list[jax.Array]:
-    """Implements the combine primitive, for one of the operator's groups of leaves."""
-    (leaves, closed_over), analysis = split_closed_over(flat, op), op.analysis
+def function_scan(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> list[jax.Array]:
+    """Implements the function scan primitive, for one of the operator's groups of leaves."""
+    (leaves, values), analysis = split_captured(flat, op), op.analysis
     lanes = analysis.leaves[form.wanted[0]].lanes
     # Those that are not written follow, the ones with more lanes first.
     others = [i for i in analysis.carried(form.wanted) if i not in form.wanted]
     state = [*form.wanted, *sorted(others, key=lambda i: -len(analysis.leaves[i].lanes))]
-    tables = analysis.tables_of(state)
+    captured = analysis.captured_by(state)
 
-    operands = [leaves[i] for i in state] + analysis.arrays_of(closed_over, state)
-    arrays = [analysis.leaves[i] for i in state] + [analysis.tables[i] for i in tables]
-    axes = [form.axes[i] for i in state] + [None] * len(tables)
+    operands = [leaves[i] for i in state] + analysis.arrays_of(values, state)
+    arrays = [analysis.leaves[i] for i in state] + [analysis.captured[i] for i in captured]
+    axes = [form.axes[i] for i in state] + [None] * len(captured)
     triples = zip(arrays, operands, axes, strict=True)
     views = [FieldView.of(array, x.shape, axis, lanes) for array, x, axis in triples]
     if setting.is_partitioned():
         views = [dataclasses.replace(view, rows=views[0].shape[:-2]) for view in views]
     results = {leaf: analysis.results[leaf] for leaf in state}
     is_recurrence = op.is_recurrence_and_gates(form.wanted)
-    job = Job(
+    job = FunctionScanJob(
         arrays,
         views,
         results,
-        tables,
+        captured,
         len(form.wanted),
         form.reverse,
         analysis.is_marked_heavy,

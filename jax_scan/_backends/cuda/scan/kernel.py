@@ -14,7 +14,7 @@ from jax_scan._backends.cuda.core.source import Entry, generate
 from jax_scan._backends.cuda.scan import tile as scan_tile
 from jax_scan._backends.cuda.scan import tuning as scan_tuning
 from jax_scan._backends.cuda.scan.tile import Footprint, ScanTuning
-from jax_scan._shared.forms import Cuts
+from jax_scan._shared.forms import BoundaryKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ScanKernel:
     aligned: list[int]  # the buffers that move in vectors
     scratch: int  # its buffer's number
     reverse: bool
-    cuts: Cuts | None = None
+    boundary_kind: BoundaryKind | None = None
     exclusive: bool = False
     is_adjoint: bool = False
     has_result: bool = True
@@ -40,7 +40,7 @@ class ScanKernel:
         resident = scan_tile.resident_blocks(tuning, self.footprint, target)
         entry = Entry(self.name, "run", tuning.threads, resident, tuning.cluster)
         return Plan(
-            custom_call.SCAN_BY_KEY if self.cuts else custom_call.SCAN,
+            custom_call.SCAN_BY_KEY if self.boundary_kind else custom_call.SCAN,
             generate("scan/Scan", self.types, self._constants(tuning), [entry], self.functor),
             self._program(tuning, Actual.of(len(shape), axis)),
             tuning,
@@ -49,13 +49,13 @@ class ScanKernel:
 
     def _constants(self, tuning: ScanTuning) -> dict[str, int | str]:
         return {
-            "cuts": self.cuts or "no_cuts",
+            "boundary_kind": self.boundary_kind or "no_boundaries",
             "exclusive": self.exclusive,
             "reverse": self.reverse,
             "adjoint": self.is_adjoint,
             "has_result": self.has_result,
             **dataclasses.asdict(tuning),
-            "lanes": tuning.lanes,
+            "adjacent_lanes": tuning.adjacent_lanes,
             "bare": self.footprint.is_bare,
             "shared_bytes": scan_tile.shared_bytes(tuning, self.footprint),
         }

@@ -21,7 +21,7 @@ from jax_scan._shared.order import as_native
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ScanJob:
     """A scan as the kernel sees it."""
 
     form: ScanForm
@@ -35,15 +35,15 @@ class Job:
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
-    return _run(flat, Job(form))[0]
+    return _build(flat, ScanJob(form))[0]
 
 
 def adjoint(*flat: jax.Array, form: ScanForm, has_result: bool) -> list[jax.Array]:
     """Implements the adjoint primitive."""
-    return _run(flat, Job(form, is_adjoint=True, has_result=has_result))
+    return _build(flat, ScanJob(form, is_adjoint=True, has_result=has_result))
 
 
-def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
+def _build(flat: Sequence[jax.Array], job: ScanJob) -> list[jax.Array]:
     x, form = flat[0], job.form
     if x.size == 0:
         return [x.astype(form.dtype)] * job.outputs
@@ -62,14 +62,14 @@ def _run(flat: Sequence[jax.Array], job: Job) -> list[jax.Array]:
     return [y.astype(form.dtype) for y in outputs]
 
 
-def _footprint(accesses: ScanOperands, job: Job) -> Footprint:
+def _footprint(accesses: ScanOperands, job: ScanJob) -> Footprint:
     form = job.form
     stages = [access.stage for access in accesses.present() if access.stage]
     if job.outputs > 1 or accesses.x.c_type != C_TYPES[form.dtype.name]:  # else x's stage serves
         stages.append(Stage(form.dtype.itemsize))
     state = max(form.dtype.itemsize, 4) * (2 if form.op == AFFINE else 1)
     compensated = form.op == "add" and jnp.issubdtype(form.dtype, jnp.inexact)
-    has_halos = job.is_adjoint or form.cuts in ("keys", "ends")
+    has_halos = job.is_adjoint or form.boundary_kind in ("keys", "ends")
     carry = 2 * state if compensated else state
     wide = accumulator(form.dtype)
     is_single = wide.name in ("float32", "complex64")
@@ -78,20 +78,20 @@ def _footprint(accesses: ScanOperands, job: Job) -> Footprint:
         state,
         carry,
         has_halos,
-        bool(form.cuts),
-        is_bare=is_single and not form.cuts,
+        bool(form.boundary_kind),
+        is_bare=is_single and not form.boundary_kind,
         last=wide.itemsize if form.can_mislead else 0,
         is_last_bare=is_single,
     )
 
 
-def _functor(job: Job) -> str:
+def _functor(job: ScanJob) -> str:
     if job.form.op != AFFINE:
         return NAMED[job.form.op].functor
     return "Adjoint" if job.form.keeps_zero else "Affine"
 
 
-def plan(operands: ScanOperands, job: Job) -> Plan:
+def plan(operands: ScanOperands, job: ScanJob) -> Plan:
     """Needs only the operands' shapes and dtypes."""
     form, shape = job.form, operands.x.shape
 
@@ -114,14 +114,14 @@ def plan(operands: ScanOperands, job: Job) -> Plan:
     }
     what = "adjoint" if job.is_adjoint else form.op
     kernel = ScanKernel(
-        f"scan_{'by_key_' if form.cuts else ''}{what}_{form.dtype.name}",
+        f"scan_{'by_key_' if form.boundary_kind else ''}{what}_{form.dtype.name}",
         types,
         _footprint(accesses, job),
         [*arguments, *map(address, outputs)],
         aligned=staged + outputs,
         scratch=outputs[-1] + 1,
         reverse=form.reverse,
-        cuts=form.cuts,
+        boundary_kind=form.boundary_kind,
         exclusive=form.exclusive,
         is_adjoint=job.is_adjoint,
         has_result=job.has_result,

@@ -27,7 +27,7 @@ class Footprint:
     state: int
     carry: int
     has_halos: bool = False  # some stages hold a step of the neighbouring tile
-    has_cuts: bool = False
+    is_segmented: bool = False
     is_bare: bool = False  # a tile's total travels without a status; see slots.cuh
     most_batch: int = 8  # a costly operator is unrolled less
     scratch_share: float = 0.01  # of a large input
@@ -74,7 +74,7 @@ class ScanTuning:
         return self.parts * self.items
 
     @property
-    def lanes(self) -> int:
+    def adjacent_lanes(self) -> int:
         return math.gcd(self.columns, WARP)
 
 
@@ -86,13 +86,13 @@ def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
         vector, items = VECTOR_BYTES // size, steps * (tuning.columns if has_inner else 1)
         if has_inner and not tuning.spans:
             items += steps * max(tuning.piece // size - 1, 0)
-        elif items >= 2 * vector and tuning.parts * tuning.lanes < WARP:
+        elif items >= 2 * vector and tuning.parts * tuning.adjacent_lanes < WARP:
             items += vector
         return round_up((tuning.slices if has_outer else 1) * items * size, LINE_BYTES) + LINE_BYTES
 
     span = footprint.state + min(footprint.state, 16)  # with a flag, at the value's alignment
-    crosses_warps = tuning.parts * tuning.lanes > WARP
-    block = span * (tuning.threads // WARP * tuning.lanes if crosses_warps else 1)
+    crosses_warps = tuning.parts * tuning.adjacent_lanes > WARP
+    block = span * (tuning.threads // WARP * tuning.adjacent_lanes if crosses_warps else 1)
     chain = span * (tuning.cluster - 1)
     if tuning.group:
         chain = footprint.carry + span * (1 + ceil_div(tuning.group, stretch(footprint)))
@@ -144,12 +144,18 @@ def bank_conflicts(tuning: ScanTuning, size: int, n: int, inner: int) -> int:
         else tuning.columns + (inner - tuning.columns) % max(tuning.piece // size, 1)
     )
     slice_pitch = min(n, tuning.steps) * step_pitch
-    if tuning.spans and tuning.parts * tuning.lanes < WARP and slice_pitch % (2 * vector) == 0:
+    if (
+        tuning.spans
+        and tuning.parts * tuning.adjacent_lanes < WARP
+        and slice_pitch % (2 * vector) == 0
+    ):
         slice_pitch += vector
     words = set()
     for thread in range(WARP * 4 // max(size, 4)):  # wider reads are served in several phases
-        group, lane = divmod(thread, tuning.lanes)
-        slice_, column = divmod(group // tuning.parts * tuning.lanes + lane, tuning.columns)
+        group, lane = divmod(thread, tuning.adjacent_lanes)
+        slice_, column = divmod(
+            group // tuning.parts * tuning.adjacent_lanes + lane, tuning.columns
+        )
         step = group % tuning.parts * tuning.items
         words.add((slice_ * slice_pitch + step * step_pitch + column) * size // 4)
     return max(collections.Counter(word % WARP for word in words).values())

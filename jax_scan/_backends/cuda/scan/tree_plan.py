@@ -12,7 +12,7 @@ from jax_scan._backends.cuda.core.program import Program, Value, address, consta
 from jax_scan._backends.cuda.core.sizes import Expected, ceil_div
 from jax_scan._backends.cuda.core.source import Entry, generate
 from jax_scan._backends.cuda.scan import tree_tuning
-from jax_scan._backends.cuda.scan.function_job import Job
+from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
 from jax_scan._backends.cuda.scan.tree_tuning import TreeTuning
 from jax_scan._operators.dtypes import C_TYPES
 
@@ -23,7 +23,7 @@ def _faster(layout: Layout, axis: int) -> Layout:
     return layout[layout.index(axis) + 1 :]
 
 
-def _strides(job: Job, buffer: int, layout: Layout) -> list[Value | int]:
+def _strides(job: FunctionScanJob, buffer: int, layout: Layout) -> list[Value | int]:
     """In bytes, for each lane, a step and a field. A broadcast axis has none."""
     size = constant(job.arrays[buffer].dtype.itemsize)
     strides: list[Value | int] = [
@@ -35,7 +35,7 @@ def _strides(job: Job, buffer: int, layout: Layout) -> list[Value | int]:
     return strides if job.rows else [0, *strides]
 
 
-def _leaf(job: Job, index: int, first_word: int, tile: TreeTuning) -> str:
+def _leaf(job: FunctionScanJob, index: int, first_word: int, tile: TreeTuning) -> str:
     array, view = job.arrays[index], job.views[index]
     step, field = view.rank - 2, view.rank - 1
     # The tile's lanes lie where the fastest of the view's do.
@@ -47,7 +47,9 @@ def _leaf(job: Job, index: int, first_word: int, tile: TreeTuning) -> str:
     return f"TreeLeaf<{C_TYPES[array.dtype.name]}, {', '.join(map(str, facts))}>"
 
 
-def _program(job: Job, layouts: list[Layout], tile: TreeTuning, words: int, name: str) -> Program:
+def _program(
+    job: FunctionScanJob, layouts: list[Layout], tile: TreeTuning, words: int, name: str
+) -> Program:
     sizes = [dimension(0, i) for i in range(len(job.rows))] or [constant(1)]
     sequences, n = math.prod(sizes[1:], start=sizes[0]), dimension(0, len(job.rows))
     links, across = ceil_div(n, tile.steps), ceil_div(sequences, tile.lanes)
@@ -67,19 +69,19 @@ def _program(job: Job, layouts: list[Layout], tile: TreeTuning, words: int, name
     return program
 
 
-def _tune(job: Job, words: int) -> TreeTuning:
+def _tune(job: FunctionScanJob, words: int) -> TreeTuning:
     view = job.views[0]
     order = [i for i in view.layout if i < view.rank - 1]
     sizes = Expected.of([view.shape[i] for i in order], order.index(view.rank - 2))
-    runs = (
+    contiguous = (
         x.dtype.itemsize * (x.fields if own.layout[-1] == own.rank - 1 else 1)
         for x, own in zip(job.arrays[: job.written], job.views, strict=False)
     )
-    return tree_tuning.tune(sizes, words, len(job.arrays), min(runs), devices.target())
+    return tree_tuning.tune(sizes, words, len(job.arrays), min(contiguous), devices.target())
 
 
-def plan(job: Job) -> tuple[Plan, list[Layout]]:
-    """And the layout of each operand: a leaf's own, and fields last for a table."""
+def plan(job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
+    """And the layout of each operand: a leaf's own, and fields last for a captured array."""
     count, starts = len(job.leaves), functor.first_words(job.leaves)
     layouts = [view.layout for view in job.views[:count]]
     layouts += [tuple(range(view.rank)) for view in job.views[count:]]
@@ -87,7 +89,11 @@ def plan(job: Job) -> tuple[Plan, list[Layout]]:
     tile = _tune(job, words)
 
     leaves = ", ".join(_leaf(job, i, starts[i], tile) for i in range(count))
-    constants = {"rank": max(len(job.rows), 1), "tables": len(job.tables), "reverse": job.reverse}
+    constants = {
+        "rank": max(len(job.rows), 1),
+        "captured": len(job.captured),
+        "reverse": job.reverse,
+    }
     resident = tree_tuning.resident_blocks(tile, words, devices.target())
     entry = Entry("scan_tree", "run", tile.threads, resident)
     source = generate(
@@ -95,7 +101,7 @@ def plan(job: Job) -> tuple[Plan, list[Layout]]:
         {"Op": "Operator", "Leaves": f"TreeLeaves<{leaves}>"},
         constants | dataclasses.asdict(tile),
         [entry],
-        functor.operator(job.results, job.tables),
+        functor.operator(job.results, job.captured),
     )
     scratch: tuple[Any, ...] = ()
     if tile.levels:

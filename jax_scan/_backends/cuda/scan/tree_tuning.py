@@ -31,7 +31,7 @@ class TreeBudget:
     tiles_per_multiprocessor: float = 0.9
     most_threads: int = 256
     states_per_thread: int = 2
-    run_bytes: int = 32  # the least that a tile should take of any stretch of memory
+    contiguous_bytes: int = 32  # the least that a tile should take of any stretch of memory
 
 
 BUDGET = TreeBudget()
@@ -64,13 +64,15 @@ def _tile(n: int, exact: bool, lanes: int, states: int, words: int, arrays: int)
     )
 
 
-def tune(sizes: Expected, words: int, arrays: int, run_bytes: int, target: Target) -> TreeTuning:
-    """For a state of `words` from `arrays`. One step of one sequence has runs of `run_bytes`."""
+def tune(
+    sizes: Expected, words: int, arrays: int, contiguous_bytes: int, target: Target
+) -> TreeTuning:
+    """Returns the tile for a state of `words`, of which `contiguous_bytes` adjoin in memory."""
     outer, n, inner, exact, _ = sizes
     share = outer * n * inner / (target.multiprocessors * BUDGET.tiles_per_multiprocessor)
     states = min(BUDGET.tile_bytes // (4 * words), BUDGET.most_states)
     states = floor_power_of_two(min(states, max(int(share), BUDGET.fewest_states)))
-    lanes = min(ceil_div(BUDGET.run_bytes, run_bytes), inner)
+    lanes = min(ceil_div(BUDGET.contiguous_bytes, contiguous_bytes), inner)
     while (
         tile := _tile(n, exact, lanes, states, words, arrays)
     ).shared_bytes > target.shared_bytes:

@@ -146,8 +146,8 @@ class _Tuner:
         elif n > most_items:  # threads must cooperate anyway, so let a small input have more
             most_items = max(int(tile_bytes / (threads * element)), 3)
         parts = ceil_power_of_two(ceil_div(n, most_items))
-        plain = self.shaped(threads, 1, columns, parts, ceil_div(n, parts))
-        ways = bank_conflicts(self.finished(plain), self.footprint.size, n, inner)
+        first_try = self.shaped(threads, 1, columns, parts, ceil_div(n, parts))
+        ways = bank_conflicts(self.finished(first_try), self.footprint.size, n, inner)
         if n >= 16 and ways > BUDGET.short_conflicts:
             # Rows start on vectors, so it takes four parts to reach every bank.
             parts = max(parts, 4 // math.gcd(columns, WARP))
@@ -205,10 +205,10 @@ class _Tuner:
 
         resident = self.target.multiprocessors * resident_blocks(tile, footprint, self.target)
         if chains * links <= resident:
-            # One group saves a trip through L2. With cuts, a tile mostly needs only its neighbour.
+            # One group saves a trip through L2. A segmented tile mostly needs only its neighbour.
             most = min(BUDGET.lone_group_stretches // tile.columns, tile.parts) * stretch(footprint)
             lone = max(ceil_power_of_two(links), group)
-            if lone <= most and not footprint.has_cuts:
+            if lone <= most and not footprint.is_segmented:
                 tile = dataclasses.replace(tile, group=lone)
         elif not tile.ragged:  # a ragged tile is short of requests, which prefetching would spend
             ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))

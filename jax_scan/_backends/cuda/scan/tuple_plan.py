@@ -7,7 +7,7 @@ from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Value
 from jax_scan._backends.cuda.scan import tree_tuning
 from jax_scan._backends.cuda.scan.access import Access
-from jax_scan._backends.cuda.scan.function_job import Job
+from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
 from jax_scan._backends.cuda.scan.kernel import ScanKernel
 from jax_scan._backends.cuda.scan.tile import VECTOR_BYTES, Footprint
 from jax_scan._operators import accumulator, emit
@@ -17,7 +17,7 @@ from jax_scan._operators.ir import Scalar, reachable
 _UNROLLED_COST = 64  # the most operations in one batch of items
 
 
-def suits(job: Job) -> bool:
+def suits(job: FunctionScanJob) -> bool:
     """Whether the state is small, the operator is cheap, and each leaf's item is one vector."""
     budget = tree_tuning.BUDGET
     pairs = list(zip(job.arrays, job.views, strict=True))
@@ -31,29 +31,29 @@ def suits(job: Job) -> bool:
     )
 
 
-def _carrying_tables(job: Job) -> dict[int, tuple[Scalar, ...]]:
-    """The results, with each table as one more leaf, which the operator passes on unchanged.
+def _carrying_captured(job: FunctionScanJob) -> dict[int, tuple[Scalar, ...]]:
+    """Returns the results, with each captured array as one more leaf that is passed on unchanged.
 
     The threads of this kernel trade sequences, so what belongs to one must travel with it.
     """
     builder, first = job.fields[0].builder, max(job.results) + 1
-    tables = {
+    captured = {
         first + i: tuple(
-            builder.make("input", table.dtype, value=(1, first + i, field))
-            for field in range(table.fields)
+            builder.make("input", array.dtype, value=(1, first + i, field))
+            for field in range(array.fields)
         )
-        for i, table in enumerate(job.arrays[len(job.results) :])
+        for i, array in enumerate(job.arrays[len(job.results) :])
     }
     new: dict[Scalar, Scalar] = {}
     for x in reachable(job.fields):
         if x.op == "load":
-            new[x] = tables[first + job.tables.index(x.value)][x.args[0].known]
+            new[x] = captured[first + job.captured.index(x.value)][x.args[0].constant_value]
         else:
             new[x] = builder.make(x.op, x.dtype, *(new[arg] for arg in x.args), value=x.value)
-    return {leaf: tuple(new[x] for x in own) for leaf, own in job.results.items()} | tables
+    return {leaf: tuple(new[x] for x in own) for leaf, own in job.results.items()} | captured
 
 
-def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
+def plan(job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
     """And the layout of each operand, which is the first one's."""
     rank = len(job.rows) + 1
     axis = [i for i in job.views[0].layout if i < rank].index(rank - 1)
@@ -89,10 +89,10 @@ def plan(job: Job) -> tuple[Plan, list[tuple[int, ...]]]:
         footprint = dataclasses.replace(footprint, last=state, is_last_bare=is_bare)
         op = f"AffineAndGates<{C_TYPES[accumulator(job.arrays[0].dtype).name]}>"
     else:
-        source += functor.operator(_carrying_tables(job), [])
+        source += functor.operator(_carrying_captured(job), [])
         is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
         op = "Operator" if is_inlined else "OutOfLine<Operator>"
-    absent = ["Gate", "Marks", "Init", "State"]
+    absent = ["Gate", "Boundaries", "Init", "State"]
     types = {"Op": op, "Out": "Op::Result", "X": f"Tuple<{', '.join(kinds)}>"}
     kernel = ScanKernel(
         "scan_tuples",

@@ -28,8 +28,8 @@ def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
             [jnp.full((*batch, form.size), fill, form.dtype) for fill in form.fills]
         )
     x = x if is_native(x.dtype) else is_nonzero(x)
-    results = [Buffer.plain(jax.ShapeDtypeStruct(shape, form.dtype)) for shape in shapes]
-    return custom_call.emit(_plan(x, form), [Buffer.plain(x)], results, batch)
+    results = [Buffer.row_major(jax.ShapeDtypeStruct(shape, form.dtype)) for shape in shapes]
+    return custom_call.emit(_plan(x, form), [Buffer.row_major(x)], results, batch)
 
 
 def _plan(x: jax.Array, form: CompactForm) -> Plan:

@@ -37,7 +37,7 @@ class CompactTuning:
 
 
 def tune(sizes: Expected, unit: int, target: Target) -> CompactTuning:
-    """For rows of `sizes`, of which a lane takes `unit` items at a time."""
+    """For rows of `sizes`, of which a thread takes `unit` items at a time."""
     units, threads, most = ceil_div(sizes.n, unit), BUDGET.compact_threads, BUDGET.compact_rounds
     multiprocessors, group, ahead = target.multiprocessors, BUDGET.compact_group, 0
     # A small input is bound by latency, so it gets fewer rounds and more blocks.

@@ -43,8 +43,8 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     result = jax.ShapeDtypeStruct(queries.shape, form.dtype)
     (answers,) = custom_call.emit(
         _plan(tables, queries, form),
-        [Buffer.plain(queries), Buffer.plain(tables)],
-        [Buffer.plain(result)],
+        [Buffer.row_major(queries), Buffer.row_major(tables)],
+        [Buffer.row_major(result)],
         rows,
         len(rows) or (len(shape) + 1 if shape else 0),
     )

@@ -44,9 +44,9 @@ def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
         return _sorted(x, k, axis)
     if _tune(x, k, axis).tuning is None:
         return _by_sorting(x, k, axis)
-    run, rows = functools.partial(_select, x, k, axis), x.shape[:axis] + x.shape[axis + 1 :]
-    plans = bands.of_short_rows(x.shape[axis], rows, run)
-    return bands.choose(x.shape[axis], {n: plan for n, plan in plans.items() if k <= n}, run)
+    build, rows = functools.partial(_select, x, k, axis), x.shape[:axis] + x.shape[axis + 1 :]
+    plans = bands.of_short_rows(x.shape[axis], rows, build)
+    return bands.choose(x.shape[axis], {n: plan for n, plan in plans.items() if k <= n}, build)
 
 
 def _tune(x: jax.Array, k: int, axis: int) -> top_k_tuning.Choice:
@@ -60,7 +60,7 @@ def _select(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
     choice = _tune(x, k, axis)
     last = x.ndim - 1 if choice.transposes else axis
     x = move_axis(x, axis, last) if choice.transposes else x
-    job = _Job(x.shape, x.dtype, k, last)
+    job = _TopKJob(x.shape, x.dtype, k, last)
     plan = job.network if isinstance(choice.tuning, NetworkTuning) else job.tree
     results = custom_call.call(plan(choice.tuning), [x], [x.dtype, _INDEX], last, length=k)  # type: ignore[arg-type]
     return [jnp.moveaxis(y, last, axis) for y in results]
@@ -96,7 +96,7 @@ def _by_sorting(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _TopKJob:
     shape: Sequence[Any]
     dtype: np.dtype
     k: int

@@ -13,7 +13,7 @@ import numpy as np
 from jax_scan._backends.cuda.core.devices import Target
 from jax_scan._backends.cuda.core.sizes import WARP, Expected, ceil_div, ceil_power_of_two, round_up
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
-from jax_scan._backends.cuda.sort.job import Job
+from jax_scan._backends.cuda.sort.job import SortJob
 from jax_scan._shared.forms import SortForm
 
 LONGEST = 2**31  # indices are int32
@@ -115,10 +115,10 @@ class _Tuner:
             own = round_up(ceil_div(n, team), items)
             work = own * (7 + merging * (1 + 0.3 * stages) / kept)
             work += 60 + math.log2(team) * (merging + 4 * kept + 10)
-            # Few threads hide little latency, and short runs of memory take many requests to L2.
+            # Few threads hide little latency, and short stretches take many requests to L2.
             busy = self.issuing(self.rows * team * work) + self.issuing(120 * work)
-            run = (min(threads // team, inner) if inner > 1 else team * vector) * self.size
-            reading = self.reading * (1 + 10 / run * min(n * self.size / run / 8, 1))
+            contiguous = (min(threads // team, inner) if inner > 1 else team * vector) * self.size
+            reading = self.reading * (1 + 10 / contiguous * min(n * self.size / contiguous / 8, 1))
             time = 2 + own / items * 0.05 + max(busy + reading / 5, reading)
             shared_bytes = kept * (threads + 1) * 4 * self.words
             yield Choice(time, NetworkTuning(threads, team, kept, items, vector, shared_bytes))
@@ -181,7 +181,7 @@ class _Tuner:
 
     def sort(self) -> Iterator[Choice]:
         key = np.dtype(f"u{self.size}")
-        job = Job(SortForm(1, (True,), np.dtype(np.int32), (0,)), (key,), ())
+        job = SortJob(SortForm(1, (True,), np.dtype(np.int32), (0,)), (key,), ())
         slicing = 3 + self.rows * self.k * (self.size + 4) / 9e3
         yield Choice(sort_tuning.tune(self.sizes, job, self.target).microseconds + slicing, None)
 

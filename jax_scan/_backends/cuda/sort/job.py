@@ -11,7 +11,7 @@ from jax_scan._shared.forms import SortForm
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class SortJob:
     """The call's operands are the keys, then the payloads. Its results are as `form` says."""
 
     form: SortForm
@@ -44,8 +44,8 @@ class Job:
 
     def result_buffer(self, index: int) -> int:
         """The number of a result among the call's buffers. The scratch follows the last."""
-        tables = self.less.tables_of([0]) if self.less else []
-        return len(self.keys + self.payloads) + len(tables) + index
+        captured = self.less.captured_by([0]) if self.less else []
+        return len(self.keys + self.payloads) + len(captured) + index
 
     def kernel_name(self, method: str) -> str:
         return "_".join(["sort", method, *(key.name for key in self.keys)])

@@ -9,7 +9,7 @@ from jax_scan._backends.cuda.core.program import Program, Value, address, consta
 from jax_scan._backends.cuda.core.sizes import LINE_BYTES, Actual, Expected, ceil_div, round_up
 from jax_scan._backends.cuda.core.source import Entry, generate
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
-from jax_scan._backends.cuda.sort.job import Job, size_list
+from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning
 
 
@@ -29,7 +29,7 @@ class _Scratch:
 
 
 def _columns(
-    job: Job, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: _Scratch
+    job: SortJob, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: _Scratch
 ) -> list[Value | int]:
     """The fields of the kernels' `columns`."""
     operands = len(job.keys + job.payloads)
@@ -56,7 +56,7 @@ def _columns(
     return fields
 
 
-def radix(shape: Sequence[Any], job: Job, tuning: RadixTuning, *, owns_operands: bool) -> Plan:
+def radix(shape: Sequence[Any], job: SortJob, tuning: RadixTuning, *, owns_operands: bool) -> Plan:
     """The sorted axis is the last of any size, and indices are at least as wide as positions.
 
     If the operands are copies made for this call, keys without a result serve as their own scratch.

@@ -8,7 +8,7 @@ from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Program, Value, address, constant
 from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import Entry, generate
-from jax_scan._backends.cuda.sort.job import Job, size_list
+from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import (
     LONGEST_SYMBOLIC,
     BlockRadixTuning,
@@ -20,7 +20,7 @@ from jax_scan._backends.cuda.sort.tuning import (
 _SPLITS_BYTES = 24  # a block's two splits, and what aligns the records after them
 
 
-def sort_arrays(job: Job, actual: Actual, skipped: int = 0) -> list[Value | int]:
+def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | int]:
     """The fields of SortArrays. The kernel writes the first `skipped` results in some other way."""
     outer, n, inner = actual
     fields: list[Value | int] = [outer * inner, n, inner, *map(address, range(len(job.keys)))]
@@ -30,11 +30,11 @@ def sort_arrays(job: Job, actual: Actual, skipped: int = 0) -> list[Value | int]
     return fields
 
 
-def constants(job: Job, sizes: Expected, tuning: Any) -> dict[str, int]:
+def constants(job: SortJob, sizes: Expected, tuning: Any) -> dict[str, int]:
     return job.constants(tuning) | {"strided": sizes.inner > 1}
 
 
-def _source(family: str, job: Job, sizes: Expected, tuning: Any, entries: list[Entry]) -> str:
+def _source(family: str, job: SortJob, sizes: Expected, tuning: Any, entries: list[Entry]) -> str:
     types = job.types() | {"Payloads": size_list(job.moved_sizes)}
     return generate(family, types, constants(job, sizes, tuning), entries)
 
@@ -46,7 +46,7 @@ def _program(sizes: Expected, actual: Actual) -> Program:
     return program
 
 
-def block_radix(shape: Sequence[Any], job: Job, tuning: BlockRadixTuning) -> Plan:
+def block_radix(shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning) -> Plan:
     sizes, actual = Expected.of(shape, job.form.axis), Actual.of(len(shape), job.form.axis)
     resident = resident_blocks(tuning.threads, tuning.shared_bytes, devices.target())
     entry = Entry(job.kernel_name("rows"), "sort_rows", tuning.threads, resident)
@@ -59,7 +59,7 @@ def block_radix(shape: Sequence[Any], job: Job, tuning: BlockRadixTuning) -> Pla
 class Merges:
     """The launches of a mergesort, whose two arrays of records start the scratch."""
 
-    def __init__(self, shape: Sequence[Any], job: Job, tuning: MergeTuning) -> None:
+    def __init__(self, shape: Sequence[Any], job: SortJob, tuning: MergeTuning) -> None:
         self.job, self.tuning = job, tuning
         self.sizes = sizes = Expected.of(shape, job.form.axis)
         self.actual = actual = Actual.of(len(shape), job.form.axis)
@@ -113,7 +113,7 @@ class Merges:
             program.launch(self.entries[-1].name, blocks, threads, shared_bytes, arguments)
 
 
-def merge(shape: Sequence[Any], job: Job, tuning: MergeTuning) -> Plan:
+def merge(shape: Sequence[Any], job: SortJob, tuning: MergeTuning) -> Plan:
     merges, scratch = Merges(shape, job, tuning), tuple[Any, ...]()
     if merges.arrays:
         custom_call.require_scratch(merges.program, merges.scratch, merges.scratch_bytes)

@@ -18,7 +18,7 @@ from jax_scan._backends.cuda.core.sizes import (
     floor_power_of_two,
     round_up,
 )
-from jax_scan._backends.cuda.sort.job import Job
+from jax_scan._backends.cuda.sort.job import SortJob
 from jax_scan._operators import dtypes
 
 RADIX = 256
@@ -116,7 +116,7 @@ def count_bytes(n: int) -> int:
     return 4 if n < 2**30 else 8
 
 
-def radix_columns(job: Job, n: int) -> list[int]:
+def radix_columns(job: SortJob, n: int) -> list[int]:
     """The element sizes of what a radix sort moves."""
     sizes = [dtype.itemsize for dtype in job.keys + job.payloads]
     return sizes + [position_bytes(n)] * job.has_indices
@@ -152,7 +152,7 @@ def _counter_bytes(threads: int) -> int:
 @dataclasses.dataclass(frozen=True)
 class _Tuner:
     sizes: Expected
-    job: Job
+    job: SortJob
     target: Target
     is_transposed: bool = False
 
@@ -292,7 +292,7 @@ class _Tuner:
         return [choice for method in methods if (choice := getattr(self, method)())]
 
 
-def tune(sizes: Expected, job: Job, target: Target, method: str | None = None) -> Choice:
+def tune(sizes: Expected, job: SortJob, target: Target, method: str | None = None) -> Choice:
     """How to sort an array of `sizes`, or of any smaller ones, by any method or the given one.
 
     Only a mergesort compares, or is planned for any length. It is also what always fits.

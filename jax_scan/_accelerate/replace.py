@@ -1,0 +1,57 @@
+"""Replaces one of JAX's cumulative, sort or top-k equations by a primitive of jax_scan's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, Var
+
+from jax_scan._primitives import scan_p, sort_p, top_k_p
+from jax_scan._shared.arrays import is_sharded
+from jax_scan._shared.forms import ScanForm, SortForm
+
+_CUMULATIVE = {
+    lax.cumsum_p: "add",
+    lax.cumprod_p: "mul",
+    lax.cummin_p: "min",
+    lax.cummax_p: "max",
+    lax.cumlogsumexp_p: "logaddexp",
+}
+
+
+def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
+    """Returns what stands for `equation`, with the same types. `makers` has each variable's."""
+    primitive, params = equation.primitive, equation.params
+    if primitive in _CUMULATIVE:
+        return _replace_cumulative(equation)
+    if primitive is lax.top_k_p and not is_sharded(equation.invars[0].aval, params["axis"]):
+        own = {key: params[key] for key in ("k", "axis")}
+        return [equation.replace(primitive=top_k_p, params=own)]
+    return [_replace_sort(equation, makers) if primitive is lax.sort_p else equation]
+
+
+def _replace_cumulative(equation: Any) -> list[Any]:
+    """A float scan is followed by an unused sum, for checkify, as in `debugging.show_nans`."""
+    (y,), params = equation.outvars, equation.params
+    op = _CUMULATIVE[equation.primitive]
+    form = ScanForm(op, params["axis"], y.aval.dtype, reverse=params["reverse"])
+    scan = equation.replace(primitive=scan_p, params={"form": form})
+    unused = equation.replace(primitive=lax.add_p, invars=[y, y], outvars=[Var(y.aval)], params={})
+    return [scan, unused] if jnp.issubdtype(y.aval.dtype, jnp.inexact) else [scan]
+
+
+def _replace_sort(equation: Any, makers: dict[Any, Any]) -> Any:
+    axis, count = equation.params["dimension"], equation.params["num_keys"]
+    operands, types = equation.invars, [x.aval for x in equation.invars]
+    # In shard_map, older JAX lets a result vary less than the keys do, which ours never does.
+    varies_alike = len({aval.manual_axis_type for aval in types}) == 1
+    if not varies_alike or any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in types):
+        return equation
+    index_dtype = None
+    maker = None if isinstance(operands[-1], Literal) else makers.get(operands[-1])
+    is_iota = maker and maker.primitive is lax.iota_p and maker.params["dimension"] == axis
+    if is_iota and len(operands) > count and types[-1].dtype in (jnp.int32, jnp.int64):
+        operands, index_dtype = operands[:-1], types[-1].dtype  # the kernel makes it up
+    form = SortForm(axis, (False,) * count, index_dtype, tuple(range(count)))
+    return equation.replace(primitive=sort_p, invars=operands, params={"form": form, "less": None})
