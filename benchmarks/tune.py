@@ -7,13 +7,9 @@ microseconds, and that of its first call in seconds.
 """
 
 import argparse
-import contextlib
-import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 
@@ -21,26 +17,25 @@ import jax_scan
 from benchmarks.cases import CASES, name_of
 from benchmarks.clock import copy_microseconds
 from benchmarks.measure import time_library
-from jax_scan._backends.cuda.scan import tree_tuning
-from jax_scan._backends.cuda.scan import tuning as scan_tuning
-from jax_scan._backends.cuda.select import compact_tuning, search_tuning, top_k_tuning
-from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.context import OVERRIDE, Override
+from jax_scan._backends.cuda.core.transpose_plan import TransposeBudget
+from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
+from jax_scan._backends.cuda.scan.tuning import ScanBudget
+from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
+from jax_scan._backends.cuda.select.search_tuning import SearchBudget
+from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
+from jax_scan._backends.cuda.sort.tuning import SortBudget
 
-_TUNED = scan_tuning, sort_tuning, tree_tuning, top_k_tuning, compact_tuning, search_tuning
+_BUDGETS = ScanBudget, TreeBudget, SortBudget, TransposeBudget, TopKBudget
+_BUDGETS += CompactBudget, SearchBudget
 
 
-@contextlib.contextmanager
-def budget_with(changes: dict[str, Any]) -> Iterator[None]:
+def budgets_with(changes: dict[str, Any]) -> Override:
     """Changes each budget that has all these fields; two have a `window`."""
-    modules = [m for m in _TUNED if changes.keys() <= vars(m.BUDGET).keys()]
-    if not modules:
+    budgets = tuple(kind(**changes) for kind in _BUDGETS if changes.keys() <= vars(kind()).keys())
+    if not budgets:
         raise ValueError(f"no budget has all the fields {list(changes)}")
-    jax.clear_caches()
-    with contextlib.ExitStack() as patches:
-        for module in modules:
-            budget = dataclasses.replace(module.BUDGET, **changes)
-            patches.enter_context(mock.patch.object(module, "BUDGET", budget))
-        yield
+    return Override(budgets=budgets)
 
 
 def main() -> None:
@@ -58,7 +53,7 @@ def main() -> None:
             for values in itertools.product(*(text.split(",") for text in choices.values())):
                 parsed = (int(value) if value.isdigit() else value for value in values)
                 changes = dict(zip(choices, parsed, strict=True))
-                with budget_with(changes):
+                with OVERRIDE(budgets_with(changes)):
                     microseconds, seconds, *_ = time_library(case, jax_scan)
                 print(f"{microseconds:10.1f} {seconds:6.2f}  {changes}", flush=True)
             print(f"{copy_microseconds(case.moved_bytes):10.1f}  copy")

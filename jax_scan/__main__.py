@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 import jax_scan
-from jax_scan._backends import kernels_enabled
+from jax_scan._backends.lowering import kernels_enabled
 
 Job = Callable[[jax.Array, jax.Array], jax.Array]  # of one row of keys, and one of values
 

@@ -4,27 +4,35 @@ Kernels run on the GPU if JAX has one, and otherwise in the emulator.
 """
 
 import collections
-import dataclasses
+import gc
 import os
 import shutil
 import zlib
 
+import caches
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
+os.environ["JAX_SCAN_CACHE_DIR"] = str(caches.FOLDER)
 if not shutil.which("nvidia-smi"):  # most of the time would go to optimising code that runs once
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+import compile_times
 import emulator
 import jax
+import lowered
 import numpy as np
 import pytest
 import small_tiles
+from overrides import change_budget, override
 
 from jax_scan import _cpu
+from jax_scan._backends.context import OVERRIDE, Override
 from jax_scan._backends.cuda.core import custom_call
-from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.cuda.sort.tuning import SortBudget
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's stacks are deep
 
 
 def on_gpu():
@@ -32,6 +40,10 @@ def on_gpu():
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(compile_times)
+    if not on_gpu():
+        jax.config.update("jax_compilation_cache_dir", str(caches.FOLDER / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "emulated: runs its kernels on the CPU even beside a GPU")
     config.addinivalue_line("markers", "sampled: too slow to emulate in every case")
@@ -45,6 +57,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """Keeps the same third of a sampled test's cases on each back end, unless there is a GPU."""
+    gc.freeze()  # all that has been imported stays, and need not be searched again
     if config.getoption("all") or on_gpu():
         return
     groups = collections.defaultdict(list)
@@ -67,6 +80,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _restore_the_override():
+    yield
+    OVERRIDE.set_global(Override())
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -80,30 +99,27 @@ def x64():
 
 def _run_on(path, request, patch):
     """Sets up `path`, and yields the list of plans that the test lowers."""
-    plans, dirty_emit = [], emulator.with_dirty_results(custom_call.emit)
-
-    def recording_emit(plan, *rest):
-        if custom_call._rehearsal.get(None) is None:
-            plans.append(plan)
-        return dirty_emit(plan, *rest)
-
-    patch.setattr(custom_call, "emit", recording_emit)
-    patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
-    if path == "small":
-        small_tiles.install(patch)
+    plans, launches = [], {}
     emulated = not on_gpu() or request.node.get_closest_marker("emulated")
+
+    def watch(plan):
+        plans.append(plan)
+        if emulated:  # an earlier test's other devices may still be launching other kernels
+            (image,) = emulator.compile_images(plan.source)
+            launches.setdefault(image, emulator.launch_count(image))
+
+    patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
+    override(budgets=small_tiles.BUDGETS if path == "small" else ())
     if emulated:
         emulator.install(patch)
-        launches = emulator.launch_count()
     jax.clear_caches()
-    with jax.default_device(jax.devices("cpu" if emulated else None)[0]):
+    with jax.default_device(jax.devices("cpu" if emulated else None)[0]), lowered.watching(watch):
         yield plans
     jax.clear_caches()
     expected = path != "xla" and not request.node.get_closest_marker("launches_nothing")
-    if emulated:
-        # Not the converse: an earlier test's other devices may still be launching.
-        assert emulator.launch_count() > launches or not expected
     assert bool(plans) == expected
+    if emulated and expected:
+        assert any(emulator.launch_count(image) > before for image, before in launches.items())
 
 
 @pytest.fixture
@@ -148,11 +164,9 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(params=["merge", "block_radix", "radix"])
-def each_sort(request, monkeypatch, kernels):
+def each_sort(request, kernels):
     """Each method of sorting in turn, with small tiles."""
-    transposes = int(request.param == "radix")
-    budget = dataclasses.replace(small_tiles.SORT, methods=request.param, transposes=transposes)
-    monkeypatch.setattr(sort_tuning, "BUDGET", budget)
+    change_budget(SortBudget, methods=request.param, transposes=int(request.param == "radix"))
     yield kernels
     family = f"Device{request.param.title().replace('_', '')}Sort<"
     sorts = [plan.source for plan in kernels if plan.target == custom_call.SORT]

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from jax_scan._primitives import scan_p, sort_p, top_k_p
+from jax_scan._primitives.scan.scan import scan_p
+from jax_scan._primitives.select.top_k import top_k_p
+from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import ScanForm, SortForm
 
@@ -35,7 +37,7 @@ def _replace_cumulative(equation: Any) -> list[Any]:
     """A float scan is followed by an unused sum, for checkify, as in `debugging.show_nans`."""
     (y,), params = equation.outvars, equation.params
     op = _CUMULATIVE[equation.primitive]
-    form = ScanForm(op, params["axis"], y.aval.dtype, reverse=params["reverse"])
+    form = ScanForm(params["axis"], op, y.aval.dtype, reverse=params["reverse"])
     scan = equation.replace(primitive=scan_p, params={"form": form})
     unused = equation.replace(primitive=lax.add_p, invars=[y, y], outvars=[Var(y.aval)], params={})
     return [scan, unused] if jnp.issubdtype(y.aval.dtype, jnp.inexact) else [scan]

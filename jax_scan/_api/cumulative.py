@@ -1,6 +1,5 @@
 """Drop-ins for the cumulative functions of jax.numpy and jax.lax."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_scan._api.checks import check_array, check_axis, check_dtype, check_flag
 from jax_scan._api.dispatch import dispatched
-from jax_scan._api.scan_arguments import bind_checked, check_operator
-from jax_scan._api.scans import scan_array
+from jax_scan._api.scan_arguments import check_operator
+from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators import NAMED
-from jax_scan._shared.forms import ScanForm
+from jax_scan._shared.arrays import castable
 
 
 @dispatched("a")
@@ -110,7 +109,7 @@ def _as_numpy(function: str, op: str, a: Any, axis: Any, dtype: Any, out: Any) -
     if axis is None or jnp.ndim(a) == 0:
         a, axis = jnp.ravel(a), 0 if axis is None else axis
     axis = check_axis(function, axis, jnp.shape(a))
-    return scan_array(a, (), None, ScanForm(check_operator(function, op, dtype), axis, dtype))
+    return ScanCall(check_operator(function, op, dtype), [a], (axis,), (dtype,), castable).run()[0]
 
 
 def _as_array_api(
@@ -137,11 +136,6 @@ def _as_lax(function: str, op: str, operand: Any, axis: Any, reverse: Any) -> ja
         operand = lax.convert_element_type(operand, dtype)
     axis = check_axis(function, axis, jnp.shape(operand))
     reverse = check_flag(function, "reverse", reverse)
-    form = ScanForm(check_operator(function, op, dtype), axis, dtype, reverse=reverse)
-    return _keeping_type(operand, form)
-
-
-@functools.partial(jax.jit, static_argnames="form", inline=True)
-def _keeping_type(x: jax.Array, form: ScanForm) -> jax.Array:
-    """As in lax, a weakly typed input gives a weakly typed result."""
-    return bind_checked(x, None, (), None, form)
+    # The operand is not converted, so that as in lax a weak type stays weak.
+    op = check_operator(function, op, dtype)
+    return ScanCall(op, [operand], (axis,), (dtype,), reverse=reverse).run()[0]

@@ -1,7 +1,6 @@
 """Reports how each scan, sort and selection in a function will run."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,22 +9,20 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_scan._api.checks import ARRAYS
-from jax_scan._backends import KERNELS, default_platform, ffi, kernels_enabled
-from jax_scan._backends.cuda.core import custom_call
+from jax_scan._backends import ffi
+from jax_scan._backends.context import OVERRIDE
+from jax_scan._backends.lowering import KERNELS, default_platform, trace_kernels
 from jax_scan._operators import Unsupported
-from jax_scan._primitives import (
-    adjoint_p,
-    compact_p,
-    fallback_p,
-    function_scan_p,
-    guard_p,
-    scan_p,
-    search_p,
-    sharded_scan_p,
-    sort_p,
-    tangent_p,
-    top_k_p,
-)
+from jax_scan._operators.replay import equations_in
+from jax_scan._primitives.fallback import fallback_p
+from jax_scan._primitives.guard import guard_p
+from jax_scan._primitives.scan.function_scan import function_scan_p
+from jax_scan._primitives.scan.recurrence import adjoint_p, tangent_p
+from jax_scan._primitives.scan.scan import scan_p, sharded_scan_p
+from jax_scan._primitives.select.compact import compact_p
+from jax_scan._primitives.select.search import search_p
+from jax_scan._primitives.select.top_k import top_k_p
+from jax_scan._primitives.sort import sort_p
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -42,18 +39,15 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def of_arrays(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(
-            structure, [arrays.get(i, x) for i, x in enumerate(leaves)]
-        )
+        given = [arrays.get(i, x) for i, x in enumerate(leaves)]
+        args, kwargs = jax.tree.unflatten(structure, given)
         return [y for y in jax.tree.leaves(fun(*args, **kwargs)) if isinstance(y, jax.Array)]
 
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (ARRAYS, jax.ShapeDtypeStruct))}
-    with custom_call.rehearsal():
+    with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):
         jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    calls = [
-        "\n  ".join([_title(equation), *_paths(equation)]) for equation in _our_equations(jaxpr)
-    ]
+    calls = ["\n  ".join([_title(call), *_paths(call)]) for call in _our_equations(jaxpr)]
     return "\n".join(calls) or "No scan, sort or selection of jax_scan's will run."
 
 
@@ -92,34 +86,21 @@ def _title(equation: Any) -> str:
 
 
 def _paths(equation: Any) -> Iterator[str]:
-    kernels = KERNELS.get(equation.primitive, {}).get(default_platform())
+    params, avals = dict(equation.params), [x.aval for x in equation.invars]
     if equation.primitive is fallback_p:
-        yield f"plain XLA, because {equation.params['reason']}"
-    elif not kernels_enabled():
-        yield "plain XLA, because JAX_SCAN_BACKEND=xla"
-    elif not kernels:
-        yield f"plain XLA, because platform {default_platform()} has no kernel for it"
-    elif any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
+        yield f"plain XLA, because {params['reason']}"
+        return
+    if equation.primitive is scan_p:
+        params["form"] = dataclasses.replace(params["form"], shards=())
+    whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
+    try:
+        lowered = trace_kernels(equation.primitive, default_platform(), whole, params).jaxpr
+    except Unsupported as obstacle:
+        yield f"plain XLA, because {obstacle}"
+        return
+    if any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
-    else:
-        avals = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
-        params = dict(equation.params)
-        if equation.primitive is scan_p:
-            params["form"] = dataclasses.replace(params["form"], shards=())
-        try:
-            with custom_call.rehearsal() as plans:
-                lowered = jax.make_jaxpr(functools.partial(kernels, **params))(*avals)
-        except Unsupported as obstacle:
-            yield f"plain XLA, because {obstacle}"
-            return
-        yield from (f"kernel {target}" for target in ffi.targets_in(lowered.jaxpr))
-        for plan, scratch_bytes in plans:
-            names = ", ".join(plan.program.kernels)
-            yield f"kernel {names}: {_tile(plan.tuning)}; scratch {scratch_bytes} bytes"
-        for inner in _our_equations(lowered.jaxpr):
-            yield from _paths(inner)
-
-
-def _tile(tuning: Any) -> str:
-    facts = tuning if isinstance(tuning, dict) else dataclasses.asdict(tuning)
-    return "tile " + " ".join(f"{name}={int(value)}" for name, value in facts.items() if value)
+        return
+    calls = (own.params["call"] for own in equations_in(lowered) if own.primitive is ffi.call_p)
+    yield from (f"kernel {call.plan.describe()}" for call in calls)
+    yield from (path for inner in _our_equations(lowered) for path in _paths(inner))

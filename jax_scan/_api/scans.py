@@ -1,6 +1,6 @@
 """The scans that JAX lacks."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,19 +21,18 @@ from jax_scan._api.checks import (
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.promotion import holds, is_known_integer
 from jax_scan._api.scan_arguments import (
-    bind_checked,
     check_axis_name,
     check_boundaries,
-    check_init,
     check_keys,
+    check_lengths,
     check_operator,
     check_promotion,
     check_reset,
-    with_rank,
+    with_init,
 )
+from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators import AFFINE, NAMED, accumulator
 from jax_scan._shared.arrays import castable, precise
-from jax_scan._shared.forms import BoundaryKind, ScanForm
 
 
 def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> bool:
@@ -82,22 +81,9 @@ def scan(
         axis_name: Inside `shard_map`, the mesh axis, or a tuple of them, that splits `axis`. The
             result is this shard of the whole array's.
     """
-    boundaries = check_reset("scan", reset)
-    boundary_kind: BoundaryKind | None = "starts" if boundaries else None
-    return _scan_tree(
-        "scan",
-        "x",
-        x,
-        boundaries,
-        boundary_kind,
-        op,
-        axis,
-        init,
-        exclusive,
-        reverse,
-        dtype,
-        axis_name,
-    )
+    resets = check_reset("scan", reset)
+    options = _options("scan", resets, "starts", exclusive, reverse, axis_name)
+    return _scan_tree("scan", "x", x, resets, op, axis, init, dtype, options)
 
 
 @dispatched("keys", "values", "init", keeps=_keeps_init)
@@ -123,22 +109,9 @@ def scan_by_key(
     crosses from one segment to another, in values or in gradients.
     """
     name = "scan_by_key"
-    boundaries = check_keys(name, keys)
-    boundary_kind: BoundaryKind = "keys" if len(boundaries) == 1 else "starts"
-    return _scan_tree(
-        name,
-        "values",
-        values,
-        boundaries,
-        boundary_kind,
-        op,
-        axis,
-        init,
-        exclusive,
-        reverse,
-        dtype,
-        axis_name,
-    )
+    named = check_keys(name, keys)
+    options = _options(name, named, "keys", exclusive, reverse, axis_name)
+    return _scan_tree(name, "values", values, named, op, axis, init, dtype, options)
 
 
 @dispatched("a", "b", "init", "reset", keeps=_keeps_init)
@@ -181,32 +154,39 @@ def linear_recurrence(
     dtype = check_promotion(name, {"a": a, "b": b, **inits})
     if dtype == np.bool_:
         raise TypeError(f"{name}: a and b both have dtype bool; cast one of them to a number")
-    axis, reverse = check_axis(name, axis, shape), check_flag(name, "reverse", reverse)
-    boundaries = check_boundaries(name, check_reset(name, reset), shape, axis)
-    form = ScanForm(
-        AFFINE, axis, dtype, reverse=reverse, boundary_kind="starts" if boundaries else None
-    )
-    init = check_init(name, "init", inits["init"], shape, form) if inits else None
-    return _recurrence(a, b, boundaries, init, form, check_axis_name(name, axis_name))
+    axis, resets = check_axis(name, axis, shape), check_reset(name, reset)
+    check_boundaries(name, resets, shape, axis)
+    options = _options(name, resets, "starts", False, reverse, axis_name)
+    call = ScanCall(AFFINE, [b], (axis,), (dtype,), _promoted, gate=a, **options)
+    return (with_init(name, "init", inits["init"], shape, call) if inits else call).run()[0]
+
+
+def _options(
+    function: str, boundaries: dict[str, Any], kind: str, exclusive: Any, reverse: Any, names: Any
+) -> dict[str, Any]:
+    """Returns the fields of a ScanCall that all of its leaves share."""
+    return {
+        "boundaries": tuple(boundaries.values()),
+        "boundary_kind": kind if boundaries else None,
+        "shards": check_axis_name(function, names),
+        "exclusive": check_flag(function, "exclusive", exclusive),
+        "reverse": check_flag(function, "reverse", reverse),
+    }
 
 
 def _leaves_with_inits(
     function: str, name: str, tree: Any, init: Any
 ) -> list[tuple[str, Any, Any]]:
-    """The path, the array and the init of each leaf. One init may serve a whole subtree."""
-    inits = []
-
-    def give(start: Any, subtree: Any) -> None:
-        inits.extend([start] * len(jax.tree.leaves(subtree)))
-
+    """Returns the path, the array and the init of each leaf. One init may serve a subtree."""
     try:
-        jax.tree.map(give, init, tree, is_leaf=lambda start: start is None)
+        spread = jax.tree.broadcast(init, tree, is_leaf=lambda start: start is None)
     except ValueError:
         raise TypeError(
             f"{function}: init must be an array, a scalar, or a pytree like {name}, but has the "
             f"structure {jax.tree.structure(init)}; give it {jax.tree.structure(tree)}"
         ) from None
-    found = []
+    structure: Any = jax.tree.structure(tree)
+    found, inits = [], structure.flatten_up_to(spread)
     for (keys, x), start in zip(jax.tree.leaves_with_path(tree), inits, strict=True):
         path = jax.tree_util.keystr(keys)
         x = check_array(function, name + path, x)
@@ -215,9 +195,8 @@ def _leaves_with_inits(
                 f"{function}: {name}{path} is a scalar, and lists and tuples count as pytrees; "
                 f"convert {name} with jnp.asarray, or give each leaf an axis"
             )
-        found.append(
-            (path, x, None if start is None else check_array(function, "init" + path, start))
-        )
+        start = None if start is None else check_array(function, "init" + path, start)
+        found.append((path, x, start))
     return found
 
 
@@ -226,90 +205,48 @@ def _scan_tree(
     name: str,
     tree: Any,
     boundaries: dict[str, Any],
-    boundary_kind: BoundaryKind | None,
     op: Any,
     axis: Any,
     init: Any,
-    exclusive: Any,
-    reverse: Any,
     dtype: Any,
-    axis_name: Any,
+    options: dict[str, Any],
 ) -> Any:
-    axis_name = check_axis_name(function, axis_name)
-    exclusive = check_flag(function, "exclusive", exclusive)
-    reverse = check_flag(function, "reverse", reverse)
     dtype = None if dtype is None else check_dtype(function, dtype)
-    leaves = _leaves_with_inits(function, name, tree, init)
-    if not leaves:
+    if not (leaves := _leaves_with_inits(function, name, tree, init)):
         raise TypeError(f"{function}: {name}={tree!r} holds no array; pass at least one")
-    lengths, arrays, inits, forms = {}, [], [], []
+    lengths, calls, exclusive = {}, [], options["exclusive"]
     for path, x, start in leaves:
         shape = jnp.shape(x)
         along = check_axis(function, axis, shape)
         lengths[name + path] = shape[along]
-        if len(set(lengths.values())) > 1:
-            raise ValueError(
-                f"{function}: the lengths along axis {axis} are {lengths}; pass leaves that agree"
-            )
+        check_lengths(function, axis, lengths)
         given = {name + path: x} | ({} if start is None else {"init" + path: start})
         kind = check_promotion(function, given, scanned=name + path) if dtype is None else dtype
-        named = "" if callable(op) else check_operator(function, op, kind)
-        form = ScanForm(named, along, kind, exclusive, reverse, boundary_kind)
+        own = op if callable(op) else check_operator(function, op, kind)
+        convert = _promoted if dtype is None else castable
+        call = ScanCall(own, [x], (along,), (kind,), convert, **options)
         if start is not None:
-            start = check_init(function, "init" + path, start, shape, form)
+            call = with_init(function, "init" + path, start, shape, call)
         elif callable(op) and (exclusive or init is not None):
             raise ValueError(
                 f"{function}: {name}{path} has no init, and a function has no identity; "
                 f"pass an init for every leaf{'' if exclusive else ', or for none'}"
             )
         elif exclusive:
-            start = np.array(NAMED[form.op].identity(kind), kind)
+            call = dataclasses.replace(call, inits=(np.array(NAMED[own].identity(kind), kind),))
         check_boundaries(function, boundaries, shape, along)
-        arrays.append(x)
-        inits.append(start)
-        forms.append(form)
-    structure, every = jax.tree.structure(tree), tuple(boundaries.values())
-    if callable(op):
+        calls.append(call)
+    structure = jax.tree.structure(tree)
+    if callable(op):  # the leaves are then scanned together
         combine = function_scans.on_leaves(function, "op", op, structure)
-        return jax.tree.unflatten(
-            structure, function_scans.scan_with(combine, arrays, every, inits, forms, axis_name)
-        )
-    each = zip(arrays, inits, forms, strict=True)
-    return jax.tree.unflatten(
-        structure,
-        [scan_array(x, every, start, form, axis_name, dtype is None) for x, start, form in each],
-    )
+        arrays = [function_scans.as_leaf(*call.leaves, *call.dtypes) for call in calls]
+        axes, dtypes = tuple(call.axes[0] for call in calls), tuple(x.dtype for x in arrays)
+        inits = tuple(start for call in calls for start in call.inits)
+        calls = [ScanCall(combine, arrays, axes, dtypes, inits=inits, **options)]
+    return jax.tree.unflatten(structure, [y for call in calls for y in call.run()])
 
 
 def _promoted(x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` as a scan's operand. A Python number or an integer keeps the accumulator's precision."""
+    """Makes `x` an operand. A Python number or an integer keeps the accumulator's precision."""
     is_rounded = dtype != accumulator(dtype) and not holds(dtype, jnp.result_type(x))
     return precise(x, dtype) if is_weak(x) or is_rounded else castable(x, dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("form", "axis_name", "promotes"), inline=True)
-def scan_array(
-    x: Any,
-    boundaries: tuple[Any, ...],
-    init: Any,
-    form: ScanForm,
-    axis_name: Hashable | None = None,
-    promotes: bool = False,
-) -> jax.Array:
-    """Scans one array, once its arguments are checked. Unless it `promotes`, it casts first."""
-    x = (_promoted if promotes else castable)(x, form.dtype)
-    return bind_checked(x, None, boundaries, init, form, axis_name)
-
-
-@functools.partial(jax.jit, static_argnames=("form", "axis_name"), inline=True)
-def _recurrence(
-    a: Any,
-    b: Any,
-    boundaries: tuple[Any, ...],
-    init: Any,
-    form: ScanForm,
-    axis_name: Hashable | None = None,
-) -> jax.Array:
-    rank = max(jnp.ndim(a), jnp.ndim(b))
-    a, b = (with_rank(_promoted(x, form.dtype), rank) for x in (a, b))
-    return bind_checked(jnp.broadcast_arrays(a, b)[1], a, boundaries, init, form, axis_name)

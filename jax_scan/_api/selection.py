@@ -19,7 +19,9 @@ from jax_scan._api.promotion import (
     nearest,
     nearest_python,
 )
-from jax_scan._primitives import bind_compact, bind_search, bind_top_k
+from jax_scan._primitives.select.compact import bind_compact
+from jax_scan._primitives.select.search import bind_search
+from jax_scan._primitives.select.top_k import bind_top_k
 from jax_scan._shared.arrays import unshard
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import as_native, gather_exactly, index_dtype, is_nonzero, widen_exactly

@@ -14,7 +14,7 @@ from jax_scan._api.checks import check_array, check_axis, check_dtype, check_fla
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.promotion import holds_indices
 from jax_scan._api.sorts import check_same_shapes, check_sort_keys, sort_with
-from jax_scan._primitives import bind_sort
+from jax_scan._primitives.sort import bind_sort
 from jax_scan._shared.forms import SortForm
 from jax_scan._shared.order import index_dtype
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_flag
 from jax_scan._api.dispatch import dispatched
-from jax_scan._primitives import bind_sort, sort_by
+from jax_scan._primitives.sort import bind_sort, sort_by
 from jax_scan._shared.forms import SortForm
 from jax_scan._shared.order import index_dtype, permute_exactly
 

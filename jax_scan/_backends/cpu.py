@@ -1,19 +1,20 @@
 """The CPU back end: fits a call to the handlers in cpu/, which are compiled at install."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_scan import _cpu
-from jax_scan._backends import ffi, setting
+from jax_scan._backends import ffi
+from jax_scan._backends.context import Context
 from jax_scan._backends.ffi import Buffer
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native
 from jax_scan._shared.arrays import widened, with_batch_of
-from jax_scan._shared.forms import ScanForm, SortForm, fuses_cast
+from jax_scan._shared.forms import Arrays, ScanForm, SortForm, fuses_cast
 from jax_scan._shared.order import as_native, in_order, index_dtype, widen_exactly
 from jax_scan._shared.segments import segment_starts
 
@@ -25,25 +26,29 @@ for _target, _handler in (SCAN, _cpu.scan_handler()), (SORT, _cpu.sort_handler()
     jax.ffi.register_ffi_target_as_batch_partitionable(_target)
 
 
+class _Plan(NamedTuple):
+    target: str
+    values: dict[str, Any]
+
+    def attributes(self) -> dict[str, Any]:
+        return self.values
+
+    def describe(self) -> str:
+        return self.target
+
+
 def _call(
-    target: str,
-    operands: Sequence[jax.Array],
-    dtypes: Sequence[np.dtype],
-    axis: int,
-    length: Any,
-    **attributes: Any,
-) -> list[jax.Array]:
-    """Each result has the first operand's shape, with `length` along `axis`."""
+    context: Context, plan: _Plan, operands: Arrays, dtypes: Sequence[Any], axis: int, length: Any
+) -> Arrays:
+    """Returns a result for each dtype, of the first operand's shape with `length` along `axis`."""
     first, along = operands[0], axis
-    if setting.is_partitioned():  # XLA splits only leading axes, and only if none is broadcast
+    if context.is_partitioned:  # XLA splits only leading axes, and only if none is broadcast
         along, batch = first.ndim - 1, [i for i in range(first.ndim) if i != axis]
         operands = [jnp.moveaxis(with_batch_of(first, x, batch), axis, along) for x in operands]
     shape = (*operands[0].shape[:along], length, *operands[0].shape[along + 1 :])
     results = [Buffer.row_major(jax.ShapeDtypeStruct(shape, dtype)) for dtype in dtypes]
-    attributes["axis"] = np.int64(along)
-    outputs = ffi.call(
-        target, list(map(Buffer.row_major, operands)), results, {}, along, attributes
-    )
+    plan = plan._replace(values=plan.values | {"axis": np.int64(along)})
+    outputs = ffi.call(plan, list(map(Buffer.row_major, operands)), results, {}, along)
     return [jnp.moveaxis(y, along, axis) for y in outputs]
 
 
@@ -55,7 +60,7 @@ def _whole_or_absent(x: jax.Array, operand: jax.Array, axis: int) -> jax.Array:
     return operand
 
 
-def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
+def scan(context: Context, *flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive. XLA widens narrow types, and finds where keys change."""
     x, gate, boundaries, init, _ = form.unpack(flat)
     if form.dtype.kind == "c" and form.op in ("min", "max", "logaddexp"):
@@ -81,23 +86,26 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     others = [_whole_or_absent(x, y, form.axis) for y in (gate, starts, init) if y is not None]
     flags = {"has_starts": starts is not None, "has_init": init is not None}
     flags |= {"exclusive": form.exclusive, "reverse": form.reverse}
-    op = "adjoint" if form.keeps_zero else form.op
-    (y,) = _call(SCAN, [x, *others], [wide], form.axis, x.shape[form.axis], op=op, **flags)
+    plan = _Plan(SCAN, flags | {"op": "adjoint" if form.keeps_zero else form.op})
+    (y,) = _call(context, plan, [x, *others], [wide], form.axis, x.shape[form.axis])
     return y.astype(form.dtype)
 
 
 def _sort(
-    operands: Sequence[jax.Array], form: SortForm, moved: Sequence[int], length: Any, *, total: bool
-) -> list[jax.Array]:
+    context: Context, operands: Arrays, form: SortForm, moved: list[int], k: Any = None
+) -> Arrays:
+    """With a `k`, it returns only the first so many, in top-k's order."""
     dtypes = [operands[i].dtype for i in moved]
     dtypes += [] if form.index_dtype is None else [form.index_dtype]
     lists = {"descending": np.array(form.descending, np.int64), "moved": np.array(moved, np.int64)}
-    return _call(
-        SORT, operands, dtypes, form.axis, length, total=total, flipped=form.flipped, **lists
-    )
+    plan = _Plan(SORT, lists | {"total": k is not None, "flipped": form.flipped})
+    length = operands[0].shape[form.axis] if k is None else k
+    return _call(context, plan, operands, dtypes, form.axis, length)
 
 
-def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.Array]:
+def sort(
+    context: Context, *operands: jax.Array, form: SortForm, less: Traced | None
+) -> list[jax.Array]:
     """Implements the sort primitive."""
     if less:
         raise Unsupported("the CPU kernels take no comparator")
@@ -119,10 +127,10 @@ def sort(*operands: jax.Array, form: SortForm, less: Traced | None) -> list[jax.
     if fused != moved or (indices is not None and not is_native(indices)):
         indices = index_dtype(n)
     direct = SortForm(axis, tuple(descending), indices, flipped=form.flipped)
-    outputs = _sort(arrays, direct, [places[i] for i in fused], n, total=False)
+    outputs = _sort(context, arrays, direct, [places[i] for i in fused])
     return in_order(operands, form, outputs[-1], dict(zip(fused, outputs, strict=False)))
 
 
-def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
-    return _sort([x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k, total=True)
+    return _sort(context, [x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k)

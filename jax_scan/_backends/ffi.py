@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.extend.core import Primitive
@@ -22,42 +22,46 @@ class Buffer(NamedTuple):
         return cls(array, tuple(range(array.ndim)))
 
 
+class Plan(Protocol):
+    """What a call runs."""
+
+    @property
+    def target(self) -> str: ...
+
+    def attributes(self) -> dict[str, Any]:
+        """Only lowering asks for these, as they may take a compilation."""
+
+    def describe(self) -> str: ...
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Call:
-    target: str
+class Call:
+    plan: Plan
     layouts: list[tuple[int, ...]]  # of the operands
     results: list[Buffer]
     aliases: dict[int, int]
     batch_axes: int
-    attributes: dict[str, Any]
 
 
 def call(
-    target: str,
+    plan: Plan,
     operands: Sequence[Buffer],
     results: Sequence[Buffer],
     aliases: dict[int, int],
     batch_axes: int,
-    attributes: dict[str, Any],
 ) -> list[jax.Array]:
-    """XLA may split the first `batch_axes` axes of each buffer that has so many.
+    """Runs `plan`. XLA may split the first `batch_axes` axes of each buffer that has so many.
 
     It gives each device the whole of any other buffer. If an operand is broadcast along a batch
     axis the call is not split, since all devices but the first would get padding.
     """
     batch_axes *= len({x.shape[:batch_axes] for x, _ in operands if x.ndim >= batch_axes}) == 1
     shapes = [Buffer(jax.ShapeDtypeStruct(y.shape, y.dtype), layout) for y, layout in results]
-    described = _Call(target, [x.layout for x in operands], shapes, aliases, batch_axes, attributes)
-    return _call_p.bind(*(x.array for x in operands), call=described)
+    described = Call(plan, [x.layout for x in operands], shapes, aliases, batch_axes)
+    return call_p.bind(*(x.array for x in operands), call=described)
 
 
-def targets_in(jaxpr: Any) -> list[str]:
-    return [
-        equation.params["call"].target for equation in jaxpr.eqns if equation.primitive is _call_p
-    ]
-
-
-def _abstract_eval(first: Any, *_: Any, call: _Call) -> list[Any]:
+def _abstract_eval(first: Any, *_: Any, call: Call) -> list[Any]:
     def result(y: Any) -> Any:
         batch = first.sharding.spec[: call.batch_axes] if y.ndim >= call.batch_axes else ()
         sharding = first.sharding.update(spec=jax.P(*batch))
@@ -67,7 +71,7 @@ def _abstract_eval(first: Any, *_: Any, call: _Call) -> list[Any]:
 
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: int) -> str:
-    """For Shardy: the buffers share their batch axes, and no others."""
+    """Tells Shardy that the buffers share their batch axes, and no others."""
     names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
     sizes = {next(names): size for size in operands[0].shape[:batch_axes]}
     batch = list(sizes)
@@ -83,7 +87,7 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: 
     return f"#sdy.op_sharding_rule<{mapping} {{{listed}}}, custom>"
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     # The first attribute has XLA split the call, and the second steers the shardings around it.
     extra = {}
     if call.batch_axes:
@@ -95,15 +99,15 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
             rule = _sharding_rule(ctx.avals_in, ctx.avals_out, call.batch_axes)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     return jax.ffi.ffi_lowering(
-        call.target,
+        call.plan.target,
         operand_layouts=[layout[::-1] for layout in call.layouts],
         result_layouts=[layout[::-1] for _, layout in call.results],
         operand_output_aliases=call.aliases,
         extra_attributes=extra,
-    )(ctx, *operands, **call.attributes)
+    )(ctx, *operands, **call.plan.attributes())
 
 
-_call_p = Primitive("jax_scan_call")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_call_p, _lower)
+call_p = Primitive("jax_scan_call")
+call_p.multiple_results = True
+call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(call_p, lower)

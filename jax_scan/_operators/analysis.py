@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,9 +17,8 @@ from jax_scan._operators.flatten import FlatFunction, Value
 from jax_scan._operators.indexing import Captured
 from jax_scan._operators.ir import Builder, Scalar, Unsupported, reachable
 from jax_scan._operators.lanes import Split, split_axes
+from jax_scan._operators.signature import Signature, grouped
 
-_MOST_WORDS, _MOST_ARRAYS = 128, 24  # of one kernel's state; and of its arguments
-_MOST_KEY_WORDS = 8
 _MOST_CAPTURED_ELEMENTS = 2**31 - 1  # its index is 32 bits
 
 
@@ -43,15 +43,46 @@ class Array:
         return [split.axis_class for split in self.splits if split.grain != 1]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Analysis:
-    """The function takes the leaves twice, the earlier ones first, and then its traced arrays."""
+    """Its methods raise Unsupported if the function has no scalar expressions, or too many."""
 
-    leaves: tuple[Array, ...]
-    captured: tuple[Array, ...]  # those arrays, then its constants
-    inputs: tuple[tuple[tuple[Scalar, ...], ...], ...]  # by side, leaf and field
-    results: tuple[tuple[Scalar, ...], ...]  # by leaf and field; a comparator has one
-    is_marked_heavy: bool
+    def __init__(self, flat: FlatFunction, signature: Signature) -> None:
+        expand.check(flat)
+        self.flat, self.signature, self._builder = flat, signature, Builder()
+        self._inputs = grouped(signature.inputs, flat.inputs)
+        values = self._inputs | grouped(signature.outputs, flat.outputs)
+        alike = (zip(*(values[name] for name in names), strict=True) for names in signature.alike)
+        self._splits = split_axes(flat, itertools.chain.from_iterable(alike))
+        # The captured arrays are the further arguments, and then the constants.
+        self._captured: dict[Value, bytes | None] = dict.fromkeys(flat.inputs[signature.arity :])
+        self._captured.update(flat.constants)
+        self.captured = [self._array(x, data) for x, data in self._captured.items()]
+        self.leaves = list(map(self._array, values[signature.inputs[0][0]]))  # the first group's
+
+    def _array(self, x: Value, data: bytes | None = None) -> Array:
+        content = None if data is None else np.frombuffer(data, x.dtype).reshape(x.shape)
+        return Array(x.dtype, self._splits[x], content)
+
+    def fields(self, group: str, leaf: int) -> list[Scalar]:
+        """Returns the scalars of one input."""
+        array = self._array(self._inputs[group][leaf])
+        places = ((group, leaf, field) for field in range(array.fields))
+        return [self._builder.make("input", array.dtype, value=place) for place in places]
+
+    @functools.cached_property
+    def results(self) -> list[tuple[Scalar, ...]]:
+        """The fields of each output. Expanding them takes most of the analysis's time."""
+        given: dict[Value, Any] = {
+            x: np.array(self.fields(group, leaf), object).reshape(expand.pieces(self._splits[x]))
+            for group, values in self._inputs.items()
+            for leaf, x in enumerate(values)
+        }
+        for number, (x, array) in enumerate(zip(self._captured, self.captured, strict=True)):
+            if array.fields > _MOST_CAPTURED_ELEMENTS:
+                raise Unsupported(f"it indexes an array of {array.fields} elements")
+            shape, content = expand.pieces(array.splits), None if array.lanes else array.content
+            given[x] = Captured(self._builder, number, shape, array.dtype, content)
+        return [tuple(y.flat) for y in expand.expand(self.flat, self._splits, given, self._builder)]
 
     def scalars(self, results: Iterable[int]) -> list[Scalar]:
         return reachable(scalar for result in results for scalar in self.results[result])
@@ -93,51 +124,4 @@ class Analysis:
         return groups
 
 
-def _check_size(leaves: Sequence[Array], captured: int = 0, most: int = _MOST_WORDS) -> None:
-    if (size := sum(leaf.words for leaf in leaves)) > most:
-        raise Unsupported(f"it couples {4 * size} bytes, and a kernel takes {4 * most}")
-    if len(leaves) + captured > _MOST_ARRAYS:
-        raise Unsupported(f"it couples over {_MOST_ARRAYS} arrays")
-
-
-@functools.lru_cache(maxsize=128)
-def analyse(flat: FlatFunction, count: int, *, compares: bool) -> Analysis:
-    """Of a function of twice `count` leaves. Raises Unsupported if no kernel could run it."""
-    expand.check(flat)
-    sides = flat.inputs[:count], flat.inputs[count : 2 * count]
-    splits = split_axes(flat, zip(*sides, *([] if compares else [flat.outputs]), strict=True))
-    leaves = tuple(Array(x.dtype, splits[x]) for x in sides[0])
-    for leaf in leaves:  # before spending time on it
-        _check_size([leaf])
-
-    builder = Builder()
-    inputs = tuple(
-        tuple(
-            tuple(builder.make("input", x.dtype, value=(side, i, f)) for f in range(x.fields))
-            for i, x in enumerate(leaves)
-        )
-        for side in range(2)
-    )
-    given: dict[Value, Any] = {
-        value: np.array(fields, object).reshape(expand.pieces(splits[value]))
-        for value, fields in zip(flat.inputs, inputs[0] + inputs[1], strict=False)
-    }
-    captured: list[Array] = []
-    for value, data in [*((x, None) for x in flat.inputs[2 * count :]), *flat.constants]:
-        content = None if data is None else np.frombuffer(data, value.dtype).reshape(value.shape)
-        array = Array(value.dtype, splits[value], content)
-        if array.fields > _MOST_CAPTURED_ELEMENTS:
-            raise Unsupported(f"it indexes an array of {array.fields} elements")
-        shape = expand.pieces(array.splits)
-        given[value] = Captured(
-            builder, len(captured), shape, array.dtype, None if array.lanes else content
-        )
-        captured.append(array)
-
-    results = tuple(tuple(y.flat) for y in expand.expand(flat, splits, given, builder))
-    analysis = Analysis(leaves, tuple(captured), inputs, results, flat.is_heavy)
-    if compares:
-        _check_size(leaves, len(analysis.captured_by([0])), _MOST_KEY_WORDS)
-    for state in [] if compares else map(analysis.carried, analysis.groups(range(count))):
-        _check_size([leaves[i] for i in state], len(analysis.captured_by(state)))
-    return analysis
+analyse = functools.lru_cache(maxsize=128)(Analysis)

@@ -6,6 +6,7 @@ A state lives in registers, so an index that depends on data selects among all i
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,13 +69,7 @@ def _pick(x: np.ndarray | Captured, position: list[int], starts: Sequence[_Start
 
 
 def _put(
-    x: np.ndarray,
-    position: list[int],
-    starts: Sequence[_Start],
-    update: Scalar,
-    *,
-    op: str | None = None,
-    drops: bool = False,
+    x: np.ndarray, position: list[int], starts: list[_Start], update: Scalar, op: Any, drops: bool
 ) -> None:
     """Updates that element. A window that is out of range is clamped, unless it `drops`."""
     for shifts in itertools.product(*(range(start.last + 1) for start in starts)):
@@ -123,17 +118,10 @@ def gather(
 def scatter(
     equation: Equation, x: np.ndarray, indices: np.ndarray, updates: np.ndarray
 ) -> np.ndarray:
-    result = x.copy()
+    result, op, drops = x.copy(), SCATTERS[equation.name], _drops(equation)
     for index in np.ndindex(updates.shape):
         position, starts = _locate(equation, x.shape, indices, updates.shape, index)
-        _put(
-            result,
-            position,
-            starts,
-            updates.item(index),
-            op=SCATTERS[equation.name],
-            drops=_drops(equation),
-        )
+        _put(result, position, starts, updates.item(index), op, drops)
     return result
 
 
@@ -147,9 +135,9 @@ def dynamic_slice(shape: Shape, x: np.ndarray | Captured, *starts: np.ndarray) -
 
 
 def dynamic_update_slice(x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
-    result = x.copy()
+    result, window = x.copy(), _window(x.shape, update.shape, starts)
     for index in np.ndindex(update.shape):
-        _put(result, list(index), _window(x.shape, update.shape, starts), update.item(index))
+        _put(result, list(index), window, update.item(index), op=None, drops=False)
     return result
 
 

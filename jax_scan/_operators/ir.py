@@ -37,7 +37,7 @@ class Scalar:
     """An operation on scalars. Most are named after JAX's primitives. The others are:
 
     constant   `value` holds its bytes
-    input      `value` is (side, leaf, field), where side 0 is the earlier operand
+    input      `value` is (group, leaf, field), with the group's name in the signature
     load       element `args[0]` of the captured array number `value`
     select     `args[1]` if `args[0]`, else `args[2]`
     times_real a complex number times a real one; likewise the others in elementwise.py

@@ -34,13 +34,9 @@ def _greatest(dtype: np.dtype) -> complex:
 
 
 def _all_ones(dtype: np.dtype) -> complex:
-    return (
-        -1
-        if jnp.issubdtype(dtype, jnp.signedinteger)
-        else 1
-        if dtype == np.bool_
-        else _greatest(dtype)
-    )
+    if dtype == np.bool_:
+        return 1
+    return -1 if jnp.issubdtype(dtype, jnp.signedinteger) else _greatest(dtype)
 
 
 def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:

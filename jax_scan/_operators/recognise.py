@@ -15,6 +15,7 @@ from jax_scan._operators.analysis import Analysis
 from jax_scan._operators.flatten import FlatFunction, flatten
 from jax_scan._operators.ir import Scalar
 from jax_scan._operators.named import AFFINE, NAMED
+from jax_scan._operators.signature import OPERANDS
 
 
 class Builtin(NamedTuple):
@@ -47,11 +48,14 @@ def _name(result: Scalar, a: Scalar, b: Scalar) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=128)
 def recognise(analysis: Analysis) -> list[Builtin | None]:
-    """What each leaf is."""
-    if analysis.is_marked_heavy:
+    """Returns the builtin scan that each leaf of an operator is, if any."""
+    # The equations follow only the GPU's branches, but a builtin scan serves every platform.
+    if analysis.flat.is_heavy or analysis.flat.depends_on_platform:
         return [None] * len(analysis.leaves)
-    earlier, later = analysis.inputs
+    numbers = range(len(analysis.leaves))
+    earlier, later = ([analysis.fields(group, i) for i in numbers] for group in OPERANDS)
     leaves = zip(analysis.results, earlier, later, strict=True)
     names = [set(map(_name, *leaf)) for leaf in leaves]
     gates = [i for i, found in enumerate(names) if found == {"mul"} and len(later[i]) == 1]
@@ -71,4 +75,4 @@ def recognise(analysis: Analysis) -> list[Builtin | None]:
                 return Builtin(AFFINE, gate)
         return None
 
-    return list(map(builtin, range(len(names))))
+    return list(map(builtin, numbers))

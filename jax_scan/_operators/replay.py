@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jax_scan._operators.ir import COMPARISONS, Unsupported
 
@@ -113,18 +113,12 @@ def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
             return x.aval, _content(x.val)
         return (x.aval, _content(constants[x])) if x in constants else numbers[x]
 
-    equations = tuple(
-        (
-            equation.primitive,
-            tuple(atom(x, (i, j)) for j, x in enumerate(equation.invars)),
-            *(
-                _parameter(p)
-                for name, p in equation.params.items()
-                if name not in _DERIVATIVE_RULES
-            ),
-        )
-        for i, equation in enumerate(jaxpr.eqns)
-    )
+    def entry(i: int, equation: Any) -> Hashable:
+        params = (value for name, value in equation.params.items() if name not in _DERIVATIVE_RULES)
+        operands = tuple(atom(x, (i, j)) for j, x in enumerate(equation.invars))
+        return equation.primitive, operands, *map(_parameter, params)
+
+    equations = tuple(entry(i, equation) for i, equation in enumerate(jaxpr.eqns))
     return tuple(var.aval for var in jaxpr.invars), equations, tuple(map(atom, jaxpr.outvars))
 
 
@@ -140,10 +134,8 @@ def _liftable(closed: Any) -> tuple[dict[tuple[int, int], int], list[tuple[Any, 
         for j, x in enumerate(equation.invars):
             if (value := x.val if isinstance(x, Literal) else constants.get(x)) is None:
                 continue
-            is_number = (
-                takes_data and not x.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.integer)
-            )
-            if is_number or jnp.issubdtype(x.aval.dtype, jnp.inexact):
+            is_data = takes_data and not x.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.integer)
+            if is_data or jnp.issubdtype(x.aval.dtype, jnp.inexact):
                 places[i, j] = numbers.setdefault((x.aval, _content(value)), len(numbers))
                 if len(operands) < len(numbers):
                     operands.append((x.aval, np.array(value, x.aval.dtype)))
@@ -162,7 +154,7 @@ class Replayed:
     jaxpr: Any
 
     def __call__(self, *arguments: Any) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *arguments)
+        return jaxpr_as_fun(self.jaxpr)(*arguments)
 
     def __repr__(self) -> str:
         return f"<{len(self.jaxpr.eqns)} equations>"
@@ -170,12 +162,8 @@ class Replayed:
     @functools.cached_property
     def dtypes(self) -> set[Any]:
         """The types of all that it computes."""
-        return {
-            y.aval.dtype
-            for e in equations_in(self.jaxpr.jaxpr)
-            for y in e.outvars
-            if hasattr(y.aval, "dtype")
-        }
+        made = (y.aval for equation in equations_in(self.jaxpr.jaxpr) for y in equation.outvars)
+        return {aval.dtype for aval in made if hasattr(aval, "dtype")}
 
     def _with_jaxpr(self, jaxpr: Any) -> Self:
         """May raise Unsupported."""

@@ -1,64 +1,55 @@
 """A user's operator or comparator, traced once, in the form that a primitive holds."""
 
 import dataclasses
-import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jax_scan._operators.analysis import Analysis, analyse
-from jax_scan._operators.flatten import FlatFunction, flatten
+from jax_scan._operators.flatten import flatten
 from jax_scan._operators.recognise import Builtin, recognise
 from jax_scan._operators.replay import Replayed
+from jax_scan._operators.signature import Signature
 
-_recognise = functools.lru_cache(maxsize=128)(recognise)
+
+class Route(NamedTuple):
+    """Which leaves of an operator run as builtin scans, and which by its own function."""
+
+    builtin: dict[int, Builtin]
+    generated: list[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Traced(Replayed):
-    """A function that a kernel can run, of `count` leaves twice and then its captured arrays."""
+    """A function that a kernel can run."""
 
-    count: int
-    compares: bool
-    flat: FlatFunction
     analysis: Analysis
+    check: Callable[[Analysis], None]  # raises Unsupported past the limits of that kernel
+
+    def __post_init__(self) -> None:
+        self.check(self.analysis)
 
     @classmethod
-    def of(cls, jaxpr: Any, count: int, *, compares: bool = False) -> "Traced":
-        """Raises Unsupported if there is no kernel for it."""
-        flat = flatten(jaxpr)
-        return cls(jaxpr, count, compares, flat, analyse(flat, count, compares=compares))
+    def of(cls, jaxpr: Any, signature: Signature, check: Callable[[Analysis], None]) -> "Traced":
+        return cls(jaxpr, analyse(flatten(jaxpr), signature), check)
 
-    @property
-    def captured(self) -> int:
-        return len(self.flat.inputs) - 2 * self.count
+    def route(self, wanted: Sequence[int]) -> Route:
+        """A float leaf is builtin whenever it can be, for the guarantees and the derivatives.
 
-    @property
-    def builtins(self) -> list[Builtin | None]:
-        # The equations follow only the GPU's branches, but what is known serves every platform.
-        if self.flat.depends_on_platform:
-            return [None] * self.count
-        return _recognise(self.analysis)
+        An integer one is builtin only if all are, since it could otherwise share their kernel.
+        """
+        found = {i: builtin for i in wanted if (builtin := recognise(self.analysis)[i])}
+        if len(found) < len(wanted):
+            found = {i: builtin for i, builtin in found.items() if self.is_inexact(i)}
+        return Route(found, [i for i in wanted if i not in found])
 
-    def are_builtin(self, leaves: Iterable[int]) -> bool:
-        return all(self.builtins[leaf] for leaf in leaves)
-
-    def is_builtin_float(self, leaf: int) -> bool:
-        """Whether the leaf needs a built-in scan, for its guarantees and its derivatives."""
-        is_inexact = jnp.issubdtype(self.analysis.leaves[leaf].dtype, jnp.inexact)
-        return is_inexact and self.builtins[leaf] is not None
-
-    def is_recurrence_and_gates(self, leaves: Sequence[int]) -> bool:
-        """Whether `leaves` are a recurrence and then its gates, of one inexact type."""
-        builtin, dtypes = self.builtins[leaves[0]], {self.analysis.leaves[i].dtype for i in leaves}
-        is_pair = builtin is not None and list(leaves[1:]) == [builtin.gate]
-        return is_pair and len(dtypes) == 1 and self.is_builtin_float(leaves[0])
+    def is_inexact(self, leaf: int) -> bool:
+        return jnp.issubdtype(self.analysis.leaves[leaf].dtype, jnp.inexact)
 
     def _with_jaxpr(self, jaxpr: Any) -> "Traced":
-        flat = dataclasses.replace(flatten(jaxpr), is_heavy=self.flat.is_heavy)
-        analysis = analyse(flat, self.count, compares=self.compares)
-        return dataclasses.replace(self, jaxpr=jaxpr, flat=flat, analysis=analysis)
+        flat = dataclasses.replace(flatten(jaxpr), is_heavy=self.analysis.flat.is_heavy)
+        return Traced(jaxpr, analyse(flat, self.analysis.signature), self.check)
 
     def _traits(self) -> Hashable:
-        return self.count, self.compares, self.flat.is_heavy
+        return self.analysis.signature, self.analysis.flat.is_heavy

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
-from jax_scan._backends import setting
 from jax_scan._operators import accumulator, trace
 from jax_scan._operators.replay import Replayed
 from jax_scan._shared.arrays import vary_over, vary_together
+from jax_scan._shared.settings import for_types_of
+
+_PRIMITIVES: list[Primitive] = []
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
@@ -25,15 +27,15 @@ def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> A
     return xla.apply_primitive(primitive, *operands, *constants, **params)
 
 
-def keep_types_in_rules(primitive: Primitive) -> None:
-    """Runs the rules that `primitive` has under the settings that their arrays' types need."""
+def keep_types_in_rules() -> None:
+    """Makes every primitive's rules run under the settings that their arrays' types need."""
 
     def keeping_types(rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
-        with setting.for_types_of(args, params):
+        with for_types_of(args, params):
             return rule(*args, **params)
 
     for rules in ad.primitive_jvps, ad.primitive_transposes, batching.fancy_primitive_batchers:
-        if primitive in rules:
+        for primitive in (own for own in _PRIMITIVES if own in rules):
             rules[primitive] = functools.partial(keeping_types, rules[primitive])
 
 
@@ -41,6 +43,7 @@ def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    _PRIMITIVES.append(primitive)
     return primitive
 
 
@@ -100,13 +103,25 @@ def no_derivative(primitive: Primitive) -> None:
     ad.primitive_jvps[primitive] = jvp
 
 
+def with_others(function: Callable[..., Any], flat: Sequence[Any]) -> Callable[..., Any]:
+    """Returns `function` of a dict of some arguments, by position. `flat` supplies the others."""
+    return lambda given: function(*(given.get(i, x) for i, x in enumerate(flat)))
+
+
+def moving(flat: Sequence[Any], tangents: Sequence[Any]) -> dict[int, Any]:
+    """Returns the tangents that a JVP rule must follow, by position."""
+    inexact = (i for i, x in enumerate(flat) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+    return {i: tangents[i] for i in inexact if type(tangents[i]) is not ad.Zero}
+
+
 def jvp_of_moved(function: Callable[..., Any], flat: Sequence[Any], moved: dict[int, Any]) -> Any:
-    """jax.jvp, with tangents for only some arguments, by position."""
+    """Does what jax.jvp does, with tangents for only some arguments, by position."""
+    return jax.jvp(with_others(function, flat), ({i: flat[i] for i in moved},), (moved,))
 
-    def of_moved(values: dict[int, jax.Array]) -> Any:
-        return function(*(values.get(i, x) for i, x in enumerate(flat)))
 
-    return jax.jvp(of_moved, ({i: flat[i] for i in moved},), (moved,))
+def in_parts(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a platform's kernels that bind other primitives, and so need no context."""
+    return lambda _, *flat, **params: function(*flat, **params)
 
 
 def sum_like(cotangent: jax.Array, aval: Any) -> jax.Array:

@@ -14,9 +14,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad, batching
 
-from jax_scan._backends import register_lowering
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
-from jax_scan._primitives.common import new_primitive, zero_tangent
+from jax_scan._primitives.common import moving, new_primitive, with_others, zero_tangent
 from jax_scan._shared.arrays import is_sharded
 
 Arrays = list[jax.Array]
@@ -57,8 +57,7 @@ def guarded_jvp(
     structure = None
 
     def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
-        given = dict(zip(moved, values, strict=True))
-        ys = function(*(given.get(i, x) for i, x in enumerate(flat)))
+        ys = with_others(function, flat)(dict(zip(moved, values, strict=True)))
         return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
 
     def linearized(*values: jax.Array) -> Arrays:
@@ -72,16 +71,6 @@ def guarded_jvp(
     pushed = guarded(lambda *ts: list(push(*ts).values()), *moved.values(), spares=True)
     tangents = dict(zip(sorted(inexact), pushed, strict=True))
     return ys, [tangents[i] if i in tangents else zero_tangent(y) for i, y in enumerate(ys)]
-
-
-def moving(flat: Sequence[Any], tangents: Sequence[Any]) -> dict[int, Any]:
-    """The tangents that a JVP rule must follow, by position."""
-    pairs = enumerate(zip(flat, tangents, strict=True))
-    return {
-        i: t
-        for i, (x, t) in pairs
-        if type(t) is not ad.Zero and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-    }
 
 
 def _spared(x: Any, is_idle: Any) -> jax.Array:
@@ -149,8 +138,7 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, function: Replayed, spares
     used = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
 
     def of_linear(*values: jax.Array) -> Arrays:
-        given = dict(zip(linear, values, strict=True))
-        ys = function(*(given.get(i, x) for i, x in enumerate(flat)))
+        ys = with_others(function, flat)(dict(zip(linear, values, strict=True)))
         return [ys[i] for i in used]
 
     def pull_back(*cotangents: jax.Array) -> Arrays:

@@ -9,10 +9,13 @@ import jax
 from jax import lax
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_scan._backends import cpu, register_lowering
+from jax_scan._backends import cpu
+from jax_scan._backends.cuda.sort import comparator_plan
 from jax_scan._backends.cuda.sort import plan as cuda
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import sort as xla_sort
 from jax_scan._operators import Traced, Unsupported
+from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
@@ -53,7 +56,7 @@ def sort_by(
         lambda xs: [scalar(xs[0], x) for x in xs[:count]] * 2,
     )
     try:
-        comparator = Traced.of(jaxpr, count, compares=True)
+        comparator = Traced.of(jaxpr, Signature.comparator(count), comparator_plan.check)
     except Unsupported as reason:
         results = guarded(lambda *xs: xla_sort.sort_by(less, xs, form), *vary_together(operands))
         return mark_fallback(results, f"the comparator does not fit a kernel: {reason}")

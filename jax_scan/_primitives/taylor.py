@@ -14,12 +14,11 @@ from jax import lax
 from jax.experimental import jet
 from jax.extend.core import Primitive
 
-from jax_scan._backends.xla import scan as xla_scan
-from jax_scan._operators import AFFINE, Traced, accumulator
+from jax_scan._operators import AFFINE, accumulator
 from jax_scan._primitives.common import jvp_of_moved
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.guard import guard_p
-from jax_scan._primitives.scan.function_scan import by_builtin_scans, function_scan_p
+from jax_scan._primitives.scan.function_scan import function_scan_p, in_xla
 from jax_scan._primitives.scan.recurrence import (
     adjoint_by_parts,
     adjoint_p,
@@ -33,7 +32,7 @@ from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.arrays import filled, widened
-from jax_scan._shared.forms import FunctionScanForm, ScanForm, ScanOperands
+from jax_scan._shared.forms import ScanForm, ScanOperands
 from jax_scan._shared.segments import previous, segment_starts
 
 Series = Sequence[Sequence[jax.Array]]
@@ -123,13 +122,6 @@ def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: Sc
     return primitive.bind(*flat, form=form), found
 
 
-def _function_scan(
-    flat: Sequence[Any], series: Series, *, op: Traced, form: FunctionScanForm
-) -> Any:
-    scan = by_builtin_scans if op.are_builtin(form.wanted) else xla_scan.function_scan
-    return _through(scan, flat, series, op=op, form=form)
-
-
 def _call(*flat: jax.Array, function: Any, spares: bool) -> list[jax.Array]:
     return function(*flat)
 
@@ -140,7 +132,7 @@ _RULES: dict[Primitive, Any] = {
         p: functools.partial(_piecewise_linear, p)
         for p in (sort_p, top_k_p, search_p, compact_p, fallback_p, lax.optimization_barrier_p)
     },
-    function_scan_p: _function_scan,
+    function_scan_p: functools.partial(_through, in_xla),
     guard_p: functools.partial(_through, _call),
     tangent_p: functools.partial(_through, tangent_by_parts),
     adjoint_p: functools.partial(_through, adjoint_by_parts),

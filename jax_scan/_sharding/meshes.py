@@ -1,4 +1,4 @@
-"""Turns a scanned axis that an explicit mesh splits into a named axis, for sharded.py."""
+"""Turns a scanned axis that an explicit mesh splits into a named axis."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -7,87 +7,72 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_scan._primitives.scan.function_scan import Leaves
-from jax_scan._shared.arrays import is_sharded
+from jax_scan._shared.forms import Arrays
+
+Names = tuple[Hashable, ...]
+Placed = Sequence[tuple[Any, int | None]]  # arrays, each with its scanned axis if it has one
+Local = Callable[[Arrays, Names], Arrays]
 
 
-def splitting_axes(arrays: Sequence[Any], axes: Sequence[int]) -> Hashable | None:
-    """The axes of an explicit mesh that split the scanned axis of any of `arrays`."""
-    specs = (jax.typeof(x).sharding.spec[axis] for x, axis in zip(arrays, axes, strict=True))
-    return next(filter(None, specs), None)
-
-
-def names_of(entry: Any) -> tuple[Hashable, ...]:
-    """Of one entry of a PartitionSpec."""
+def names_of(entry: Any) -> Names:
+    """Returns the mesh axes in one entry of a PartitionSpec."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def within(outer: Hashable | None, inner: Hashable) -> Hashable:
-    """The names of a scanned axis whose `outer` shards are split again."""
-    return (*names_of(outer), *names_of(inner))
+def splitting_axes(placed: Placed) -> Names:
+    """Returns the axes of an explicit mesh that split the scanned axis of any array."""
+    specs = (jax.typeof(x).sharding.spec[axis] for x, axis in placed if axis is not None)
+    return names_of(next(filter(None, specs), None))
 
 
-def _placed(arrays: Leaves, axes: Sequence[int], count: int) -> Leaves:
-    """Splits each array's axis by `splitting_axes`, unless it follows `count` and is broadcast."""
-    names = splitting_axes(arrays, axes)
-    mesh = next(s.mesh for s in (jax.typeof(x).sharding for x in arrays) if any(s.spec))
+def _split_alike(placed: Placed, count: int) -> tuple[Arrays, list[int | None]]:
+    """Splits every scanned axis by `splitting_axes`, and returns those axes too.
 
-    def others(entry: Any) -> Any:
-        return tuple(name for name in names_of(entry) if name not in names_of(names)) or None
-
-    placed: Leaves = []
-    for x, axis in zip(arrays, axes, strict=True):
-        own = None if x.shape[axis] == 1 and len(placed) >= count else names
-        spec = [own if i == axis else others(e) for i, e in enumerate(jax.typeof(x).sharding.spec)]
-        placed.append(jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec))))
-    return placed
-
-
-def on_each_shard(function: Callable[[Leaves], jax.Array], arrays: Leaves, axis: int) -> jax.Array:
-    """Runs `function` in a shard_map over `splitting_axes`. It maps the first array."""
-    placed = _placed(arrays, [axis] * len(arrays), 1)
-    shardings = [jax.typeof(x).sharding for x in placed]
-    specs = [jax.P(*[None] * axis, sharding.spec[axis]) for sharding in shardings]
-    mesh, manual = shardings[0].mesh, set(names_of(specs[0][axis]))
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=(specs,), out_specs=specs[0], axis_names=manual
-    )(placed)
+    An array that follows the first `count` and has one step is broadcast, and so stays whole.
+    """
+    names, arrays, axes = splitting_axes(placed), Arrays(), list[int | None]()
+    mesh = next(s.mesh for s in (jax.typeof(x).sharding for x, _ in placed) if any(s.spec))
+    for x, axis in placed:
+        axis = None if axis is None or (x.shape[axis] == 1 and len(arrays) >= count) else axis
+        entries = map(names_of, jax.typeof(x).sharding.spec)
+        others = (tuple(name for name in entry if name not in names) for entry in entries)
+        spec = [names if i == axis else entry or None for i, entry in enumerate(others)]
+        arrays.append(jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec))))
+        axes.append(axis)
+    return arrays, axes
 
 
-def on_each_piece(
-    function: Callable[[Leaves, Hashable], Leaves], arrays: Leaves, axes: Sequence[int], count: int
-) -> Leaves:
-    """The same by vmap, whose axis name `function` gets. Unlike there, it may close over arrays."""
-    placed = _placed(arrays, axes, count)
-    mesh = jax.typeof(placed[0]).sharding.mesh
+def on_each_shard(function: Local, placed: Placed, count: int) -> Arrays:
+    """Runs `function` in a shard_map. It has a result like each of the first `count` arrays."""
+    (arrays, axes), names = _split_alike(placed, count), splitting_axes(placed)
+    specs = [jax.P() if axis is None else jax.P(*[None] * axis, names) for axis in axes]
+    options = {"mesh": jax.typeof(arrays[0]).sharding.mesh, "axis_names": set(names)}
+    mapped = jax.shard_map(in_specs=(specs,), out_specs=specs[:count], **options)
+    return mapped(lambda arrays: function(arrays, names))(arrays)
+
+
+def on_each_piece(function: Local, placed: Placed, count: int) -> Arrays:
+    """Does the same by vmap, under which `function` may capture sharded arrays."""
+    arrays, axes = _split_alike(placed, count)
+    mesh = jax.typeof(arrays[0]).sharding.mesh
     # vmap needs a mesh, and only jit can do without devices.
     if jax.sharding.get_abstract_mesh().empty:
 
-        def in_mesh(arrays: Leaves) -> Leaves:
+        def in_mesh(arrays: Arrays) -> Arrays:
             with jax.sharding.use_abstract_mesh(mesh):
-                return on_each_piece(function, arrays, axes, count)
+                return on_each_piece(function, list(zip(arrays, axes, strict=True)), count)
 
-        return jax.jit(in_mesh)(placed)
-    pieces = math.prod(mesh.shape[name] for name in names_of(splitting_axes(arrays, axes)))
+        return jax.jit(in_mesh)(arrays)
+    pieces, name = math.prod(mesh.shape[n] for n in splitting_axes(placed)), "jax_scan_pieces"
 
-    def reshaped(x: jax.Array, axis: int, old: int, sizes: tuple[Any, ...]) -> jax.Array:
-        sharding = jax.typeof(x).sharding
-        spec = jax.P(
-            *sharding.spec[: axis + 1], *[None] * (len(sizes) - 1), *sharding.spec[axis + old :]
-        )
+    def regrouped(x: jax.Array, axis: Any, old: int) -> jax.Array:
+        """Parts one axis into pieces and their steps, or joins those two axes again."""
+        length, sharding = math.prod(x.shape[axis : axis + old]), jax.typeof(x).sharding
+        sizes = (pieces, length // pieces) if old == 1 else (length,)
+        spec = jax.P(*sharding.spec[: axis + 1], *[None] * (2 - old), *sharding.spec[axis + old :])
         shape = (*x.shape[:axis], *sizes, *x.shape[axis + old :])
         return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
-    mapped = [
-        axis if is_sharded(jax.typeof(x), axis) else None
-        for x, axis in zip(placed, axes, strict=True)
-    ]
-    each = zip(placed, mapped, strict=True)
-    placed = [
-        x if at is None else reshaped(x, at, 1, (pieces, x.shape[at] // pieces)) for x, at in each
-    ]
-    name = "jax_scan_pieces"
-    results = jax.vmap(lambda xs: function(xs, name), (mapped,), mapped[:count], name)(placed)
-    return [
-        reshaped(y, at, 2, (x.shape[at],)) for y, x, at in zip(results, arrays, axes, strict=False)
-    ]
+    parted = [x if at is None else regrouped(x, at, 1) for x, at in zip(arrays, axes, strict=True)]
+    results = jax.vmap(lambda xs: function(xs, (name,)), (axes,), axes[:count], name)(parted)
+    return [regrouped(y, at, 2) for y, at in zip(results, axes, strict=False)]

@@ -20,7 +20,6 @@ def scan_twice(
     leaves: Leaves,
     starts: Leaves,
     axes: Sequence[int],
-    *,
     is_segmented: bool,
 ) -> Leaves:
     """The whole scan: once for each shard's total, and again from the carry into it."""

@@ -10,6 +10,8 @@ import numpy as np
 
 from jax_scan._operators import AFFINE, Traced
 
+Arrays = list[jax.Array]
+
 # In the direction of travel, a segment starts where the keys change, at each true one of the
 # starts, or after each true one of the ends.
 BoundaryKind = Literal["keys", "starts", "ends"]
@@ -45,18 +47,25 @@ class ScanOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ScanForm:
-    """Everything about a scan but its arrays."""
+class Traversal:
+    """The way that a scan travels, whatever its operator."""
 
-    op: str  # a named operator, or AFFINE
     axis: int
-    dtype: np.dtype  # of the result; see `fuses_cast`
-    exclusive: bool = False  # needs an init, and a named operator
+    _: dataclasses.KW_ONLY
     reverse: bool = False
     boundary_kind: BoundaryKind | None = None  # given exactly if there are boundaries
+    shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanForm(Traversal):
+    """Everything about a builtin scan but its arrays."""
+
+    op: str  # a named operator, or AFFINE
+    dtype: np.dtype  # of the result; see `fuses_cast`
+    exclusive: bool = False  # needs an init
     operands: tuple[str, ...] = ("x",)  # the fields of ScanOperands that are present
     keeps_zero: bool = False  # as kKeepsZero in cuda/kernels/core/operators.cuh
-    shards: tuple[Hashable, ...] = ()  # the named axes that split the scanned one
 
     @property
     def can_mislead(self) -> bool:
@@ -122,11 +131,6 @@ class FunctionScanForm:
     reverse: bool
     wanted: tuple[int, ...]  # the leaves that have a result
 
-    @classmethod
-    def whole(cls, axes: Sequence[int], reverse: bool) -> "FunctionScanForm":
-        """With a result for every leaf."""
-        return cls(tuple(axes), reverse, tuple(range(len(axes))))
-
 
 @dataclasses.dataclass(frozen=True)
 class CompactForm:
@@ -166,6 +170,6 @@ class SearchForm:
 
 
 def split_captured(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:
-    """A primitive's own operands, and those that its operator or comparator closes over."""
-    own = len(flat) - (function.captured if function else 0)
-    return list(flat[:own]), list(flat[own:])
+    """Parts a primitive's own operands from those that its operator or comparator captures."""
+    captured = len(function.jaxpr.in_avals) - function.analysis.signature.arity if function else 0
+    return list(flat[: len(flat) - captured]), list(flat[len(flat) - captured :])

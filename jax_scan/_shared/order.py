@@ -27,11 +27,11 @@ def index_dtype(n: Any) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def _bits(x: jax.Array) -> jax.Array:
+def bits_of(x: jax.Array) -> jax.Array:
     return x.view(np.dtype(f"u{x.dtype.itemsize}"))
 
 
-def _is_moved_wide(x: jax.Array) -> bool:
+def is_moved_wide(x: jax.Array) -> bool:
     return x.dtype.name.startswith(("float8", "bfloat16"))
 
 
@@ -43,7 +43,7 @@ def is_nonzero(x: jax.Array) -> jax.Array:
     if not is_float:
         return as_stored(x).astype(bool)
     # The CPU's compiler turns any plainer test of the bits back into a comparison of floats.
-    return lax.population_count(_bits(x)) > _bits(x) >> 8 * x.dtype.itemsize - 1
+    return lax.population_count(bits_of(x)) > bits_of(x) >> 8 * x.dtype.itemsize - 1
 
 
 def as_stored(x: jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ def total_order(x: jax.Array) -> jax.Array:
     name = x.dtype.name
     if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
         x = as_native(x)
-    bits = _bits(x)
+    bits = bits_of(x)
     sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
     if jnp.issubdtype(x.dtype, jnp.floating) and not name.endswith("fnu"):  # those have no sign
         below = -bits & ~sign if name.endswith("fnuz") else ~bits  # their NaN is -0, and least
@@ -116,7 +116,7 @@ def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def gather_exactly(x: jax.Array, gather: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """`gather(x)`. XLA may widen narrow floats to move them, which rewrites NaNs and subnormals."""
-    return gather(_bits(x)).view(x.dtype) if _is_moved_wide(x) else gather(x)
+    return gather(bits_of(x)).view(x.dtype) if is_moved_wide(x) else gather(x)
 
 
 def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True) -> jax.Array:
@@ -150,7 +150,7 @@ def _permute_bits_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array
 
 def permute_exactly(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
     """As `permute`, for results, which keep every bit."""
-    return (_permute_bits if _is_moved_wide(x) else permute)(x, indices, axis)
+    return (_permute_bits if is_moved_wide(x) else permute)(x, indices, axis)
 
 
 def in_order(
@@ -190,7 +190,7 @@ def order_in_stages(
 
 
 def top_k_by_rank(
-    select: Callable[..., Sequence[jax.Array]], x: jax.Array, *, k: Any, axis: int
+    select: Callable[..., Sequence[jax.Array]], x: jax.Array, k: Any, axis: int
 ) -> list[jax.Array]:
     """The top `k` of `x` and their indices, by a `select` that sees only unsigned integers."""
     _, indices = select(total_order(x), k=k, axis=axis)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._shared.arrays import shift_in
-from jax_scan._shared.forms import ScanForm
+from jax_scan._shared.forms import Traversal
 from jax_scan._shared.order import are_equal
 from jax_scan._shared.shards import Shards
 
 
-def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
+def delay(x: jax.Array, form: Traversal, fill: Any = 0) -> jax.Array:
     """Each element's predecessor in the direction of travel, or `fill` for the first.
 
     An operand that is broadcast along the axis comes back as it is: right for all but the first.
@@ -29,12 +29,12 @@ def delay(x: jax.Array, form: ScanForm, fill: Any = 0) -> jax.Array:
     return shift_in(edge, x, form.axis, form.reverse)
 
 
-def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: ScanForm) -> jax.Array:
+def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: Traversal) -> jax.Array:
     """Returns what each step of the scan `y` started from: at a start, `init` or else zero."""
     return jnp.where(starts, 0 if init is None else init.astype(y.dtype), delay(y, form))
 
 
-def segment_starts(x: jax.Array, boundaries: jax.Array | None, form: ScanForm) -> jax.Array:
+def segment_starts(x: jax.Array, boundaries: jax.Array | None, form: Traversal) -> jax.Array:
     """Where a scan of `x` starts afresh. The result broadcasts against `x`."""
     line = tuple(size if i == form.axis else 1 for i, size in enumerate(x.shape))
     local = dataclasses.replace(form, shards=())
@@ -48,18 +48,20 @@ def segment_starts(x: jax.Array, boundaries: jax.Array | None, form: ScanForm) -
     return first | (boundaries if form.boundary_kind == "starts" else delay(boundaries, form))
 
 
-def segment_starts_of_all(
-    x: jax.Array, boundaries: Sequence[jax.Array], form: ScanForm
-) -> jax.Array:
-    """Does the same for any number of arrays. Several are keys, of which any may change."""
-    if len(boundaries) > 1:
-        form = dataclasses.replace(form, boundary_kind="keys")
+def aligned(boundary: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    """Gives a user's keys or resets the rank of `x`. A 1-D array lies along `axis`."""
+    if boundary.ndim == 1:
+        return lax.expand_dims(boundary, [i for i in range(x.ndim) if i != axis])
+    return lax.broadcast_to_rank(boundary, x.ndim)
+
+
+def segment_starts_of_all(x: jax.Array, given: Sequence[jax.Array], form: Traversal) -> jax.Array:
+    """Returns the starts for any number of a user's boundaries. Of several keys, any may change."""
+    boundaries = [aligned(boundary, x, form.axis) for boundary in given]
     if form.shards:
         boundaries = [along_all_steps(boundary, x, form.axis) for boundary in boundaries]
-    starts = [segment_starts(x, boundary, form) for boundary in boundaries] or [
-        segment_starts(x, None, form)
-    ]
-    return functools.reduce(jnp.logical_or, starts)
+    starts = [segment_starts(x, boundary, form) for boundary in boundaries]
+    return functools.reduce(jnp.logical_or, starts or [segment_starts(x, None, form)])
 
 
 def along_all_steps(operand: jax.Array, x: jax.Array, axis: int) -> jax.Array:

@@ -1,5 +1,6 @@
 """`explain` says what will run."""
 
+import math
 import re
 
 import jax
@@ -28,7 +29,11 @@ def test_it_names_the_kernels_that_then_run(kernels):
     listed = re.findall(r"kernel (.*): tile .*threads=(\d+).*; scratch (\d+) bytes", report)
     rows = [1 if "scan_tree" in plan.source else 3 for plan in kernels]
     ran = [
-        (", ".join(plan.program.kernels), str(plan.tuning.threads), str(n * plan.scratch_per_row))
+        (
+            ", ".join(plan.program.entries),
+            str(plan.tuning.threads),
+            str(4 * n * math.prod(plan.scratch or [0])),
+        )
         for plan, n in zip(kernels, rows, strict=True)
     ]
     assert sorted(listed) == sorted(ran)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import reference
 import stored
+from overrides import change_budget
 from reference import assert_equal
 
 import jax_scan
@@ -67,8 +68,8 @@ def test_a_symbolic_length_may_be_very_long(kernels):
     assert exported.call(np.float32([2, 1])).tolist() == [1, 2]
 
 
-def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, monkeypatch, rng):
-    monkeypatch.setattr(bands, "SHORT", (512,))
+def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, rng):
+    change_budget(bands.BandBudget, short_bands=(512,))
 
     def everything(x):
         filled = jax_scan.scan(x, jax_scan.heavy(lambda p, q: jnp.where(q > 0, q, p)))
@@ -88,9 +89,9 @@ def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, monkeypatch, rn
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
 
 
-def test_wide_keys_of_symbolic_length(tuned, monkeypatch, x64, rng):
+def test_wide_keys_of_symbolic_length(tuned, x64, rng):
     """A short band's keys do not fit in a block."""
-    monkeypatch.setattr(bands, "SHORT", (4096,))
+    change_budget(bands.BandBudget, short_bands=(4096,))
     exported = export(lambda x: jax_scan.sort(x, 0), symbolic("n, columns", np.complex128))
     x = rng.normal(size=(77, 2)) * 1j
     assert_equal(exported.call(x), np.sort(x, 0))

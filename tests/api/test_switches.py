@@ -15,7 +15,7 @@ from reference import assert_close, assert_equal
 
 import jax_scan
 from benchmarks.plain import STOCK, affine
-from jax_scan._backends import default_platform
+from jax_scan._backends.lowering import default_platform
 
 JAX = types.SimpleNamespace(
     **vars(STOCK), cummax=lax.cummax, flatnonzero=jnp.flatnonzero, sort_key_val=lax.sort_key_val

@@ -1,7 +1,5 @@
 """Scans with a function as the operator."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 import reference
 from affine_maps import assert_all_equal, kernel_names, maps, mirrored
 from jax import lax
+from overrides import change_budget
 from reference import assert_close, assert_equal
 
 import jax_scan
@@ -18,11 +17,10 @@ from jax_scan._backends.cuda.scan import tree_tuning
 
 
 @pytest.fixture(params=["scan_tuples", "scan_tree"])
-def each_kernel(request, monkeypatch, kernels):
+def each_kernel(request, kernels):
     """Light operators on each kernel in turn."""
     if request.param == "scan_tree":
-        budget = dataclasses.replace(tree_tuning.BUDGET, light_cost=-1)
-        monkeypatch.setattr(tree_tuning, "BUDGET", budget)
+        change_budget(tree_tuning.TreeBudget, light_cost=-1)
     yield kernels
     assert request.param in kernel_names(kernels)
     assert len({"scan_tuples", "scan_tree"}.intersection(kernel_names(kernels))) == 1
@@ -72,13 +70,15 @@ def test_the_tree_groups_operands_as_jax_does(kernels, rng):
 
 def test_an_operator_never_sees_padding(each_kernel, monkeypatch):
     """Each state is an interval of steps. The kernel traps unless its two operands adjoin."""
-    operator = functor.operator
-    trap = "if (a[1] != b[0] || a[0] >= a[1] || b[0] >= b[1]) *(volatile int*)0 = 0; State c;"
-    monkeypatch.setattr(functor, "operator", lambda *a: operator(*a).replace("State c;", trap))
+    write = functor.write
+    apart = "earlier[1] != later[0] || earlier[0] >= earlier[1] || later[0] >= later[1]"
+    trap = f"if ({apart}) *(volatile int*)0 = 0; return"
+    monkeypatch.setattr(functor, "write", lambda *a: write(*a).replace("return", trap))
     for shape in (3, 5, 1), (1, 1001, 1), (2, 77, 5):
         steps = np.broadcast_to(np.arange(shape[1], dtype=np.int32)[:, None], shape)
         got = jax_scan.scan((steps, steps + 1), lambda a, b: (a[0], b[1] + a[1] - b[0]), axis=1)
         assert_all_equal(got, (0 * steps, steps + 1))
+    assert all(trap in plan.source for plan in each_kernel)
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
@@ -351,7 +351,9 @@ def test_bad_arguments(error, message, call):
 @pytest.mark.parametrize("name", ["S5 with resets", "sum with resets"])  # a functor; a named scan
 def test_the_kernel_of_a_shared_flag_compiles_beside_the_other(kernels, rng, monkeypatch, name):
     ahead = []
-    monkeypatch.setattr(custom_call._BACKGROUND, "submit", lambda *job: ahead.append(job[-2]))
+    monkeypatch.setattr(
+        custom_call._BACKGROUND, "submit", lambda *job: ahead.append(job[-1].source)
+    )
     jax.clear_caches()
     style = STYLES[name]
     jax_scan.associative_scan(style.operator(jnp), style.inputs(rng, 9))

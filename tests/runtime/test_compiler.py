@@ -11,14 +11,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from emulator import H100
 from kernel_sample import SAMPLE
+from overrides import H100, override
 
 import jax_scan
-from jax_scan import _backends
-from jax_scan._api import explain
+from jax_scan._backends import lowering
+from jax_scan._backends.context import Target
 from jax_scan._backends.cuda.core import cache, compiler, custom_call, devices
-from jax_scan._backends.cuda.core.devices import Target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -27,13 +26,17 @@ TRIVIAL = 'extern "C" __global__ void nothing() {}'
 
 
 @pytest.fixture(autouse=True)
-def cold_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("JAX_SCAN_CACHE_DIR", str(tmp_path / "cache"))
+def with_kernels(monkeypatch):
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    compiler.compile_image.cache_clear()
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def cold_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_SCAN_CACHE_DIR", str(tmp_path / "cache"))
+    compiler.compile_image.cache_clear()
 
 
 def lower_for_cuda(function, *arguments):
@@ -42,8 +45,8 @@ def lower_for_cuda(function, *arguments):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", SAMPLE)
-def test_kernels_compile(monkeypatch, x64, rng, name, target):
-    monkeypatch.setattr(devices, "target", lambda: TARGETS[target])
+def test_kernels_compile(x64, rng, name, target):
+    override(target=TARGETS[target])
     call = SAMPLE[name](rng)
     text = lower_for_cuda(call.function, *call.arguments)
     assert any(f"@{custom}" in text for custom in custom_call.TARGETS)
@@ -65,14 +68,14 @@ def test_a_compile_error_shows_the_log():
         compiler.compile_image("int value() { return missing; }", 90)
 
 
-def test_missing_nvrtc_names_the_install_command(monkeypatch):
+def test_missing_nvrtc_names_the_install_command(monkeypatch, cold_cache):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     compiler._nvrtc.cache_clear()
     with pytest.raises(RuntimeError, match=r"pip install '.\[cuda13\]'"):
         lower_for_cuda(jax_scan.cumsum, np.ones(5))
 
 
-def test_nvrtc_works_if_another_library_opened_it():
+def test_nvrtc_works_if_another_library_opened_it(cold_cache):
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     program = f"""
@@ -101,7 +104,7 @@ def test_an_old_gpu_is_refused(monkeypatch):
 
 def test_an_old_default_gpu_does_not_stop_a_gradient_on_the_cpu(monkeypatch):
     with_gpus(monkeypatch, [0], (70, 80, 96 * 1024, 1))
-    monkeypatch.setattr(_backends, "default_platform", lambda: "cuda")
+    monkeypatch.setattr(lowering, "default_platform", lambda: "cuda")
     x = jax.device_put(np.float32([2, 3, 4]), jax.devices("cpu")[0])
     assert jax.jit(jax.grad(lambda x: jax_scan.cumprod(x).sum()))(x).tolist() == [16, 10, 6]
 
@@ -113,7 +116,7 @@ def test_plans_ignore_the_gpus_that_jax_does_not_use(monkeypatch):
 
 def test_a_cluster_is_no_larger_than_the_gpu_allows(monkeypatch):
     with_gpus(monkeypatch, [0], (90, 16, 227 * 1024, 3))
-    monkeypatch.setattr(explain, "default_platform", lambda: "cuda")
+    override(platform="cuda")
     reports = [jax_scan.explain(jax_scan.cumsum, np.ones(n, "f4")) for n in range(4000, 60000, 999)]
     assert {int(size) for size in re.findall(r"cluster=(\d+)", "".join(reports))} == {1, 3}
 
@@ -139,15 +142,18 @@ def test_an_old_nvrtc_is_refused(monkeypatch):
         compiler._nvrtc.__wrapped__()
 
 
-def test_the_cache_is_keyed_by_all_that_matters(monkeypatch):
+def test_the_cache_is_keyed_by_all_that_matters(monkeypatch, cold_cache):
     assert re.search(rb"V\d+\.\d+\.\d+", compiler._identity())
     built = []
     monkeypatch.setattr(compiler, "_build", lambda *what: built.append(what) or b"image")
     compile_anew = compiler.compile_image.__wrapped__
-    for source, architecture in [("a", 90), ("a", 90), ("b", 90), ("a", 80)]:
+    search, header = '#include "select/device_search.cuh"', compiler._header
+    for source, architecture in [(search, 90), (search, 90), ("b", 90), (search, 80)]:
         assert compile_anew(source, architecture) == b"image"
-    monkeypatch.setattr(compiler, "headers", lambda: {"common.cuh": b"changed"})
-    compile_anew("a", 90)
+    # The search includes the first only through others, and the second not at all.
+    for changed in "core/common.cuh", "scan/look_back.cuh":
+        monkeypatch.setattr(compiler, "_header", lambda x, c=changed: header(x) + " " * (x == c))
+        compile_anew(search, 90)
     monkeypatch.setattr(compiler, "_identity", lambda: b"another patch")
-    compile_anew("a", 90)
+    compile_anew(search, 90)
     assert len(built) == len(list(cache.directory().iterdir())) == 5

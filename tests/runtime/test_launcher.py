@@ -30,9 +30,13 @@ def assert_fails(monkeypatch, message, change):
 
 def with_program(plan, build):
     program = Program()
-    program.kernels = list(plan.program.kernels)
+    program.entries = dict(plan.program.entries)
     build(program)
     return dataclasses.replace(plan, program=program)
+
+
+def own(program):
+    return next(iter(program.entries.values()))
 
 
 def test_too_little_scratch(kernels, monkeypatch):
@@ -43,9 +47,12 @@ def test_too_little_scratch(kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("message", "build"),
     [
-        ("cuLaunchKernel failed", lambda p: p.launch(p.kernels[0], 1, 2048, 0, [])),
-        ("cuModuleGetFunction failed", lambda p: p.launch("missing", 1, 32, 0, [])),
-        ("more than CUDA can launch", lambda p: p.launch(p.kernels[0], 2**31, 32, 0, [])),
+        ("cuLaunchKernel failed", lambda p: p.launch(own(p)._replace(threads=2048), 1, 0, [])),
+        (
+            "cuModuleGetFunction failed",
+            lambda p: p.launch(own(p)._replace(name="missing"), 1, 0, []),
+        ),
+        ("more than CUDA can launch", lambda p: p.launch(own(p), 2**31, 0, [])),
         ("damaged", lambda p: p.fill(1, X.nbytes + 1)),
         ("damaged", lambda p: p.fill(9, 1)),
         ("damaged", lambda p: p.words.append(Opcode.ADD)),

@@ -11,14 +11,13 @@ import tempfile
 from pathlib import Path
 
 import jax
+import lowered
 import numpy as np
 import pytest
-from emulator import H100
 from kernel_sample import SAMPLE
+from overrides import H100, override
 
-import jax_scan
-from jax_scan._api import explain
-from jax_scan._backends.cuda.core import compiler, custom_call, devices
+from jax_scan._backends.cuda.core import compiler, custom_call
 
 SUPPORT = Path(__file__).parents[1] / "support"
 PREFIXES = "scan_", "sort_", "top_k_", "nonzero_", "search_"  # of every kernel's name
@@ -43,24 +42,24 @@ def run(*command, **environment):
 
 
 def test_the_sample_reaches_every_kernel(monkeypatch, x64):
-    plans, emit = [], custom_call.emit
+    plans = []
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    monkeypatch.setattr(
-        custom_call, "emit", lambda plan, *rest: plans.append(plan) or emit(plan, *rest)
-    )
-    monkeypatch.setattr(explain, "default_platform", lambda: "cuda")
-    monkeypatch.setattr(devices, "target", lambda: H100)
-    for make in SAMPLE.values():
-        call = make(np.random.default_rng(0))
-        jax_scan.explain(call.function, *call.arguments)
+    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
+    override(target=H100)
+    with lowered.watching(plans.append):
+        for make in SAMPLE.values():
+            call = make(np.random.default_rng(0))
+            jax.jit(call.function).trace(*call.arguments).lower(lowering_platforms=("cuda",))
+    jax.clear_caches()
     sources = "".join(plan.source for plan in plans)
     launched = set(re.findall(r"(Device\w+)<Config>\(arguments\)\.(\w+)", sources))
-    headers = b"".join(compiler.headers().values()).decode()
+    headers = "".join(path.read_text() for path in compiler.KERNEL_DIR.glob("*/*.cuh"))
     classes = re.findall(r"^class (Device\w+)(.*?)^ private:", headers, re.M | re.S)
+    assert classes
     assert launched == {
         (c, m) for c, public in classes for m in re.findall(r"void (\w+)\(", public)
     }
-    assert all(name.startswith(PREFIXES) for plan in plans for name in plan.program.kernels)
+    assert all(name.startswith(PREFIXES) for plan in plans for name in plan.program.entries)
 
 
 @pytest.mark.gpu

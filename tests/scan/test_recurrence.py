@@ -99,7 +99,7 @@ def test_the_backward_pass_is_one_kernel(kernels, function):
         "jax_scan_adjoint"
     ]
     assert pull_back(x)[0][0, -1] > 0
-    assert [len(plan.program.kernels) for plan in kernels] == [1, 1]
+    assert [len(plan.program.entries) for plan in kernels] == [1, 1]
 
 
 def test_a_gradient_does_not_grow_with_the_length(tuned):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from emulator import H100
+from overrides import H100
 from reference import assert_equal
 from scan_tiles import CHAINED, EVERY_TILE, shapes, use
 
 import jax_scan
-from jax_scan._backends.cuda.core import devices
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.scan import plan as scan_plan
@@ -98,7 +98,7 @@ def test_tuned_tiles(tuned, rng, shape):
     x = rng.integers(0, 50, shape).astype(np.float32)
     assert_equal(jax_scan.cumsum(x, 1), np.cumsum(x, 1))
     assert len(tuned) == 1
-    assert len(tuned[0].program.kernels) == 1
+    assert len(tuned[0].program.entries) == 1
 
 
 def test_random_shapes_get_valid_tiles(rng):
@@ -113,7 +113,7 @@ def test_random_shapes_get_valid_tiles(rng):
         carry = min(state * int(rng.choice([1, 2])), 32)
         footprint = Footprint((Stage(size), *stages), state, carry, rng.random() < 0.5)
         target = [H100, PORTABLE, dataclasses.replace(H100, cluster=3)][rng.integers(3)]
-        tile = scan_tuning.tune(sizes, footprint, target)
+        tile = scan_tuning.tune(Context(target), sizes, footprint)
         assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
         assert 32 <= tile.threads <= 1024
         assert tile.threads % 32 == tile.threads % (tile.parts * tile.adjacent_lanes) == 0
@@ -134,12 +134,13 @@ def test_random_shapes_get_valid_tiles(rng):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])
 @pytest.mark.parametrize("op", ["add", AFFINE])
-def test_scratch_is_under_a_hundredth_of_the_input(monkeypatch, op, dtype):
-    monkeypatch.setattr(devices, "target", lambda: H100)
+def test_scratch_is_under_a_hundredth_of_the_input(op, dtype):
     names = ("x", "gate") if op == AFFINE else ("x",)
-    form = ScanForm(op, 1, jnp.dtype(dtype), operands=names)
+    form = ScanForm(1, op, jnp.dtype(dtype), operands=names)
     for n in (300, 601, 1021, 4096, 18433, 131071, 2**20, 2**26):
         for inner in (1, 2, 3, 7, 8, 15, 17, 33, 64, 71, 90, 100, 257, 1021, 4096):
             x = jax.ShapeDtypeStruct((max(2**26 // (n * inner), 1), n, inner), form.dtype)
-            plan = scan_plan.plan(form.unpack([x] * len(names)), scan_plan.ScanJob(form))
-            assert plan.scratch_per_row < len(names) * n * form.dtype.itemsize / 100, x.shape
+            plan = scan_plan.plan(
+                Context(H100), form.unpack([x] * len(names)), scan_plan.ScanJob(form)
+            )
+            assert plan.scratch_bytes < len(names) * n * form.dtype.itemsize / 100, x.shape

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from emulator import H100
+from overrides import H100
 from reference import assert_equal
 
 import jax_scan
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.select import search_tuning
@@ -119,7 +120,7 @@ def test_one_plan_serves_any_size(kernels, rng):
 @pytest.mark.parametrize("target", [H100, devices.PORTABLE], ids=["H100", "portable"])
 def test_every_tuning_fits(target):
     for rows, n, count, size in np.ndindex(3, 12, 10, 5):
-        tile = search_tuning.tune(Expected(300**rows, 7**n, 1), 7**count, 2**size, target)
+        tile = search_tuning.tune(Context(target), Expected(300**rows, 7**n, 1), 7**count, 2**size)
         assert tile.shared_bytes <= target.shared_bytes
         assert 32 <= tile.threads <= 1024
         assert tile.threads % tile.team == 0

@@ -1,6 +1,5 @@
 """top_k, by each method."""
 
-import dataclasses
 import re
 
 import jax
@@ -8,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from emulator import H100
 from jax import lax
 from jax.test_util import check_grads
 from orders import patterns
+from overrides import H100, change_budget
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.select import top_k_plan, top_k_tuning
@@ -25,14 +25,13 @@ def check(x, k, axis=-1):
         assert_same_bits(got, want)
 
 
-def use(monkeypatch, methods):
-    budget = dataclasses.replace(top_k_tuning.BUDGET, top_k_methods=methods)
-    monkeypatch.setattr(top_k_tuning, "BUDGET", budget)
+def use(methods):
+    change_budget(top_k_tuning.TopKBudget, top_k_methods=methods)
 
 
 @pytest.fixture(params=["network", "tree", "sort"])
-def each_method(request, monkeypatch, kernels):
-    use(monkeypatch, request.param)
+def each_method(request, kernels):
+    use(request.param)
     yield
     family = {"network": "NetworkTopK<", "tree": "TreeTopK<", "sort": "Sort<"}[request.param]
     assert all(family in plan.source for plan in kernels if "Transpose<" not in plan.source)
@@ -59,7 +58,7 @@ def test_patterns(each_method, rng, n, k):
 
 @pytest.mark.parametrize(("n", "k"), [(384, 200), (385, 1), (6145, 70), (20000, 30)])
 def test_trees_of_each_height(kernels, monkeypatch, rng, n, k):
-    use(monkeypatch, "tree")
+    use("tree")
     check(patterns(rng, n), k)
     assert (kernels[0].tuning.group > 1) == (n > 384)
 
@@ -78,7 +77,7 @@ def test_any_axis(each_method, rng, shape):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_large_k_sorts_only_the_best_groups(kernels, monkeypatch, rng, dtype):
-    use(monkeypatch, "sort")
+    use("sort")
     monkeypatch.setattr(top_k_plan, "_LEAST_GROUPED", 0)
     x = patterns(rng, 999) if dtype == "float32" else reference.sort_input(rng, (2, 999), dtype)
     check(x.T, 40, axis=0)
@@ -142,7 +141,9 @@ def test_one_long_row_uses_the_whole_gpu(tuned, rng):
 def test_every_tuning_fits(target):
     for rows, n, k, size in np.ndindex(2, 14, 8, 4):
         n, k, sizes = 5**n, 3**k, Expected(9999**rows, 5**n, 1)
-        if k <= n <= 2**31 and (tile := top_k_tuning.tune(sizes, k, 2**size, target).tuning):
+        if k <= n <= 2**31 and (
+            tile := top_k_tuning.tune(Context(target), sizes, k, 2**size).tuning
+        ):
             assert tile.shared_bytes <= target.shared_bytes
             assert tile.threads <= 1024
 

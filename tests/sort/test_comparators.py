@@ -1,13 +1,12 @@
 """mergesort with `less`."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
 from jax import lax
+from overrides import change_budget
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
@@ -47,10 +46,8 @@ def test_tuned_tiles(tuned, rng, shape):
     assert_equal(jax_scan.mergesort(keys, axis=1, less=by_magnitude), want)
 
 
-def test_a_transposed_sort(kernels, monkeypatch, rng):
-    monkeypatch.setattr(
-        sort_tuning, "BUDGET", dataclasses.replace(sort_tuning.BUDGET, transposes=1)
-    )
+def test_a_transposed_sort(kernels, rng):
+    change_budget(sort_tuning.SortBudget, transposes=1)
     keys = rng.integers(0, 99, (500, 3), np.int32)
     assert_equal(jax_scan.mergesort(keys, axis=0, less=jnp.less), np.sort(keys, 0))
     assert len(kernels) == 3
@@ -123,14 +120,13 @@ def test_a_broken_comparator_gives_some_order(without_native, rng, name, shape):
 
 
 def test_a_comparator_never_sees_padding(kernels, monkeypatch, rng):
-    comparator = functor.comparator
+    write = functor.write
     trap = "if (a[0] >> 16 != 7 || b[0] >> 16 != 7) *(volatile int*)0 = 0; return"
-    monkeypatch.setattr(
-        functor, "comparator", lambda *a, **k: comparator(*a, **k).replace("return", trap)
-    )
+    monkeypatch.setattr(functor, "write", lambda *a, **k: write(*a, **k).replace("return", trap))
     for shape in (5, 2), (7, 20), (2, 1001):
         keys = rng.integers(7 << 16, 8 << 16, shape, np.int32)
         assert_equal(jax_scan.mergesort(keys, less=jnp.less), np.sort(keys))
+    assert all(trap in plan.source for plan in kernels)
 
 
 @pytest.mark.launches_nothing

@@ -5,15 +5,18 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import lowered
 import numpy as np
 import pytest
 import reference
-from emulator import H100
+from affine_maps import kernel_names
 from orders import check_mergesort
+from overrides import H100, override
 from reference import assert_equal
 
 import jax_scan
-from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
@@ -81,7 +84,7 @@ def test_tiles_that_span_the_inner_axis(kernels, monkeypatch, rng, team, n):
 @pytest.mark.sampled
 def test_a_narrow_inner_axis_is_transposed_by_a_kernel(each_sort, x64, rng, dtype):
     check_mergesort(reference.sort_input(rng, (2, 3, 611, 1, 5), dtype), axis=2)
-    assert {"sort_to_rows", "sort_from_rows"} <= {p.program.kernels[0] for p in each_sort}
+    assert {"sort_to_rows", "sort_from_rows"} <= set(kernel_names(each_sort))
 
 
 @pytest.mark.parametrize("each_sort", ["radix"], indirect=True)
@@ -166,7 +169,7 @@ def test_random_jobs_get_valid_tiles(rng):
         form = SortForm(1, (False,) * len(keys), np.dtype(np.int32))
         job = SortJob(dataclasses.replace(form, kept_keys=(0,)), keys, payloads)
         target = H100 if rng.random() < 0.5 else PORTABLE
-        _, tile, transposes = sort_tuning.tune(sizes, job, target)
+        _, tile, transposes = sort_tuning.tune(Context(target), sizes, job)
         assert 32 <= tile.threads <= 1024
         assert tile.threads % 32 == 0
         if isinstance(tile, MergeTuning):
@@ -195,15 +198,14 @@ def test_a_plan_suits_fewer_rows(each_sort, rng):
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
 @pytest.mark.parametrize("function", [jax_scan.sort, jax_scan.argsort])
 def test_scratch_is_about_twice_the_keys_and_payload(monkeypatch, function, dtype):
-    plans, call = [], custom_call.emit
+    plans = []
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    monkeypatch.setattr(devices, "target", lambda: H100)
     monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
-    monkeypatch.setattr(custom_call, "emit", lambda *given: plans.append(given[0]) or call(*given))
-    with jax.enable_x64(dtype == "int64"):
+    override(target=H100)
+    with jax.enable_x64(dtype == "int64"), lowered.watching(plans.append):
         for shape in itertools.product((1, 20, 1000), (100, 12000, 32000, 2**16, 2**20, 2**26)):
             traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
             traced.lower(lowering_platforms=("cuda",))
             item_bytes = jnp.dtype(dtype).itemsize + 4 * (function is jax_scan.argsort)
-            assert plans.pop().scratch_per_row <= 2.2 * shape[1] * item_bytes, shape
+            assert plans.pop().scratch_bytes <= 2.2 * shape[0] * shape[1] * item_bytes, shape
     jax.clear_caches()

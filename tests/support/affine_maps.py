@@ -20,4 +20,4 @@ def assert_all_equal(got, want):
 
 
 def kernel_names(plans):
-    return [name for plan in plans for name in plan.program.kernels]
+    return [name for plan in plans for name in plan.program.entries]

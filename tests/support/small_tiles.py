@@ -1,12 +1,15 @@
 """Budgets for tiles of a few hundred items, so that small arrays have many."""
 
-from jax_scan._backends.cuda.core import bands
-from jax_scan._backends.cuda.scan import tree_tuning
-from jax_scan._backends.cuda.scan import tuning as scan_tuning
-from jax_scan._backends.cuda.select import compact_tuning, search_tuning, top_k_tuning
-from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.cuda.core.bands import BandBudget
+from jax_scan._backends.cuda.core.transpose_plan import TransposeBudget
+from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
+from jax_scan._backends.cuda.scan.tuning import ScanBudget
+from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
+from jax_scan._backends.cuda.select.search_tuning import SearchBudget
+from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
+from jax_scan._backends.cuda.sort.tuning import SortBudget
 
-SCAN = scan_tuning.ScanBudget(
+SCAN = ScanBudget(
     longest_whole_bytes=2048,
     whole_bytes=2048,
     whole_threads=64,
@@ -20,15 +23,13 @@ SCAN = scan_tuning.ScanBudget(
     prefetch_bytes=4096,
     clustered_input_bytes=0,
 )
-SORT = sort_tuning.SortBudget(
+SORT = SortBudget(
     methods="merge",
     transposes=0,
     merge_items=3,
     small_merge_items=3,
     team=64,
     short_row_threads=64,
-    least_narrow_bytes=0,
-    narrow_tile_bytes=1024,
     radix_threads=256,
     wide_radix_threads=256,
     most_radix_items=2,
@@ -36,8 +37,8 @@ SORT = sort_tuning.SortBudget(
     count_threads=64,
     count_items=2,
 )
-TREE = tree_tuning.TreeBudget(most_states=32, most_threads=32, contiguous_bytes=16)
-TOP_K = top_k_tuning.TopKBudget(
+TREE = TreeBudget(most_states=32, most_threads=32, contiguous_bytes=16)
+TOP_K = TopKBudget(
     network_threads=64,
     top_k_methods="network tree",
     select_items=6,
@@ -47,10 +48,10 @@ TOP_K = top_k_tuning.TopKBudget(
     reduce_threads=32,
     reduce_bytes=32,
 )
-COMPACT = compact_tuning.CompactBudget(
+COMPACT = CompactBudget(
     compact_threads=64, compact_rounds=2, compact_tiles=0.01, compact_group=8, compact_window=2
 )
-SEARCH = search_tuning.SearchBudget(
+SEARCH = SearchBudget(
     search_threads=64,
     search_items=3,
     search_resident_threads=2,
@@ -61,13 +62,6 @@ SEARCH = search_tuning.SearchBudget(
     queries_of_widest_steps=1,
     index_threads=32,
 )
+TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
-
-def install(patch):
-    patch.setattr(scan_tuning, "BUDGET", SCAN)
-    patch.setattr(sort_tuning, "BUDGET", SORT)
-    patch.setattr(tree_tuning, "BUDGET", TREE)
-    patch.setattr(top_k_tuning, "BUDGET", TOP_K)
-    patch.setattr(compact_tuning, "BUDGET", COMPACT)
-    patch.setattr(search_tuning, "BUDGET", SEARCH)
-    patch.setattr(bands, "SHORT", ())
+BUDGETS = SCAN, SORT, TREE, TOP_K, COMPACT, SEARCH, TRANSPOSE, BandBudget(short_bands=())

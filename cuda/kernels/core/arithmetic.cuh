@@ -47,11 +47,17 @@ void set_field(u32* words, T value) {
   }
 }
 
-// The base of a generated scan operator. Its `combine` may read `captured[i]`, the address of the
+// A scan's operator, made of a generated function. That may read `captured[i]`, the address of the
 // lane's part of a captured array.
-template <int kWords, bool kCheap>
-struct GeneratedOperator : ScalarOperator<Fields<kWords>> {
-  static constexpr bool kIsCheap = kCheap, kRoundsAlike = false;
+template <class Function, class State = typename Function::Result>
+struct GeneratedOperator : ScalarOperator<State> {
+  static constexpr bool kIsCheap = Function::kIsCheap, kRoundsAlike = false;
+
+  template <class Operand>
+  static State combine(const Operand& earlier, const Operand& later,
+                       const void* const* captured = nullptr) {
+    return Function::apply(earlier, later, captured);
+  }
 };
 
 template <class T>

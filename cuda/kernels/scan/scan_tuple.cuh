@@ -9,10 +9,11 @@ namespace jax_scan {
 
 // One copy of an operator in place of dozens, which would take long to compile. States pass in
 // registers.
-template <class Op>
-struct OutOfLine : Op {
-  using State = typename Op::State;
-  JAX_SCAN_NOINLINE static State combine(State a, State b) { return Op::combine(a, b); }
+template <class Function, class State = typename Function::Result>
+struct OutOfLine : GeneratedOperator<Function> {
+  JAX_SCAN_NOINLINE static State combine(State a, State b) {
+    return Function::apply(a, b, nullptr);
+  }
 };
 
 // A linear recurrence whose state is two leaves: its results, and then its products of gates.

@@ -144,7 +144,9 @@ class DeviceComparatorSort {
     int splits[kThreads];
   };
 
-  bool less(const Item& a, const Item& b) const { return Config::Less::test(a, b, args_.captured); }
+  bool less(const Item& a, const Item& b) const {
+    return field<bool>(Config::Less::apply(a, b, args_.captured), 0);
+  }
 
   static void stage(Item* shared, const Item* global) {
     using Piece = Chunk<alignof(Item)>;

@@ -10,7 +10,15 @@ from jax import lax
 from jax_scan._operators import Traced
 from jax_scan._shared.arrays import broadcast_like
 from jax_scan._shared.forms import SortForm, split_captured
-from jax_scan._shared.order import as_native, in_order, index_dtype, order_in_stages, sort_keys
+from jax_scan._shared.order import (
+    as_native,
+    bits_of,
+    in_order,
+    index_dtype,
+    is_moved_wide,
+    order_in_stages,
+    sort_keys,
+)
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
 
@@ -52,8 +60,8 @@ def _carrier(x: jax.Array) -> jax.Array:
 
     It garbles 2-bit integers.
     """
-    if x.dtype.name.startswith(("bfloat16", "float8")):
-        return x.view(f"u{x.dtype.itemsize}")
+    if is_moved_wide(x):
+        return bits_of(x)
     return as_native(x) if x.dtype.name.endswith("int2") else x
 
 

@@ -14,10 +14,10 @@ from jax.interpreters import ad
 
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import Traced
-from jax_scan._primitives.common import jvp_of_moved
+from jax_scan._primitives.common import jvp_of_moved, moving, with_others
 from jax_scan._primitives.fallback import mark_fallback
-from jax_scan._primitives.guard import guarded_jvp, moving
-from jax_scan._primitives.scan.function_scan import Leaves, by_builtin_scans, function_scan_p
+from jax_scan._primitives.guard import guarded_jvp
+from jax_scan._primitives.scan.function_scan import by_builtin_scans, function_scan_p
 from jax_scan._shared.forms import FunctionScanForm
 
 
@@ -25,7 +25,7 @@ def _jvp(
     flat: Sequence[jax.Array], tangents: Sequence[Any], *, op: Traced, form: FunctionScanForm
 ) -> Any:
     moved = moving(flat, tangents)
-    if op.are_builtin(form.wanted):
+    if not op.route(form.wanted).generated:
         return jvp_of_moved(functools.partial(by_builtin_scans, op=op, form=form), flat, moved)
     _, dys = guarded_jvp(functools.partial(xla_scan.function_scan, op=op, form=form), flat, moved)
     reason = "it is the derivative of an operator that is neither named nor a recurrence"
@@ -37,15 +37,9 @@ def _transpose(
 ) -> list[Any]:
     """An operator may be linear in some leaves, as JAX's own scan then is."""
     linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
-
-    def scan(given: dict[int, jax.Array]) -> Leaves:
-        return function_scan_p.bind(
-            *(given.get(i, x) for i, x in enumerate(flat)), op=op, form=form
-        )
-
-    _, pull_back = jax.vjp(
-        scan, {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
-    )
+    scan = with_others(functools.partial(function_scan_p.bind, op=op, form=form), flat)
+    zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
+    _, pull_back = jax.vjp(scan, zeros)
     (found,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
     return [found.get(i) for i in range(len(flat))]
 

@@ -1,4 +1,4 @@
-"""The primitive of scans with a user's operator. Its derivative is in combine_derivatives.py."""
+"""The primitive of scans with a user's operator. Its derivative is in function_derivatives.py."""
 
 import dataclasses
 import itertools
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching, partial_eval
 
-from jax_scan._backends import register_lowering
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.scan import function_plan as cuda
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import Traced, Unsupported
+from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
@@ -28,7 +30,7 @@ function_scan_p = new_primitive("jax_scan_function_scan", multiple_results=True)
 
 
 def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Traced, Leaves]:
-    """`function` traced for one step, and its operands. Raises Unsupported if it has no kernel."""
+    """Traces `function` for one step, and lists its operands. It may raise Unsupported."""
     count = len(leaves)
 
     def one_step(x: jax.Array, axis: int) -> Any:
@@ -47,7 +49,7 @@ def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Tra
         raise Unsupported("it needs concrete values") from None
     if any(x.size == 0 for x in leaves):
         raise Unsupported("a leaf is empty")
-    op, flat = Traced.of(jaxpr, count), leaves + captured
+    op, flat = Traced.of(jaxpr, Signature.operator(count), cuda.check), leaves + captured
     for x, array in zip(flat, op.analysis.leaves + op.analysis.captured, strict=False):
         coupled = (axis for axis, split in enumerate(array.splits) if split.pieces != 1)
         if any(is_sharded(jax.typeof(x), axis) for axis in coupled):
@@ -56,12 +58,9 @@ def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Tra
 
 
 def bind_function_scan(
-    function: Combine, leaves: Leaves, form: FunctionScanForm, own_starts: Sequence[int] = ()
+    function: Combine, leaves: Leaves, form: FunctionScanForm, starts: Sequence[int] = ()
 ) -> Leaves:
-    """Scans with `function`, which must take any number of steps.
-
-    The leaves in `own_starts` say where segments start.
-    """
+    """Scans with `function`, which takes any number of steps. `starts` lists flag leaves."""
     try:
         op, flat = prepare(function, leaves, form.axes)
     except Unsupported as obstacle:
@@ -70,25 +69,25 @@ def bind_function_scan(
         )
         reason = f"the operator does not fit a kernel: {obstacle}"
         return mark_fallback([results[i] for i in form.wanted], reason)
-    if any(op.analysis.leaves[i].fields > 1 for i in own_starts):
+    if any(op.analysis.leaves[i].fields > 1 for i in starts):
         raise ValueError(
             "the keys or reset have an axis along which the operator mixes elements; give them "
             "size 1 there, so that a segment starts for the whole state at once"
         )
-    if all(builtin and builtin.gate is None for builtin in op.builtins):
+    builtin, generated = op.route(form.wanted)
+    if not generated and all(own.gate is None for own in builtin.values()):
         return by_builtin_scans(*flat, op=op, form=form)
-    builtin = [i for i in form.wanted if op.is_builtin_float(i) or all(op.builtins)]
     found: dict[int, jax.Array] = {}
-    for wanted in filter(None, (builtin, [i for i in form.wanted if i not in builtin])):
+    for wanted in filter(None, (list(builtin), generated)):
         own = dataclasses.replace(form, wanted=tuple(wanted))
         found.update(zip(wanted, function_scan_p.bind(*flat, op=op, form=own), strict=True))
     return [found[i] for i in form.wanted]
 
 
 def unless_at_start(function: Combine, starts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
-    """`function(earlier, later)`, but `later` where cut.
+    """Returns `function(earlier, later)`, but `later` at the `starts`.
 
-    At a cut the function sees only `later`, without its tangent. So not even a derivative rule of
+    There the function sees only `later`, without its tangent. So not even a derivative rule of
     the user's own carries a NaN from one segment to another.
     """
     fixed = lax.stop_gradient(later)
@@ -98,7 +97,7 @@ def unless_at_start(function: Combine, starts: Leaves, earlier: Leaves, later: L
 
 
 def guarding(function: Combine) -> Combine:
-    """`function`, for applications outside a scan whose results may be discarded."""
+    """Guards `function`, for applications outside a scan whose results may be discarded."""
 
     def apply(earlier: Leaves, later: Leaves) -> Leaves:
         count = len(earlier)
@@ -111,9 +110,9 @@ def bind_segmented(
     function: Combine, leaves: Leaves, starts: Leaves, axes: Sequence[int], reverse: bool
 ) -> Leaves:
     """Scans afresh wherever `starts` says, which has an array of the same rank for each leaf."""
-    owners = {id(own_starts): i for i, own_starts in reversed(list(enumerate(starts)))}
+    owners = {id(x): i for i, x in reversed(list(enumerate(starts)))}
     count, first = len(leaves), sorted(owners.values())
-    own = [count + first.index(owners[id(own_starts)]) for own_starts in starts]
+    own = [count + first.index(owners[id(x)]) for x in starts]
 
     def segmented(earlier: Leaves, later: Leaves) -> Leaves:
         joined = unless_at_start(function, [later[i] for i in own], earlier[:count], later[:count])
@@ -123,11 +122,9 @@ def bind_segmented(
     return bind_function_scan(segmented, leaves + [starts[i] for i in first], form, own)
 
 
-def aligned_gate(
-    leaves: Sequence[jax.Array], op: Traced, axes: Sequence[int], leaf: int
-) -> jax.Array | None:
-    """The gate of a leaf that is a recurrence, as an array that broadcasts to it."""
-    if (builtin := op.builtins[leaf]) is None or (gate := builtin.gate) is None:
+def aligned_gate(leaves: Leaves, op: Traced, axes: Sequence[int], leaf: int) -> jax.Array | None:
+    """Returns a builtin leaf's gate, if it has one, as an array that broadcasts to the leaf."""
+    if (gate := op.route([leaf]).builtin[leaf].gate) is None:
         return None
     lanes = [split.axis_class for split in op.analysis.leaves[leaf].splits]
     splits = enumerate(op.analysis.leaves[gate].splits)
@@ -140,47 +137,41 @@ def aligned_gate(
     return lax.expand_dims(x, [i for i in range(len(lanes)) if i not in places])
 
 
-def _builtin_scan(
-    leaves: Sequence[jax.Array], op: Traced, form: FunctionScanForm, leaf: int
-) -> jax.Array:
-    x, builtin = leaves[leaf], op.builtins[leaf]
-    assert builtin
-    own = ScanForm(builtin.op, form.axes[leaf], x.dtype, reverse=form.reverse)
-    return bind_scan(ScanOperands(x, aligned_gate(leaves, op, form.axes, leaf)), own)
-
-
 def by_builtin_scans(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
-    """For an operator whose wanted leaves are all named scans or recurrences."""
-    return [_builtin_scan(flat, op, form, leaf) for leaf in form.wanted]
-
-
-def on_kernels(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
-    results: dict[int, jax.Array] = {}
-    for group in op.analysis.groups(form.wanted):
-        if op.is_recurrence_and_gates(group[::-1]):
-            group = group[::-1]
-        # One kernel makes a recurrence and its gates' products. Other floats get a kernel each.
-        is_builtin = op.are_builtin(group) and (
-            len(group) == 1 or any(map(op.is_builtin_float, group))
-        )
-        scan = (
-            by_builtin_scans
-            if is_builtin and not op.is_recurrence_and_gates(group)
-            else cuda.function_scan
-        )
-        own = dataclasses.replace(form, wanted=tuple(group))
-        results.update(zip(group, scan(*flat, op=op, form=own), strict=True))
-    return [results[leaf] for leaf in form.wanted]
+    results = []
+    for i, builtin in op.route(form.wanted).builtin.items():
+        own = ScanForm(form.axes[i], builtin.op, flat[i].dtype, reverse=form.reverse)
+        gate = aligned_gate(list(flat), op, form.axes, i)
+        results.append(bind_scan(ScanOperands(flat[i], gate), own))
+    return results
 
 
 def in_xla(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
-    return (by_builtin_scans if op.are_builtin(form.wanted) else xla_scan.function_scan)(
-        *flat, op=op, form=form
-    )
+    scan = xla_scan.function_scan if op.route(form.wanted).generated else by_builtin_scans
+    return scan(*flat, op=op, form=form)
 
 
-def _on_cpu(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
-    if not op.are_builtin(form.wanted):
+def _on_gpu(context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
+    """Routes the leaves again, as some may have been dropped since the call was bound."""
+    results: dict[int, jax.Array] = {}
+    for group in op.analysis.groups(form.wanted):
+        builtin, generated = op.route(group)
+        # One kernel makes a float recurrence and then its gates' products, or several integer
+        # leaves. Any other builtin leaf gets a kernel of its own.
+        pair = next(([i, own.gate] for i, own in builtin.items() if own.gate is not None), [])
+        are_floats = any(map(op.is_inexact, group))
+        is_pair = are_floats and sorted(pair) == group and len({flat[i].dtype for i in pair}) == 1
+        own = dataclasses.replace(form, wanted=tuple(pair if is_pair else group))
+        if generated or is_pair or (len(group) > 1 and not are_floats):
+            ys = cuda.function_scan(context, *flat, op=op, form=own, is_recurrence=is_pair)
+        else:
+            ys = by_builtin_scans(*flat, op=op, form=own)
+        results.update(zip(own.wanted, ys, strict=True))
+    return [results[leaf] for leaf in form.wanted]
+
+
+def _on_cpu(_: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
+    if op.route(form.wanted).generated:
         raise Unsupported("the CPU kernels take only the named operators and recurrences")
     return by_builtin_scans(*flat, op=op, form=form)
 
@@ -197,14 +188,14 @@ def _batch(
     dims, other_dims = split_captured(flat_dims, op)
     if all(dim is None for dim in flat_dims):
         return function_scan_p.bind(*flat, op=op, form=form), [None] * len(form.wanted)
-    if op.are_builtin(form.wanted) and None in dims:  # a shared gate is then not copied
+    if None in dims and not op.route(form.wanted).generated:  # a shared gate is not copied
         scans = jax.vmap(lambda *xs: by_builtin_scans(*xs, op=op, form=form), tuple(flat_dims))
         return scans(*flat), [0] * len(form.wanted)
 
     # The new axis is one more lane. It stays where it is if the leaves agree on that.
     agreed = dims[0] if len(set(dims)) == 1 else None
     position = agreed or 0
-    mapped = jax.vmap(op, (position,) * 2 * op.count + tuple(other_dims), position)
+    mapped = jax.vmap(op, (position,) * op.analysis.signature.arity + tuple(other_dims), position)
     axes = tuple(axis + (position <= axis) for axis in form.axes)
 
     def function(earlier: Leaves, later: Leaves) -> Leaves:
@@ -229,4 +220,4 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 function_scan_p.def_abstract_eval(lambda *flat, op, form: [flat[leaf] for leaf in form.wanted])
 batching.fancy_primitive_batchers[function_scan_p] = _batch
 partial_eval.dce_rules[function_scan_p] = _drop_unused
-register_lowering(function_scan_p, in_xla, cuda=on_kernels, cpu=_on_cpu)
+register_lowering(function_scan_p, in_xla, cuda=_on_gpu, cpu=_on_cpu)

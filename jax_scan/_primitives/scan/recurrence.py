@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_scan._backends import expect_lowering, register_lowering
 from jax_scan._backends.cuda.scan import plan as cuda
+from jax_scan._backends.lowering import expect_lowering, register_lowering
 from jax_scan._operators import accumulator
-from jax_scan._primitives.common import jvp_of_moved, sum_like
+from jax_scan._primitives.common import in_parts, jvp_of_moved, sum_like
 from jax_scan._primitives.guard import times
 from jax_scan._primitives.scan.scan import bind_operands, bind_scan, new_scan_primitive
 from jax_scan._shared.arrays import broadcast_like, castable, widened
@@ -145,11 +145,12 @@ def _jvp_by_parts(
 tangent_p.def_abstract_eval(lambda h, *_, **__: h)
 ad.primitive_jvps[tangent_p] = functools.partial(_jvp_by_parts, tangent_by_parts)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
-register_lowering(tangent_p, tangent_by_parts, cuda=tangent_by_parts, cpu=tangent_by_parts)
+_tangent_kernels = in_parts(tangent_by_parts)
+register_lowering(tangent_p, tangent_by_parts, cuda=_tangent_kernels, cpu=_tangent_kernels)
 
 adjoint_p.def_abstract_eval(
     lambda x, *_, form, has_result: [x] * (has_result + ("state" in form.operands))
 )
 ad.primitive_jvps[adjoint_p] = functools.partial(_jvp_by_parts, adjoint_by_parts)
 ad.primitive_transposes[adjoint_p] = _adjoint_transpose
-register_lowering(adjoint_p, adjoint_by_parts, cuda=cuda.adjoint, cpu=adjoint_by_parts)
+register_lowering(adjoint_p, adjoint_by_parts, cuda=cuda.adjoint, cpu=in_parts(adjoint_by_parts))

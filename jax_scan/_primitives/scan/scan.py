@@ -11,8 +11,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from jax_scan._backends import cpu, register_lowering
+from jax_scan._backends import cpu
 from jax_scan._backends.cuda.scan import plan as cuda
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import AFFINE
 from jax_scan._primitives.common import batch_together, new_primitive

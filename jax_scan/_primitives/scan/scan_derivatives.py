@@ -16,7 +16,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_scan._operators import AFFINE, accumulator
-from jax_scan._primitives.common import sum_like, zero_tangent
+from jax_scan._primitives.common import moving, sum_like, zero_tangent
 from jax_scan._primitives.guard import guarded, times
 from jax_scan._primitives.scan.recurrence import bind_tangent, pull_back, undefined_types
 from jax_scan._primitives.scan.scan import bind_scan, scan_p, sharded_scan_p
@@ -155,12 +155,8 @@ def _in_accumulator(operands: ScanOperands, form: ScanForm) -> ScanOperands:
 
 def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanForm) -> Any:
     primals = form.unpack(flat)
-    tangents = form.unpack(
-        [
-            t if type(t) is not ad.Zero and jnp.issubdtype(x.dtype, jnp.inexact) else None
-            for x, t in zip(flat, flat_tangents, strict=True)
-        ]
-    )._replace(boundaries=None)  # results are piecewise constant in the keys
+    moved = map(moving(flat, flat_tangents).get, range(len(flat)))
+    tangents = form.unpack(list(moved))._replace(boundaries=None)  # keys only choose a piece
     if not jnp.issubdtype(form.dtype, jnp.inexact) or not tangents.present() or flat[0].size == 0:
         y = bind_scan(primals, form)
         return y, zero_tangent(y)

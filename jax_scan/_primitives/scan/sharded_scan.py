@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
-from jax_scan._backends import register_lowering
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._primitives.scan.scan import batch_scan, bind_scan, sharded_scan_p
 from jax_scan._shared import doubt
@@ -59,7 +59,7 @@ class _Shard:
         return bind_scan(ScanOperands(x, self.gate, boundaries), self.form)
 
     def product(self, gate: jax.Array) -> jax.Array:
-        form = ScanForm("mul", self.form.axis, gate.dtype, reverse=self.form.reverse)
+        form = ScanForm(self.form.axis, "mul", gate.dtype, reverse=self.form.reverse)
         return self.shards.last(bind_scan(ScanOperands(gate), form), form.axis)
 
     def carry(self, total: jax.Array, gates: jax.Array | None) -> tuple[jax.Array, Any]:
@@ -87,7 +87,7 @@ def _add_carry(shard: _Shard, carry: jax.Array, alone: jax.Array) -> jax.Array:
     """A carry is bit for bit the previous shard's last result, which keeps a sum monotone."""
     form, has_start = shard.form, shard.shards.is_first
     if form.boundary_kind:
-        either = ScanForm("or", form.axis, shard.starts.dtype, reverse=form.reverse)
+        either = ScanForm(form.axis, "or", shard.starts.dtype, reverse=form.reverse)
         has_start = bind_scan(ScanOperands(shard.starts), either)
     return jnp.where(has_start, alone, carry + alone)
 

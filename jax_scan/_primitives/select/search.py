@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_scan._backends import register_lowering
 from jax_scan._backends.cuda.select import search_plan as cuda
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import select as xla_selection
 from jax_scan._primitives.common import batch_together, new_primitive, no_derivative
 from jax_scan._shared.arrays import unshard, vary_together

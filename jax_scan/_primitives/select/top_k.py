@@ -1,5 +1,6 @@
 """The top-k primitive, with its rules."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jax_scan._backends import cpu, register_lowering
+from jax_scan._backends import cpu
 from jax_scan._backends.cuda.select import top_k_plan as cuda
+from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import select as xla_selection
 from jax_scan._operators.dtypes import is_native
 from jax_scan._primitives.common import new_primitive, zero_tangent
@@ -48,10 +50,9 @@ def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, k: Any, axis: in
 def _for_any_dtype(select: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
     """The kernels lack 8-bit floats, and XLA too the types of under a byte. Those go by rank."""
 
-    def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
-        if is_native(x.dtype):
-            return select(x, k=k, axis=axis)
-        return top_k_by_rank(select, x, k=k, axis=axis)
+    def top_k(*arguments: Any, k: Any, axis: int) -> list[jax.Array]:
+        x, own = arguments[-1], functools.partial(select, *arguments[:-1])  # with any context
+        return own(x, k=k, axis=axis) if is_native(x.dtype) else top_k_by_rank(own, x, k, axis)
 
     return top_k
 

@@ -1,7 +1,6 @@
 """Runs the CUDA back end on the CPU: real plans, the real launcher, and the kernels' own source."""
 
 import ctypes
-import dataclasses
 import functools
 import os
 import re
@@ -9,16 +8,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import caches
 import jax
+from overrides import H100, override
 
 from jax_scan import _launcher
-from jax_scan._backends import KERNELS
-from jax_scan._backends.cuda.core import cache, compiler, custom_call, devices
-from jax_scan._backends.cuda.core.program import Program, size_in_bytes
+from jax_scan._backends.cuda.core import cache, compiler, custom_call
 
 HERE = Path(__file__).parent
-BUILD = HERE.parents[2] / "build" / "emulator"
-H100 = devices.Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024, cluster=8)
+BUILD = caches.FOLDER / "emulator"
 
 _COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-pipe"]
 _KERNEL_FLAGS = ["-O0", "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
@@ -26,62 +24,57 @@ _KERNEL_FLAGS = ["-O0", "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchro
 
 @functools.cache
 def _fingerprint():
-    own = [path.read_bytes() for path in sorted(HERE.glob("*.*"))]
-    return cache.digest(*own, *compiler.headers().values())
+    """Names the compiler and the emulator, wherever the checkout lies."""
+    version = subprocess.check_output([_COMPILE[0], "--version"])
+    return cache.digest(version, *(path.read_bytes() for path in sorted(HERE.glob("*.*"))))
 
 
-def _build(arguments, source="", suffix=".so"):
-    library = BUILD / f"{cache.digest(_fingerprint(), source, *arguments)[:24]}{suffix}"
-    if not library.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILD) as folder:  # other workers build too
-            draft = Path(folder, library.name)
-            command = [*_COMPILE, *arguments, "-o", str(draft)]
-            done = subprocess.run(command, input=source, text=True, capture_output=True)
-            assert done.returncode == 0, done.stderr
-            draft.replace(library)
-    return str(library)
+def _compile(arguments, source, output):
+    BUILD.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:  # other workers build too
+        draft = Path(folder, output.name)
+        command = [*_COMPILE, *arguments, "-o", str(draft)]
+        done = subprocess.run(command, input=source, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        draft.replace(output)
+
+
+def _built(source, suffix, arguments):
+    """Returns the file made of `source`. It calls `arguments` only if it must compile."""
+    key = cache.digest(_fingerprint(), suffix, source, *compiler.headers(source).values())
+    if not (output := BUILD / f"{key[:24]}{suffix}").exists():
+        _compile(arguments(), re.sub("#include .*", "", source), output)
+    return str(output)
 
 
 @functools.cache
 def driver():
-    path = _build(["-shared", "-O2", str(HERE / "driver.cc"), str(HERE / "scheduler.cc")])
-    return ctypes.CDLL(path, ctypes.RTLD_LOCAL)
+    arguments = ["-shared", "-O2", str(HERE / "driver.cc"), str(HERE / "scheduler.cc")]
+    library = ctypes.CDLL(_built("", ".driver.so", lambda: arguments), ctypes.RTLD_LOCAL)
+    library.launch_count.restype = ctypes.c_long
+    return library
 
 
-@functools.cache
-def _precompiled_headers():
-    """They save a third of a kernel's time. NVRTC's tests show that each header includes enough."""
-    paths = HERE / "intrinsics.h", *sorted(compiler.KERNEL_DIR.glob("*/*.cuh"))
+def _precompiled(source):
+    """Returns one header that stands for those of `source`. It saves a third of a kernel's time."""
+    lines = re.findall('#include ".*"', source)
+    paths = HERE / "intrinsics.h", *(compiler.KERNEL_DIR / line.split('"')[1] for line in lines)
     includes = [word for path in paths for word in ("-include", str(path))]
     flags = [*_KERNEL_FLAGS, f"-I{compiler.KERNEL_DIR}", *includes, "-x", "c++-header", os.devnull]
-    return _build(flags, suffix=".h.gch").removesuffix(".gch")
+    return _built("\n".join(lines), ".h.gch", lambda: flags).removesuffix(".gch")
 
 
-def _compile_images(source, _):
-    link = ["-shared", "-Wl,--no-as-needed", driver()._name]
-    source = re.sub("#include .*", "", source)
-    flags = [*_KERNEL_FLAGS, *link, "-x", "c++", "-include", _precompiled_headers(), "-"]
-    return [_build(flags, source).encode()]
+def compile_images(source, _=None):
+    def arguments():
+        link = ["-shared", "-Wl,--no-as-needed", driver()._name]
+        return [*_KERNEL_FLAGS, *link, "-x", "c++", "-include", _precompiled(source), "-"]
+
+    return [_built(source, ".so", arguments).encode()]
 
 
-def launch_count():
-    return driver().launch_count()
-
-
-def with_dirty_results(emit):
-    """Wraps `custom_call.emit` to fill every result, and the scratch, with junk beforehand."""
-
-    def dirty_emit(plan, operands, results, *rest):
-        program = Program()
-        program.kernels, program.messages = plan.program.kernels, plan.program.messages
-        for result in range(len(results) + bool(plan.scratch)):
-            buffer = len(operands) + result
-            program.fill(buffer, size_in_bytes(buffer), byte=0x5A)  # reads as a published carry
-        program.words += plan.program.words
-        return emit(dataclasses.replace(plan, program=program), operands, results, *rest)
-
-    return dirty_emit
+def launch_count(image=b""):
+    """Counts the launches of the kernels in one image, or in all."""
+    return driver().launch_count(image)
 
 
 @functools.cache
@@ -92,9 +85,7 @@ def _register_handlers():
 
 
 def install(patch):
-    """Sends CPU calls down the CUDA path, for as long as the pytest.MonkeyPatch lasts."""
+    """Sends CPU calls down the CUDA path, for the rest of the test."""
     _register_handlers()
-    patch.setattr(custom_call, "compile_images", _compile_images)
-    patch.setattr(devices, "visible", lambda: H100)
-    for kernels in KERNELS.values():
-        patch.setitem(kernels, "cpu", kernels["cuda"])
+    patch.setattr(custom_call, "compile_images", compile_images)
+    override(platform="cuda", target=H100)

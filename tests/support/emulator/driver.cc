@@ -5,6 +5,7 @@
 #include <cfenv>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <string>
 
@@ -16,7 +17,17 @@ constexpr int kFailed = 999, kCapabilityMajor = 75;
 
 std::mutex one_grid_at_a_time;  // XLA runs host devices on threads of their own
 thread_local const char* reason = "";
-long launches = 0;
+
+// Each remembers the image that it came from, so that launches can be counted by image.
+struct Module {
+  void* library;
+  std::string image;
+};
+struct Function : emulator::Kernel {
+  std::string image;
+};
+
+std::map<std::string, long> launches;  // by image, and under "" for all
 std::atomic<long> loads = 0;
 char contexts[2];
 int gpu = 0, architecture = 90, version = 13000, refusal = 0;
@@ -31,7 +42,10 @@ int outcome(const char* failure) {
 extern "C" {
 
 // For tests that prove which path ran.
-long launch_count() { return launches; }
+long launch_count(const char* image) {
+  const std::lock_guard lock(one_grid_at_a_time);
+  return launches[image];
+}
 long load_count() { return loads; }
 // Which of two GPUs the streams belong to.
 void choose_gpu(int ordinal) { gpu = ordinal; }
@@ -55,18 +69,22 @@ int cuCtxPushCurrent_v2(void*) { return 0; }
 int cuCtxPopCurrent_v2(void**) { return 0; }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
 
-int cuModuleLoadData(void** module, const char* path) {
+int cuModuleLoadData(Module** module, const char* path) {
   if (refusal) return reason = "refused", refusal;
   ++loads;
-  *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  return outcome(*module ? nullptr : dlerror());
+  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  if (!library) return outcome(dlerror());
+  *module = new Module{library, path};
+  return 0;
 }
 
-int cuModuleGetFunction(emulator::Kernel** kernel, void* module, const char* name) {
-  const auto function = reinterpret_cast<decltype(emulator::Kernel::function)>(dlsym(module, name));
+int cuModuleGetFunction(Function** kernel, const Module* module, const char* name) {
+  const auto function =
+      reinterpret_cast<decltype(Function::function)>(dlsym(module->library, name));
   if (!function) return outcome("named symbol not found");
-  const void* cluster = dlsym(module, (std::string(name) + "_cluster").c_str());
-  *kernel = new emulator::Kernel{function, cluster ? *static_cast<const unsigned*>(cluster) : 1};
+  const void* cluster = dlsym(module->library, (std::string(name) + "_cluster").c_str());
+  const unsigned blocks = cluster ? *static_cast<const unsigned*>(cluster) : 1;
+  *kernel = new Function{{function, blocks}, module->image};
   return 0;
 }
 
@@ -75,13 +93,13 @@ int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void*) 
   return 0;
 }
 
-int cuLaunchKernel(const emulator::Kernel* kernel, unsigned blocks, unsigned, unsigned,
-                   unsigned threads, unsigned, unsigned, unsigned shared_bytes, void*,
+int cuLaunchKernel(const Function* kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
+                   unsigned, unsigned, unsigned shared_bytes, void*,
                    const emulator::Arguments** parameters, void**) {
   if (threads == 0 || threads > 1024 || threads % 32 || blocks % kernel->cluster)
     return outcome("invalid argument");
   const std::lock_guard lock(one_grid_at_a_time);
-  ++launches;
+  ++launches[kernel->image], ++launches[""];
   // XLA's threads take subnormal numbers for zero, which a GPU does not.
   std::fenv_t environment;
   std::fegetenv(&environment);

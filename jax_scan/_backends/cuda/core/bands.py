@@ -3,47 +3,49 @@
 The plan for any length gives each row a large tile of its own, which many short rows would waste.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.cuda.core.sizes import assuming_at_most
+from jax_scan._backends.context import Context
+from jax_scan._shared.forms import Arrays
 
-T = TypeVar("T")
-
-SHORT = 64, 512, 4096  # the longest of each band
-_FEWEST_ROWS = 1024  # fewer waste too little to pay for more kernels
+Build = Callable[[Context], Arrays]
 
 
-def choose(n: Any, plans: dict[int, Callable[[], T]], otherwise: Callable[[], T]) -> T:
-    """The first of `plans` whose key is at least `n`.
+@dataclasses.dataclass(frozen=True)
+class BandBudget:
+    short_bands: tuple[int, ...] = (64, 512, 4096)  # the longest length of each
+    fewest_banded_rows: int = 1024  # fewer waste too little to pay for more kernels
+
+
+def choose(context: Context, n: Any, bands: dict[int, Build], otherwise: Build) -> Arrays:
+    """Runs the first of `bands` whose key is at least `n`.
 
     Once the length is known XLA drops the other branches, with their scratch.
     """
-    passed = sum((jnp.asarray(n) > longest).astype(int) for longest in plans)
-    return lax.switch(passed, [*plans.values(), otherwise]) if plans else otherwise()
+    passed = sum((jnp.asarray(n) > longest).astype(int) for longest in bands)
+    branches = [functools.partial(build, context) for build in (*bands.values(), otherwise)]
+    return lax.switch(passed, branches) if bands else otherwise(context)
 
 
-def of_short_rows(
-    n: Any, rows: Sequence[Any], build: Callable[[], T]
-) -> dict[int, Callable[[], T]]:
-    """`build` for each short band, if the length is symbolic and the rows may be many."""
+def short(context: Context, shape: Sequence[Any], axis: int, build: Build) -> dict[int, Build]:
+    """Returns `build` for each short band, if the length is symbolic and the rows may be many."""
 
-    def within(longest: int) -> T:
-        with assuming_at_most(longest):
-            return build()
+    def within(longest: int, context: Context) -> Arrays:
+        return build(dataclasses.replace(context, longest=longest))
 
-    symbolic, count = jax.export.is_symbolic_dim, math.prod(rows)
-    matters = symbolic(n) and (symbolic(count) or count >= _FEWEST_ROWS)
-    return {longest: functools.partial(within, longest) for longest in SHORT if matters}
+    budget, symbolic = context.budget(BandBudget), jax.export.is_symbolic_dim
+    rows = math.prod([*shape[:axis], *shape[axis + 1 :]])
+    matters = symbolic(shape[axis]) and (symbolic(rows) or rows >= budget.fewest_banded_rows)
+    return {n: functools.partial(within, n) for n in budget.short_bands if matters}
 
 
-def by_length(shape: Sequence[Any], axis: int, build: Callable[[], T]) -> T:
-    """`build()`, which plans for an array of `shape`."""
-    rows = [*shape[:axis], *shape[axis + 1 :]]
-    return choose(shape[axis], of_short_rows(shape[axis], rows, build), build)
+def by_length(context: Context, shape: Sequence[Any], axis: int, build: Build) -> Arrays:
+    return choose(context, shape[axis], short(context, shape, axis, build), build)

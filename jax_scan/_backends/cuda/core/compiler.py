@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import re
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +75,23 @@ def _read(what: str, program: Any) -> bytes:
 
 
 @functools.cache
-def headers() -> dict[str, bytes]:
-    paths = sorted(KERNEL_DIR.glob("*/*.cuh"))
-    return {path.relative_to(KERNEL_DIR).as_posix(): path.read_bytes() for path in paths}
+def _header(name: str) -> str:
+    return (KERNEL_DIR / name).read_text("utf-8")
+
+
+def headers(source: str) -> dict[str, str]:
+    """Returns the text of each header that `source` includes, directly or not, by name."""
+    found, pending = dict[str, str](), [source]
+    while pending:
+        for name in re.findall(r'^#include "(.*)"', pending.pop(), re.MULTILINE):
+            if name not in found:
+                pending.append(found.setdefault(name, _header(name)))
+    return found
 
 
 def _build(source: str, flags: tuple[str, ...], output: str) -> bytes:
-    names, texts = [name.encode() for name in headers()], list(headers().values())
+    included = headers(source)
+    names, texts = ([x.encode() for x in part] for part in (included, included.values()))
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names)
     try:
         try:
@@ -121,5 +132,5 @@ def compile_image(source: str, architecture: int | None) -> bytes:
         nearest = max(a for a in known if a <= (architecture or _PTX_ARCHITECTURE))
         output, name = "PTX", f"compute_{nearest}"
     flags = (*_FLAGS, f"--gpu-architecture={name}")
-    key = cache.digest(_identity(), *flags, source, *headers().values())
+    key = cache.digest(_identity(), *flags, source, *headers(source).values())
     return cache.fetch(key, lambda: _build(source, flags, output))

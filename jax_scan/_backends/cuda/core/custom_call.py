@@ -1,13 +1,11 @@
 """Turns a plan into an XLA custom call."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,9 +15,11 @@ import numpy as np
 
 from jax_scan import _launcher
 from jax_scan._backends import ffi
-from jax_scan._backends.cuda.core import cache, compiler, devices
-from jax_scan._backends.cuda.core.program import Program, Value, address, size_in_bytes
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import cache, compiler
+from jax_scan._backends.cuda.core.program import Program
 from jax_scan._backends.ffi import Buffer
+from jax_scan._shared.forms import Arrays
 
 # One handler serves all; the names tell them apart in a profile. Stored programs refer to these
 # names, so each stays registered for good, with the same attributes.
@@ -46,40 +46,33 @@ class Plan:
     # a multiple of one needs an axis for its factor.
     scratch: tuple[Any, ...] = ()
     overwrites: tuple[int, ...] = ()  # operands; XLA copies any that is still needed
+    # `emit` gives it these.
+    rows: tuple[Any, ...] = ()
+    architectures: tuple[int, ...] = ()
 
     @property
-    def scratch_per_row(self) -> Any:
-        """In bytes."""
-        return 4 * math.prod(self.scratch) if self.scratch else 0
+    def scratch_bytes(self) -> Any:
+        return 4 * math.prod(self.rows + self.scratch) if self.scratch else 0
 
+    def attributes(self) -> dict[str, Any]:
+        images, kernels = _images(compile_images, self), "\n".join(self.program.entries)
+        return {
+            "digest": cache.digest(kernels, *images),
+            "images": b"".join(images),
+            "image_sizes": np.array([len(image) for image in images], np.int64),
+            "kernels": kernels,
+            "program": np.array(self.program.words, np.int64),
+            "messages": "\n".join(self.program.messages),
+        }
 
-_rehearsal: contextvars.ContextVar[list[tuple[Plan, Any]]] = contextvars.ContextVar("rehearsal")
-
-
-@contextlib.contextmanager
-def rehearsal() -> Iterator[list[tuple[Plan, Any]]]:
-    """Collects each plan and its bytes of scratch, in place of compiling and calling it."""
-    token = _rehearsal.set([])
-    try:
-        yield _rehearsal.get()
-    finally:
-        _rehearsal.reset(token)
-
-
-def require_aligned(program: Program, buffers: Sequence[int]) -> None:
-    """Guards vector accesses. XLA aligns its own buffers, but an imported one may be a slice."""
-    misalignment = address(buffers[0]) % 16
-    for buffer in buffers[1:]:
-        misalignment += address(buffer) % 16
-    program.require(misalignment <= 0, "an array is not aligned to 16 bytes; pass a copy of it")
-
-
-def require_scratch(program: Program, buffer: int, size: Value) -> None:
-    program.require(size <= size_in_bytes(buffer), "the scratch buffer is too small for its plan")
+    def describe(self) -> str:
+        facts = dataclasses.asdict(self.tuning).items()
+        tile = " ".join(f"{name}={int(value)}" for name, value in facts if value)
+        return f"{', '.join(self.program.entries)}: tile {tile}; scratch {self.scratch_bytes} bytes"
 
 
 def compile_images(source: str, architectures: Sequence[int]) -> list[bytes]:
-    """Newest first: the launcher takes the first that loads, and a GPU accepts some older code."""
+    """Puts the newest first: the launcher takes the first that loads, and older code may load."""
     wanted = architectures[::-1] or compiler.every_architecture()
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return list(threads.map(functools.partial(compiler.compile_image, source), wanted))
@@ -90,61 +83,41 @@ def _turn(source: str) -> threading.Lock:
     return threading.Lock()
 
 
-def _images(
-    compile_: Callable[..., list[bytes]], source: str, target: devices.Target
-) -> list[bytes]:
-    with _turn(source):  # whoever comes second finds them cached
-        return compile_(source, target.architectures)
+def _images(compile_: Callable[..., list[bytes]], plan: Plan) -> list[bytes]:
+    with _turn(plan.source):  # whoever comes second finds them cached
+        return compile_(plan.source, plan.architectures)
 
 
 def compile_ahead(plans: Iterable[Plan]) -> None:
     """Starts to compile on other threads. A failure is left for the lowering to report."""
-    if _rehearsal.get(None) is None:
-        for plan in plans:
-            _BACKGROUND.submit(_images, compile_images, plan.source, devices.target())
-
-
-def _attributes(plan: Plan) -> dict[str, Any]:
-    images, kernels = (
-        _images(compile_images, plan.source, devices.target()),
-        "\n".join(plan.program.kernels),
-    )
-    return {
-        "digest": cache.digest(kernels, *images),
-        "images": b"".join(images),
-        "image_sizes": np.array([len(image) for image in images], np.int64),
-        "kernels": kernels,
-        "program": np.array(plan.program.words, np.int64),
-        "messages": "\n".join(plan.program.messages),
-    }
+    for plan in plans:
+        _BACKGROUND.submit(_images, compile_images, plan)
 
 
 def emit(
+    context: Context,
     plan: Plan,
     operands: Sequence[Buffer],
     results: Sequence[Buffer],
     rows: Sequence[Any],
     batch_axes: int | None = None,
-) -> list[jax.Array]:
-    """The custom call. The scratch, and by default every buffer, starts with axes of size `rows`.
+) -> Arrays:
+    """Runs `plan`. The scratch, and by default every buffer, starts with axes of size `rows`.
 
     XLA may split those `batch_axes` among devices, unless some operand is broadcast along one.
     """
-    if (plans := _rehearsal.get(None)) is not None:
-        plans.append((plan, math.prod(rows) * plan.scratch_per_row))
-        return [jnp.zeros(result.array.shape, result.array.dtype) for result in results]
+    plan = dataclasses.replace(plan, rows=tuple(rows), architectures=context.target.architectures)
     written = list(results)
     if plan.scratch:
-        scratch = jax.ShapeDtypeStruct((*rows, *plan.scratch), np.uint32)
-        written.append(Buffer.row_major(scratch))
+        written.append(Buffer.row_major(jax.ShapeDtypeStruct((*rows, *plan.scratch), np.uint32)))
     aliases = {operand: len(written) + i for i, operand in enumerate(plan.overwrites)}
     written += [operands[operand] for operand in aliases]
     batch_axes = len(rows) if batch_axes is None else batch_axes
-    outputs = ffi.call(plan.target, operands, written, aliases, batch_axes, _attributes(plan))
-    return list(outputs[: len(results)])
+    return list(ffi.call(plan, operands, written, aliases, batch_axes)[: len(results)])
 
 
 def call(
+    context: Context,
     plan: Plan,
     operands: Sequence[jax.Array],
     dtypes: Sequence[np.dtype],
@@ -172,5 +145,5 @@ def call(
     results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
     # Beside a lone batch axis, a captured array would be split as if it had that axis.
     batch_axes = 0 if captured and len(shape) <= 2 else None
-    outputs = emit(plan, given, results, shape[:-1], batch_axes)
+    outputs = emit(context, plan, given, results, shape[:-1], batch_axes)
     return [jnp.moveaxis(y, -1, result_axis) for y in outputs]

@@ -1,55 +1,19 @@
-"""The GPUs that a plan must run on."""
+"""Finds the GPUs that a plan must run on."""
 
-import dataclasses
 import functools
 
 import jax
 
 from jax_scan import _launcher
-from jax_scan._backends import setting
+from jax_scan._backends.context import Target
 
 OLDEST_ARCHITECTURE = 75
-_RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it asks for
+# An export keeps within the limits of the least supported GPU, and is otherwise tuned for an H100.
+PORTABLE = Target((), multiprocessors=132, shared_bytes=64 * 1024, tuned_bytes=227 * 1024)
 
 
 class UnsupportedGpu(RuntimeError):
     """The kernels cannot run on the GPUs that JAX uses."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What all the GPUs offer that may run a plan."""
-
-    architectures: tuple[int, ...]  # none means any
-    multiprocessors: int
-    shared_bytes: int  # the most for one block
-    tuned_bytes: int = 0  # that of the GPU to tune for, if it has more
-    cluster: int = 1  # the most blocks in one
-
-    @property
-    def multiprocessor_bytes(self) -> int:
-        return max(self.shared_bytes, self.tuned_bytes) + _RESERVED_BYTES
-
-    @property
-    def most_threads(self) -> int:
-        """That a multiprocessor is sure to hold."""
-        return 1536 if self.multiprocessor_bytes > 65 * 1024 else 1024
-
-    def blocks_that_fit(self, shared_bytes: int) -> int:
-        """How many blocks with that much shared memory a multiprocessor holds."""
-        return self.multiprocessor_bytes // (shared_bytes + _RESERVED_BYTES)
-
-    def room(self, blocks: int) -> int:
-        """The most shared memory for each of so many blocks on a multiprocessor."""
-        return min(self.multiprocessor_bytes // blocks - _RESERVED_BYTES, self.shared_bytes)
-
-
-# Within the limits of the least supported GPU, and otherwise tuned for an H100.
-PORTABLE = Target((), multiprocessors=132, shared_bytes=64 * 1024, tuned_bytes=227 * 1024)
-
-
-def target() -> Target:
-    return PORTABLE if setting.is_exported() else visible()
 
 
 def _ordinals() -> list[int]:

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 
 class Opcode(enum.IntEnum):
@@ -94,12 +95,22 @@ def size_in_bytes(buffer: int) -> Value:
     return Value((Opcode.BYTES, buffer))
 
 
+class Entry(NamedTuple):
+    """A kernel, which calls one method of the device-level class."""
+
+    name: str
+    method: str
+    threads: int
+    resident_blocks: int = 1  # per multiprocessor; this caps its registers
+    cluster: int = 1  # blocks
+
+
 class Program:
-    """A list of steps, built in the order they run."""
+    """A list of actions, built in the order in which they run."""
 
     def __init__(self) -> None:
         self.words: list[int] = []
-        self.kernels: list[str] = []
+        self.entries: dict[str, Entry] = {}  # by name
         self.messages: list[str] = []
 
     def require(self, condition: Value, message: str) -> None:
@@ -107,26 +118,29 @@ class Program:
         self.words += [*condition.code, Opcode.REQUIRE, len(self.messages)]
         self.messages.append(message)
 
+    def require_aligned(self, buffers: Sequence[int]) -> None:
+        """Guards vector accesses. XLA aligns its own buffers, but an import may be a slice."""
+        first, *others = (address(buffer) % 16 for buffer in buffers)
+        message = "an array is not aligned to 16 bytes; pass a copy of it"
+        self.require(sum(others, first) <= 0, message)
+
+    def require_scratch(self, buffer: int, size: Value) -> None:
+        self.require(size <= size_in_bytes(buffer), "the scratch buffer is too small for its plan")
+
     def fill(self, buffer: int, size: Value | int, byte: int = 0, offset: Value | int = 0) -> None:
         self.words += [*_push([offset, size]), Opcode.FILL, buffer, byte]
 
     def launch(
-        self,
-        kernel: str,
-        blocks: Value | int,
-        threads: int,
-        shared_bytes: int,
-        arguments: Sequence[Value | int],
+        self, entry: Entry, blocks: Value | int, shared_bytes: int, arguments: Sequence[Value | int]
     ) -> None:
         """`arguments` are the fields of the kernel's one struct."""
-        if kernel not in self.kernels:
-            self.kernels.append(kernel)
-        self.words += _push([blocks, threads, shared_bytes, *arguments])
-        self.words += [Opcode.LAUNCH, self.kernels.index(kernel), len(arguments)]
+        self.entries[entry.name] = entry
+        self.words += _push([blocks, entry.threads, shared_bytes, *arguments])
+        self.words += [Opcode.LAUNCH, list(self.entries).index(entry.name), len(arguments)]
 
     @contextlib.contextmanager
     def repeat(self, passes: Value | int) -> Iterator[Value]:
-        """Repeats the steps added inside, and yields the number of the pass, from 0."""
+        """Repeats the actions added inside, and yields the number of the pass, from 0."""
         self.words += [*_push([passes]), Opcode.REPEAT, 0]
         body = len(self.words)
         yield Value((Opcode.PASS,))

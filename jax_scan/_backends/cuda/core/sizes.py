@@ -1,13 +1,12 @@
 """The [outer, n, inner] view of an array, as the planner expects it and as the launch finds it."""
 
-import contextlib
-import contextvars
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.program import Value, constant, dimension
 
 KIB, WARP, LINE_BYTES = 1024, 32, 128
@@ -33,19 +32,6 @@ def ceil_power_of_two(size: int) -> int:
     return 1 << (max(size, 1) - 1).bit_length()
 
 
-_longest: contextvars.ContextVar[int | None] = contextvars.ContextVar("longest", default=None)
-
-
-@contextlib.contextmanager
-def assuming_at_most(longest: int) -> Iterator[None]:
-    """Plans for a symbolic length as if it were `longest`. They then serve none that is longer."""
-    token = _longest.set(longest)
-    try:
-        yield
-    finally:
-        _longest.reset(token)
-
-
 class Expected(NamedTuple):
     """Sizes to tune for. Partitioning can shrink a size, but only a symbolic one can grow."""
 
@@ -56,10 +42,10 @@ class Expected(NamedTuple):
     exact_inner: bool = True
 
     @classmethod
-    def of(cls, shape: Sequence[Any], axis: int) -> "Expected":
+    def of(cls, context: Context, shape: Sequence[Any], axis: int) -> "Expected":
         symbolic = jax.export.is_symbolic_dim
         sizes = [_GUESSED_BATCH if symbolic(size) else size for size in shape]
-        known = _longest.get() if symbolic(shape[axis]) else shape[axis]
+        known = context.longest if symbolic(shape[axis]) else shape[axis]
         exact = known is not None
         n = sizes[axis] = _GUESSED_LENGTH if known is None else known
         if unknown := [i for i, size in enumerate(shape) if symbolic(size) and i != axis]:

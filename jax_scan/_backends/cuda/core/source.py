@@ -2,17 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
-
-class Entry(NamedTuple):
-    """A kernel, which calls one method of the device-level class."""
-
-    name: str
-    method: str
-    threads: int
-    resident_blocks: int = 1  # per multiprocessor; this caps its registers
-    cluster: int = 1  # blocks
+from jax_scan._backends.cuda.core.program import Program
 
 
 def _constant_name(name: str) -> str:
@@ -23,10 +14,10 @@ def generate(
     family: str,
     types: Mapping[str, str],
     constants: Mapping[str, int | str],
-    entries: list[Entry],
+    program: Program,
     functor: str = "",
 ) -> str:
-    """Source for a family, like "sort/MergeSort". A name, like `has_result`, becomes kHasResult."""
+    """Returns the source of a family, like "sort/MergeSort". `has_result` becomes kHasResult."""
     folder, family = family.split("/")
     header = f"{folder}/device" + re.sub("([A-Z])", r"_\1", family).lower()
     lines = [f'#include "{header}.cuh"', "using namespace jax_scan;", *functor.splitlines()]
@@ -36,7 +27,7 @@ def generate(
         spelling = _constant_name(value) if isinstance(value, str) else str(value).lower()
         lines.append(f"  static constexpr auto {_constant_name(name)} = {spelling};")
     lines.append("};")
-    for entry in entries:
+    for entry in program.entries.values():
         bounds = f"{entry.threads}, {entry.resident_blocks}"
         macro = "JAX_SCAN_KERNEL"
         if entry.cluster > 1:

@@ -29,6 +29,10 @@ class FunctionScanJob:
         return self.arrays[: len(self.results)]
 
     @property
+    def words(self) -> int:
+        return sum(leaf.words for leaf in self.leaves)
+
+    @property
     def rows(self) -> tuple[Any, ...]:
         return self.views[0].shape[:-2]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Program, Value, address
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address
 from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.scan import tile as scan_tile
 from jax_scan._backends.cuda.scan import tuning as scan_tuning
 from jax_scan._backends.cuda.scan.tile import Footprint, ScanTuning
@@ -34,15 +35,15 @@ class ScanKernel:
     has_result: bool = True
     functor: str = ""
 
-    def plan(self, shape: Sequence[Any], axis: int) -> Plan:
-        target = devices.target()
-        tuning = scan_tuning.tune(Expected.of(shape, axis), self.footprint, target)
-        resident = scan_tile.resident_blocks(tuning, self.footprint, target)
+    def plan(self, context: Context, shape: Sequence[Any], axis: int) -> Plan:
+        tuning = scan_tuning.tune(context, Expected.of(context, shape, axis), self.footprint)
+        resident = scan_tile.resident_blocks(tuning, self.footprint, context.target)
         entry = Entry(self.name, "run", tuning.threads, resident, tuning.cluster)
+        program = self._program(entry, tuning, Actual.of(len(shape), axis))
         return Plan(
             custom_call.SCAN_BY_KEY if self.boundary_kind else custom_call.SCAN,
-            generate("scan/Scan", self.types, self._constants(tuning), [entry], self.functor),
-            self._program(tuning, Actual.of(len(shape), axis)),
+            generate("scan/Scan", self.types, self._constants(tuning), program, self.functor),
+            program,
             tuning,
             self._scratch_shape(tuning, shape[axis]),
         )
@@ -60,21 +61,21 @@ class ScanKernel:
             "shared_bytes": scan_tile.shared_bytes(tuning, self.footprint),
         }
 
-    def _program(self, tuning: ScanTuning, actual: Actual) -> Program:
+    def _program(self, entry: Entry, tuning: ScanTuning, actual: Actual) -> Program:
         outer, n, inner = actual
         down, across = ceil_div(outer, tuning.slices), ceil_div(inner, tuning.columns)
         links = ceil_div(n, tuning.steps)
         blocks = down * across * (links if tuning.group else tuning.cluster)
 
         program = Program()
-        custom_call.require_aligned(program, self.aligned)
+        program.require_aligned(self.aligned)
         if tuning.spans:
             program.require(inner <= tuning.columns, "the array is wider than its plan allows")
         chain: list[Value | int] = [0]
         if tuning.group:
             per_row = scan_tile.scratch_bytes(tuning, self.footprint, links - links.at_most(1))
             groups, tiles, lasts = (outer * inner * size for size in per_row)
-            custom_call.require_scratch(program, self.scratch, groups + tiles + lasts)
+            program.require_scratch(self.scratch, groups + tiles + lasts)
             program.fill(self.scratch, groups + tiles + lasts)  # XLA's buffers are dirty
             start = address(self.scratch)  # the slots of wider words come first
             chain = [start + groups, start, start + groups + tiles]
@@ -84,7 +85,7 @@ class ScanKernel:
 
         arguments = [*self.arguments, outer, n, inner, down, links, across, *chain]  # ScanArguments
         shared_bytes = scan_tile.shared_bytes(tuning, self.footprint)
-        program.launch(self.name, blocks, tuning.threads, shared_bytes, arguments)
+        program.launch(entry, blocks, shared_bytes, arguments)
         return program
 
     def _scratch_shape(self, tuning: ScanTuning, n: Any) -> tuple[Any, ...]:

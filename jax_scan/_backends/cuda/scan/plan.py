@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_scan._backends import setting
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import bands, custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Value, address
@@ -33,32 +33,34 @@ class ScanJob:
         return self.has_result + ("state" in self.form.operands)
 
 
-def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
+def scan(context: Context, *flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
-    return _build(flat, ScanJob(form))[0]
+    return _build(context, flat, ScanJob(form))[0]
 
 
-def adjoint(*flat: jax.Array, form: ScanForm, has_result: bool) -> list[jax.Array]:
+def adjoint(
+    context: Context, *flat: jax.Array, form: ScanForm, has_result: bool
+) -> list[jax.Array]:
     """Implements the adjoint primitive."""
-    return _build(flat, ScanJob(form, is_adjoint=True, has_result=has_result))
+    return _build(context, flat, ScanJob(form, is_adjoint=True, has_result=has_result))
 
 
-def _build(flat: Sequence[jax.Array], job: ScanJob) -> list[jax.Array]:
+def _build(context: Context, flat: Sequence[jax.Array], job: ScanJob) -> list[jax.Array]:
     x, form = flat[0], job.form
     if x.size == 0:
         return [x.astype(form.dtype)] * job.outputs
     # XLA widens the types that the kernels lack, such as 8-bit floats, and narrows the result.
     operands, dtype = list(map(as_native, flat)), native(form.dtype)
-    if setting.is_partitioned():
+    if context.is_partitioned:
         batch = [i for i in range(x.ndim) if i != form.axis]
         operands = [with_batch_of(x, array, batch) for array in operands]
     job = dataclasses.replace(job, form=dataclasses.replace(form, dtype=dtype))
 
-    def call() -> list[jax.Array]:
-        chosen = plan(form.unpack(operands), job)
-        return custom_call.call(chosen, operands, [dtype] * job.outputs, form.axis)
+    def build(context: Context) -> list[jax.Array]:
+        chosen = plan(context, form.unpack(operands), job)
+        return custom_call.call(context, chosen, operands, [dtype] * job.outputs, form.axis)
 
-    outputs = bands.by_length(x.shape, form.axis, call)
+    outputs = bands.by_length(context, x.shape, form.axis, build)
     return [y.astype(form.dtype) for y in outputs]
 
 
@@ -91,7 +93,7 @@ def _functor(job: ScanJob) -> str:
     return "Adjoint" if job.form.keeps_zero else "Affine"
 
 
-def plan(operands: ScanOperands, job: ScanJob) -> Plan:
+def plan(context: Context, operands: ScanOperands, job: ScanJob) -> Plan:
     """Needs only the operands' shapes and dtypes."""
     form, shape = job.form, operands.x.shape
 
@@ -126,4 +128,4 @@ def plan(operands: ScanOperands, job: ScanJob) -> Plan:
         is_adjoint=job.is_adjoint,
         has_result=job.has_result,
     )
-    return kernel.plan(shape, form.axis)
+    return kernel.plan(context, shape, form.axis)

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Target
 from jax_scan._backends.cuda.core.sizes import LINE_BYTES, WARP, ceil_div, round_up
 
 WORD_BYTES, VECTOR_BYTES = 4, 16

@@ -6,15 +6,17 @@ from typing import Any
 
 import jax
 
-from jax_scan._backends.cuda.core import custom_call, devices, functor
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call, functor
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Program, Value, address, constant, dimension
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.core.sizes import Expected, ceil_div
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.scan import tree_tuning
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
 from jax_scan._backends.cuda.scan.tree_tuning import TreeTuning
 from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.signature import OPERANDS
 
 Layout = tuple[int, ...]
 
@@ -48,7 +50,7 @@ def _leaf(job: FunctionScanJob, index: int, first_word: int, tile: TreeTuning) -
 
 
 def _program(
-    job: FunctionScanJob, layouts: list[Layout], tile: TreeTuning, words: int, name: str
+    job: FunctionScanJob, layouts: list[Layout], tile: TreeTuning, entry: Entry
 ) -> Program:
     sizes = [dimension(0, i) for i in range(len(job.rows))] or [constant(1)]
     sequences, n = math.prod(sizes[1:], start=sizes[0]), dimension(0, len(job.rows))
@@ -61,32 +63,31 @@ def _program(
     program, scratch = Program(), len(layouts) + job.written
     program.require(links <= 2**tile.levels, "the scanned axis is longer than its plan allows")
     if tile.levels:
-        totals = sequences * (links - links.at_most(1)) * (8 * words)
-        custom_call.require_scratch(program, scratch, totals)
+        totals = sequences * (links - links.at_most(1)) * (8 * job.words)
+        program.require_scratch(scratch, totals)
         program.fill(scratch, totals)
     arguments += [links, across, address(scratch) if tile.levels else 0]
-    program.launch(name, links * across, tile.threads, tile.shared_bytes, arguments)
+    program.launch(entry, links * across, tile.shared_bytes, arguments)
     return program
 
 
-def _tune(job: FunctionScanJob, words: int) -> TreeTuning:
+def _tune(context: Context, job: FunctionScanJob) -> TreeTuning:
     view = job.views[0]
     order = [i for i in view.layout if i < view.rank - 1]
-    sizes = Expected.of([view.shape[i] for i in order], order.index(view.rank - 2))
+    sizes = Expected.of(context, [view.shape[i] for i in order], order.index(view.rank - 2))
     contiguous = (
         x.dtype.itemsize * (x.fields if own.layout[-1] == own.rank - 1 else 1)
         for x, own in zip(job.arrays[: job.written], job.views, strict=False)
     )
-    return tree_tuning.tune(sizes, words, len(job.arrays), min(contiguous), devices.target())
+    return tree_tuning.tune(context, sizes, job.words, len(job.arrays), min(contiguous))
 
 
-def plan(job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
-    """And the layout of each operand: a leaf's own, and fields last for a captured array."""
+def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
+    """Also returns each operand's layout: a leaf's own, and fields last for a captured array."""
     count, starts = len(job.leaves), functor.first_words(job.leaves)
     layouts = [view.layout for view in job.views[:count]]
     layouts += [tuple(range(view.rank)) for view in job.views[count:]]
-    words = starts[-1]
-    tile = _tune(job, words)
+    tile = _tune(context, job)
 
     leaves = ", ".join(_leaf(job, i, starts[i], tile) for i in range(count))
     constants = {
@@ -94,17 +95,14 @@ def plan(job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
         "captured": len(job.captured),
         "reverse": job.reverse,
     }
-    resident = tree_tuning.resident_blocks(tile, words, devices.target())
-    entry = Entry("scan_tree", "run", tile.threads, resident)
-    source = generate(
-        "scan/TreeScan",
-        {"Op": "Operator", "Leaves": f"TreeLeaves<{leaves}>"},
-        constants | dataclasses.asdict(tile),
-        [entry],
-        functor.operator(job.results, job.captured),
+    resident = tree_tuning.resident_blocks(tile, job.words, context.target)
+    program = _program(job, layouts, tile, Entry("scan_tree", "run", tile.threads, resident))
+    types = {"Op": "GeneratedOperator<Function>", "Leaves": f"TreeLeaves<{leaves}>"}
+    code = functor.write(
+        OPERANDS, dict(zip(job.results, starts, strict=False)), job.fields, job.captured
     )
+    source = generate("scan/TreeScan", types, constants | dataclasses.asdict(tile), program, code)
     scratch: tuple[Any, ...] = ()
     if tile.levels:
-        scratch = jax.core.max_dim((job.n - 1) // tile.steps, 1), 2 * words
-    program = _program(job, layouts, tile, words, entry.name)
+        scratch = jax.core.max_dim((job.n - 1) // tile.steps, 1), 2 * job.words
     return Plan(custom_call.SCAN, source, program, tile, scratch), layouts

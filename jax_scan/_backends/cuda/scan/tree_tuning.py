@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context, Target
 from jax_scan._backends.cuda.core.sizes import (
     KIB,
     WARP,
@@ -17,7 +17,7 @@ _LONGEST_SYMBOLIC = 2**31
 
 @dataclasses.dataclass(frozen=True)
 class TreeBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     # An operator within both of these runs on the named operators' kernel instead.
     light_state_bytes: int = 32
@@ -34,9 +34,6 @@ class TreeBudget:
     contiguous_bytes: int = 32  # the least that a tile should take of any stretch of memory
 
 
-BUDGET = TreeBudget()
-
-
 @dataclasses.dataclass(frozen=True)
 class TreeTuning:
     """Each field is a constant of the kernel."""
@@ -49,40 +46,38 @@ class TreeTuning:
     shared_bytes: int
 
 
-def _tile(n: int, exact: bool, lanes: int, states: int, words: int, arrays: int) -> TreeTuning:
-    steps = max(floor_power_of_two(states // lanes), 2)
-    levels = (ceil_div(n if exact else _LONGEST_SYMBOLIC, steps) - 1).bit_length()
+def _tile(
+    budget: TreeBudget, sizes: Expected, lanes: int, states: int, words: int, arrays: int
+) -> TreeTuning:
+    n, steps = sizes.n, max(floor_power_of_two(states // lanes), 2)
+    levels = (ceil_div(n if sizes.exact_n else _LONGEST_SYMBOLIC, steps) - 1).bit_length()
     if not levels:
         steps, lanes = n, max(states // n // lanes, 1) * lanes
     # 9 words apart, the fields that a warp moves at once rarely share a bank.
     pitch = round_up((steps + levels) * lanes * 33 // 32, WARP) + 9
-    threads = min(
-        round_up(ceil_div(steps * lanes, BUDGET.states_per_thread), WARP), BUDGET.most_threads
-    )
-    return TreeTuning(
-        threads, lanes, steps, levels, pitch, 4 * words * pitch + 8 * lanes * (arrays + 1) + 8
-    )
+    threads = round_up(ceil_div(steps * lanes, budget.states_per_thread), WARP)
+    shared_bytes = 4 * words * pitch + 8 * lanes * (arrays + 1) + 8
+    return TreeTuning(min(threads, budget.most_threads), lanes, steps, levels, pitch, shared_bytes)
 
 
 def tune(
-    sizes: Expected, words: int, arrays: int, contiguous_bytes: int, target: Target
+    context: Context, sizes: Expected, words: int, arrays: int, contiguous_bytes: int
 ) -> TreeTuning:
     """Returns the tile for a state of `words`, of which `contiguous_bytes` adjoin in memory."""
-    outer, n, inner, exact, _ = sizes
-    share = outer * n * inner / (target.multiprocessors * BUDGET.tiles_per_multiprocessor)
-    states = min(BUDGET.tile_bytes // (4 * words), BUDGET.most_states)
-    states = floor_power_of_two(min(states, max(int(share), BUDGET.fewest_states)))
-    lanes = min(ceil_div(BUDGET.contiguous_bytes, contiguous_bytes), inner)
-    while (
-        tile := _tile(n, exact, lanes, states, words, arrays)
-    ).shared_bytes > target.shared_bytes:
+    (outer, n, inner, *_), budget, target = sizes, context.budget(TreeBudget), context.target
+    share = outer * n * inner / (target.multiprocessors * budget.tiles_per_multiprocessor)
+    states = min(budget.tile_bytes // (4 * words), budget.most_states)
+    states = floor_power_of_two(min(states, max(int(share), budget.fewest_states)))
+    lanes = min(ceil_div(budget.contiguous_bytes, contiguous_bytes), inner)
+    while True:
+        tile = _tile(budget, sizes, lanes, states, words, arrays)
+        if tile.shared_bytes <= target.shared_bytes:
+            return tile
         states, lanes = states // 2, ceil_div(lanes, 2)
-    return tile
 
 
 def resident_blocks(tile: TreeTuning, words: int, target: Target) -> int:
     """How many blocks a multiprocessor should hold, while a thread has registers for two states."""
     registers = min(max(2 * words + 48, 64), 255)
-    return max(
-        1, min(target.blocks_that_fit(tile.shared_bytes), 65536 // (registers * tile.threads), 16)
-    )
+    by_registers = 65536 // (registers * tile.threads)
+    return max(1, min(target.blocks_that_fit(tile.shared_bytes), by_registers, 16))

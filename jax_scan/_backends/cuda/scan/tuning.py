@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context, Target
 from jax_scan._backends.cuda.core.sizes import (
     KIB,
     LINE_BYTES,
@@ -31,7 +31,7 @@ _SECTOR_BYTES = 32
 
 @dataclasses.dataclass(frozen=True)
 class ScanBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     # Sequences that fit in one tile.
     longest_whole_bytes: int = 72 * KIB
@@ -65,14 +65,12 @@ class ScanBudget:
     fewest_items: int = 8  # per thread, in a chained tile
 
 
-BUDGET = ScanBudget()
-
-
 @dataclasses.dataclass(frozen=True)
 class _Tuner:
     sizes: Expected
     footprint: Footprint
     target: Target
+    budget: ScanBudget
     ceiling: int  # no tile is planned to be larger
 
     @property
@@ -88,17 +86,17 @@ class _Tuner:
     @property
     def share(self) -> int:
         """The largest tile that still gives every multiprocessor some."""
-        tiles = self.target.multiprocessors * BUDGET.tiles_per_multiprocessor
-        return min(max(self.input_bytes // tiles, BUDGET.smallest_bytes), self.ceiling)
+        tiles = self.target.multiprocessors * self.budget.tiles_per_multiprocessor
+        return min(max(self.input_bytes // tiles, self.budget.smallest_bytes), self.ceiling)
 
     def largest_link(self, scale: int) -> int:
-        blocks = round(self.target.multiprocessor_bytes / (scale * BUDGET.chained_bytes))
+        blocks = round(self.target.multiprocessor_bytes / (scale * self.budget.chained_bytes))
         return min(self.target.room(max(blocks, 2)), self.ceiling)
 
     def shaped(self, threads: int, slices: int, columns: int, parts: int, items: int) -> ScanTuning:
         spans = self.sizes.exact_inner and columns >= self.sizes.inner
         width = columns * self.footprint.size
-        fills_a_warp = 3 * _SECTOR_BYTES <= width <= BUDGET.ragged_width_bytes
+        fills_a_warp = 3 * _SECTOR_BYTES <= width <= self.budget.ragged_width_bytes
         ragged = self.is_ragged and fills_a_warp and not spans
         return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
 
@@ -126,11 +124,11 @@ class _Tuner:
 
         def cost(option: ScanTuning) -> int:
             ways = bank_conflicts(option, size, n, inner)
-            return option.items * (100 + BUDGET.conflict_percent * (ways - 1))
+            return option.items * (100 + self.budget.conflict_percent * (ways - 1))
 
         tile = min(options, key=cost)
         # Each batch waits once for shared memory, and so does each item that is left over.
-        most = min(max(BUDGET.batch * 4 // self.footprint.state, 2), BUDGET.batch)
+        most = min(max(self.budget.batch * 4 // self.footprint.state, 2), self.budget.batch)
         most = min(most, self.footprint.most_batch)
         batch = min(range(1, most + 1), key=lambda batch: sum(divmod(tile.items, batch)))
         return dataclasses.replace(tile, batch=batch)
@@ -138,9 +136,9 @@ class _Tuner:
     def whole(self, columns: int) -> ScanTuning:
         """A tile of as many whole sequences as its budget allows, and at least `columns`."""
         outer, n, inner, *_ = self.sizes
-        tile_bytes, threads = min(self.share, BUDGET.whole_bytes), BUDGET.whole_threads
+        tile_bytes, threads = min(self.share, self.budget.whole_bytes), self.budget.whole_threads
         element = self.step_bytes(columns) / columns
-        most_items = max(int(BUDGET.whole_bytes / (threads * element)), 3)
+        most_items = max(int(self.budget.whole_bytes / (threads * element)), 3)
         if self.share > 2 * tile_bytes and n * element * columns > tile_bytes:
             most_items = ceil_div(n, floor_power_of_two(threads // columns))  # the tile must grow
         elif n > most_items:  # threads must cooperate anyway, so let a small input have more
@@ -148,7 +146,7 @@ class _Tuner:
         parts = ceil_power_of_two(ceil_div(n, most_items))
         first_try = self.shaped(threads, 1, columns, parts, ceil_div(n, parts))
         ways = bank_conflicts(self.finished(first_try), self.footprint.size, n, inner)
-        if n >= 16 and ways > BUDGET.short_conflicts:
+        if n >= 16 and ways > self.budget.short_conflicts:
             # Rows start on vectors, so it takes four parts to reach every bank.
             parts = max(parts, 4 // math.gcd(columns, WARP))
         parts = min(parts, floor_power_of_two(most_threads(self.footprint) // columns))
@@ -171,7 +169,7 @@ class _Tuner:
     def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
         """One of the equal tiles, of about `steps`, that a strip of `columns` is cut into."""
         threads = min(threads * 4 // 3, most_threads(self.footprint))  # parts round it down
-        threads = min(threads, max(steps * columns // BUDGET.fewest_items, 64))
+        threads = min(threads, max(steps * columns // self.budget.fewest_items, 64))
         parts = floor_power_of_two(threads // columns)
         links = ceil_div(self.sizes.n, max(steps, 1))
         items = ceil_div(self.sizes.n, links * parts)
@@ -180,10 +178,10 @@ class _Tuner:
 
     def clustered(self) -> ScanTuning | None:
         """A small input is bound by latency, and a cluster spreads its sequences most cheaply."""
-        most = min(BUDGET.cluster, self.target.cluster)
-        if most < 2 or self.input_bytes > BUDGET.clustered_input_bytes:
+        most = min(self.budget.cluster, self.target.cluster)
+        if most < 2 or self.input_bytes > self.budget.clustered_input_bytes:
             return None
-        width = BUDGET.whole_width_bytes
+        width = self.budget.whole_width_bytes
         while (strip := self.strip_bytes(self.columns(width))) > most * self.share:
             if width <= _SECTOR_BYTES:
                 break
@@ -191,39 +189,47 @@ class _Tuner:
         if not 2 * self.share < strip <= most * self.largest_link(2) * 0.9:
             return None
         links = min(ceil_div(int(strip), self.share), most)
-        tile = self.link(self.columns(width), ceil_div(self.sizes.n, links), BUDGET.small_threads)
+        tile = self.link(
+            self.columns(width), ceil_div(self.sizes.n, links), self.budget.small_threads
+        )
         return dataclasses.replace(tile, cluster=ceil_div(self.sizes.n, tile.steps))
 
     def grouped(self, tile: ScanTuning) -> ScanTuning:
         """`tile`, with the way it looks back."""
         (outer, n, inner, *_), footprint = self.sizes, self.footprint
         chains, links = outer * ceil_div(inner, tile.columns), ceil_div(n, tile.steps)
-        group = BUDGET.in_flight // (BUDGET.window * chains)
-        group = min(max(group, BUDGET.ragged_group if tile.ragged else 8), BUDGET.group)
+        group = self.budget.in_flight // (self.budget.window * chains)
+        group = min(max(group, self.budget.ragged_group if tile.ragged else 8), self.budget.group)
         group = min(ceil_power_of_two(group), tile.parts * stretch(footprint))
-        tile = dataclasses.replace(tile, group=group, window=BUDGET.window)
+        tile = dataclasses.replace(tile, group=group, window=self.budget.window)
 
         resident = self.target.multiprocessors * resident_blocks(tile, footprint, self.target)
         if chains * links <= resident:
             # One group saves a trip through L2. A segmented tile mostly needs only its neighbour.
-            most = min(BUDGET.lone_group_stretches // tile.columns, tile.parts) * stretch(footprint)
+            most = min(self.budget.lone_group_stretches // tile.columns, tile.parts) * stretch(
+                footprint
+            )
             lone = max(ceil_power_of_two(links), group)
             if lone <= most and not footprint.is_segmented:
                 tile = dataclasses.replace(tile, group=lone)
         elif not tile.ragged:  # a ragged tile is short of requests, which prefetching would spend
-            ahead = BUDGET.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
+            ahead = self.budget.prefetch_bytes // (tile.steps * self.step_bytes(tile.columns))
             tile = dataclasses.replace(tile, prefetch=ahead)
             # A small group has fewer totals to wait for, and costs nothing if one window still
             # reaches the row's start. Columns would pay for its slots in scratch.
-            if tile.columns == 1 and links <= BUDGET.short_row_group * tile.window:
-                tile = dataclasses.replace(tile, group=min(group, BUDGET.short_row_group))
+            if tile.columns == 1 and links <= self.budget.short_row_group * tile.window:
+                tile = dataclasses.replace(tile, group=min(group, self.budget.short_row_group))
         # Each group in the window costs registers, so it is no wider than the chain can fill.
         groups = max((links - 1) // tile.group, 1) if self.sizes.exact_n else tile.window
         return dataclasses.replace(tile, window=min(tile.window, groups))
 
     def looking_back(self, columns: int, scale: int) -> ScanTuning:
         largest = self.largest_link(scale)
-        threads = BUDGET.small_threads if self.share < largest else scale * BUDGET.chained_threads
+        threads = (
+            self.budget.small_threads
+            if self.share < largest
+            else scale * self.budget.chained_threads
+        )
         steps = min(self.share, largest) // self.step_bytes(columns)
         while True:
             tile = self.grouped(self.link(columns, steps, threads))
@@ -236,7 +242,9 @@ class _Tuner:
         (_, n, inner, *_), footprint = self.sizes, self.footprint
         is_large = self.share >= self.largest_link(2)
         widens = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
-        widest = BUDGET.ragged_chained_width_bytes if widens else BUDGET.chained_width_bytes
+        widest = (
+            self.budget.ragged_chained_width_bytes if widens else self.budget.chained_width_bytes
+        )
         widest = min(
             widest,
             (512 if widens else 256) // footprint.state * footprint.size,
@@ -244,7 +252,7 @@ class _Tuner:
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
             least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
-            for scale in range(least, (BUDGET.ragged_scale if widens else least) + 1):
+            for scale in range(least, (self.budget.ragged_scale if widens else least) + 1):
                 tile = self.looking_back(columns, scale)
                 scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
                 if not is_large or scratch < footprint.scratch_share * n * footprint.step_bytes(
@@ -257,19 +265,19 @@ class _Tuner:
         if tile := self.clustered():
             return tile
         # A ragged step touches one line more than it fills, which matters less the wider it is.
-        ragged_widths = BUDGET.ragged_width_bytes, BUDGET.ragged_width_bytes // 2
-        for width in ragged_widths if self.is_ragged else (BUDGET.whole_width_bytes,):
+        ragged_widths = self.budget.ragged_width_bytes, self.budget.ragged_width_bytes // 2
+        for width in ragged_widths if self.is_ragged else (self.budget.whole_width_bytes,):
             columns = self.columns(width)
-            if self.strip_bytes(columns) <= min(BUDGET.longest_whole_bytes, self.ceiling):
+            if self.strip_bytes(columns) <= min(self.budget.longest_whole_bytes, self.ceiling):
                 return self.whole(columns)
         return self.chained()
 
 
-def tune(sizes: Expected, footprint: Footprint, target: Target) -> ScanTuning:
+def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
     """The tile for a scan of `sizes`, or of any smaller ones."""
-    ceiling = target.shared_bytes
+    target, ceiling = context.target, context.target.shared_bytes
     while True:
-        tile = _Tuner(sizes, footprint, target, ceiling).tile()
+        tile = _Tuner(sizes, footprint, target, context.budget(ScanBudget), ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
             return tile
         ceiling = ceiling * 7 // 8

@@ -2,24 +2,25 @@
 
 import dataclasses
 
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import functor
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Value
-from jax_scan._backends.cuda.scan import tree_tuning
 from jax_scan._backends.cuda.scan.access import Access
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
 from jax_scan._backends.cuda.scan.kernel import ScanKernel
 from jax_scan._backends.cuda.scan.tile import VECTOR_BYTES, Footprint
+from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._operators import accumulator, emit
 from jax_scan._operators.dtypes import C_TYPES
 from jax_scan._operators.ir import Scalar, reachable
+from jax_scan._operators.signature import OPERANDS
 
 _UNROLLED_COST = 64  # the most operations in one batch of items
 
 
-def suits(job: FunctionScanJob) -> bool:
+def suits(budget: TreeBudget, job: FunctionScanJob) -> bool:
     """Whether the state is small, the operator is cheap, and each leaf's item is one vector."""
-    budget = tree_tuning.BUDGET
     pairs = list(zip(job.arrays, job.views, strict=True))
     return (
         not job.is_marked_heavy
@@ -39,7 +40,7 @@ def _carrying_captured(job: FunctionScanJob) -> dict[int, tuple[Scalar, ...]]:
     builder, first = job.fields[0].builder, max(job.results) + 1
     captured = {
         first + i: tuple(
-            builder.make("input", array.dtype, value=(1, first + i, field))
+            builder.make("input", array.dtype, value=("later", first + i, field))
             for field in range(array.fields)
         )
         for i, array in enumerate(job.arrays[len(job.results) :])
@@ -53,8 +54,8 @@ def _carrying_captured(job: FunctionScanJob) -> dict[int, tuple[Scalar, ...]]:
     return {leaf: tuple(new[x] for x in own) for leaf, own in job.results.items()} | captured
 
 
-def plan(job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
-    """And the layout of each operand, which is the first one's."""
+def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
+    """Also returns each operand's layout, which is the first one's."""
     rank = len(job.rows) + 1
     axis = [i for i in job.views[0].layout if i < rank].index(rank - 1)
     layout = (*range(axis), rank - 1, *range(axis, rank - 1), rank)
@@ -84,14 +85,16 @@ def plan(job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
         most_batch=max(_UNROLLED_COST // max(cost, 1), 1),
         scratch_share=0.01 * state / sum(s.size for s in stages if s.has_inner),
     )
-    budget, source = tree_tuning.BUDGET, '#include "scan/scan_tuple.cuh"\n'
+    budget, source = context.budget(TreeBudget), '#include "scan/scan_tuple.cuh"\n'
     if job.is_recurrence:
         footprint = dataclasses.replace(footprint, last=state, is_last_bare=is_bare)
         op = f"AffineAndGates<{C_TYPES[accumulator(job.arrays[0].dtype).name]}>"
     else:
-        source += functor.operator(_carrying_captured(job), [])
+        results = _carrying_captured(job)
+        fields = [field for leaf in results.values() for field in leaf]
+        source += functor.write(OPERANDS, dict(zip(results, starts, strict=False)), fields, [])
         is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
-        op = "Operator" if is_inlined else "OutOfLine<Operator>"
+        op = f"{'GeneratedOperator' if is_inlined else 'OutOfLine'}<Function>"
     absent = ["Gate", "Boundaries", "Init", "State"]
     types = {"Op": op, "Out": "Op::Result", "X": f"Tuple<{', '.join(kinds)}>"}
     kernel = ScanKernel(
@@ -104,4 +107,4 @@ def plan(job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
         reverse=job.reverse,
         functor=source,
     )
-    return kernel.plan(shapes[0], axis), [layout] * len(job.arrays)
+    return kernel.plan(context, shapes[0], axis), [layout] * len(job.arrays)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.sizes import KIB, WARP, Expected, ceil_div, ceil_power_of_two
 
 UNIT_BYTES = 32
@@ -11,7 +11,7 @@ UNIT_BYTES = 32
 
 @dataclasses.dataclass(frozen=True)
 class CompactBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     compact_threads: int = 256
     compact_rounds: int = 4
@@ -19,9 +19,6 @@ class CompactBudget:
     compact_group: int = 64
     compact_window: int = 4
     compact_prefetch_bytes: int = 4096 * KIB
-
-
-BUDGET = CompactBudget()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,19 +33,20 @@ class CompactTuning:
     shared_bytes: int
 
 
-def tune(sizes: Expected, unit: int, target: Target) -> CompactTuning:
+def tune(context: Context, sizes: Expected, unit: int) -> CompactTuning:
     """For rows of `sizes`, of which a thread takes `unit` items at a time."""
-    units, threads, most = ceil_div(sizes.n, unit), BUDGET.compact_threads, BUDGET.compact_rounds
-    multiprocessors, group, ahead = target.multiprocessors, BUDGET.compact_group, 0
+    budget = context.budget(CompactBudget)
+    units, threads, most = ceil_div(sizes.n, unit), budget.compact_threads, budget.compact_rounds
+    multiprocessors, group, ahead = context.target.multiprocessors, budget.compact_group, 0
     # A small input is bound by latency, so it gets fewer rounds and more blocks.
     rounds = min(
-        math.ceil(sizes.outer * units / (multiprocessors * BUDGET.compact_tiles * threads)), most
+        math.ceil(sizes.outer * units / (multiprocessors * budget.compact_tiles * threads)), most
     )
     if units <= WARP * rounds:
         rounds, group = ceil_div(units, WARP), 0
     elif units <= threads * rounds:
         threads = ceil_power_of_two(ceil_div(units, rounds))
     elif sizes.outer * units > 4 * multiprocessors * threads * rounds:
-        ahead = BUDGET.compact_prefetch_bytes // (threads * rounds * UNIT_BYTES)
+        ahead = budget.compact_prefetch_bytes // (threads * rounds * UNIT_BYTES)
     shared_bytes = 2 * threads * unit + 1024
-    return CompactTuning(threads, rounds, group, BUDGET.compact_window, ahead, shared_bytes)
+    return CompactTuning(threads, rounds, group, budget.compact_window, ahead, shared_bytes)

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import (
+    Entry,
     Program,
     Value,
     address,
@@ -19,7 +21,7 @@ from jax_scan._backends.cuda.core.program import (
     size_in_bytes,
 )
 from jax_scan._backends.cuda.core.sizes import Expected, ceil_div, product
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.select import search_tuning
 from jax_scan._backends.cuda.select.search_tuning import NODE_BITS, SearchTuning
 from jax_scan._backends.ffi import Buffer
@@ -30,7 +32,9 @@ from jax_scan._shared.order import as_native
 _QUERIES, _TABLES, _RESULTS, _INDEX = range(4)  # the buffers
 
 
-def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
+def search(
+    context: Context, tables: jax.Array, queries: jax.Array, *, form: SearchForm
+) -> jax.Array:
     """Implements the search primitive."""
     if tables.size == 0 or queries.size == 0:
         return jnp.zeros_like(queries, form.dtype)
@@ -41,14 +45,10 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     added = [queries.ndim] if rows else [0, queries.ndim + 1]
     queries = lax.expand_dims(queries, added)
     result = jax.ShapeDtypeStruct(queries.shape, form.dtype)
-    (answers,) = custom_call.emit(
-        _plan(tables, queries, form),
-        [Buffer.row_major(queries), Buffer.row_major(tables)],
-        [Buffer.row_major(result)],
-        rows,
-        len(rows) or (len(shape) + 1 if shape else 0),
-    )
-    return lax.squeeze(answers, added)
+    plan, batch_axes = _plan(context, tables, queries, form), len(rows) or len(shape) + bool(shape)
+    *operands, answers = map(Buffer.row_major, (queries, tables, result))
+    outputs = custom_call.emit(context, plan, operands, [answers], rows, batch_axes)
+    return lax.squeeze(outputs[0], added)
 
 
 def _index_items(n: Any) -> Any:
@@ -56,11 +56,11 @@ def _index_items(n: Any) -> Any:
     return (n // 256 + 1) * 40
 
 
-def _plan(tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
+def _plan(context: Context, tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
     batch, size = tables.ndim - 1, tables.dtype.itemsize
-    sizes = Expected.of(tables.shape, batch)
-    expected_count = Expected.of([math.prod(queries.shape[batch:])], 0).n
-    tuning = search_tuning.tune(sizes, expected_count, size, devices.target())
+    sizes = Expected.of(context, tables.shape, batch)
+    expected_count = Expected.of(context, [math.prod(queries.shape[batch:])], 0).n
+    tuning = search_tuning.tune(context, sizes, expected_count, size)
 
     rows, n = product(_TABLES, range(batch)), dimension(_TABLES, batch)
     count, program = product(_QUERIES, range(batch, queries.ndim)), Program()
@@ -71,20 +71,17 @@ def _plan(tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
         rows *= n.at_most(1)
     shift = n.ceil_log2() - n.ceil_log2().at_most(tuning.levels)
     index: list[Value | int] = [0, 0]
-    entries, scratch = list[Entry](), tuple[Any, ...]()
+    scratch: tuple[Any, ...] = ()
     if tuning.indexed:
         shift = ceil_div(shift, NODE_BITS) * NODE_BITS
-        index, scratch = (
-            [address(_INDEX), _index_items(n)],
-            (_index_items(tables.shape[-1]) * size // 4,),
-        )
-        custom_call.require_scratch(program, _INDEX, rows * _index_items(n) * size)
+        index = [address(_INDEX), _index_items(n)]
+        scratch = (_index_items(tables.shape[-1]) * size // 4,)
+        program.require_scratch(_INDEX, rows * _index_items(n) * size)
 
     def launch(entry: Entry, groups: Value, pieces: Value, shared_bytes: int) -> None:
         arrays = map(address, (_TABLES, _QUERIES, _RESULTS))
         arguments = [rows, n, count, pieces, shift, *arrays, *index]  # SearchArguments
-        program.launch(entry.name, groups * pieces, entry.threads, shared_bytes, arguments)
-        entries.append(entry)
+        program.launch(entry, groups * pieces, shared_bytes, arguments)
 
     if tuning.indexed:
         entry = Entry(f"search_index_{tables.dtype.name}", "build_index", tuning.index_threads)
@@ -99,7 +96,7 @@ def _plan(tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
         "Index": C_TYPES[form.dtype.name],
     }
     source = generate(
-        "select/Search", types, {"right": form.right, **dataclasses.asdict(tuning)}, entries
+        "select/Search", types, {"right": form.right, **dataclasses.asdict(tuning)}, program
     )
     return Plan(custom_call.SELECT, source, program, tuning, scratch)
 

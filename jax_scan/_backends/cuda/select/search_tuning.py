@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.sizes import KIB, WARP, Expected, ceil_div, ceil_power_of_two
 
 NODE_BITS = 3
@@ -11,7 +11,7 @@ _LEAST_INDEXED_LEVELS = 8
 
 @dataclasses.dataclass(frozen=True)
 class SearchBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     search_threads: int = 256  # doubled until a multiprocessor's trees fit in its shared memory
     search_resident_threads: int = 1024
@@ -26,9 +26,6 @@ class SearchBudget:
     queries_of_wide_steps: int = 512
     queries_of_widest_steps: int = 32
     index_threads: int = 256
-
-
-BUDGET = SearchBudget()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,36 +44,39 @@ class SearchTuning:
     blocks: int  # about as many as should share all queries, or 0 for one per tile
 
 
-def _levels(sizes: Expected, count: int, load: int, room: int) -> tuple[int, bool]:
+def _levels(
+    budget: SearchBudget, sizes: Expected, count: int, load: int, room: int
+) -> tuple[int, bool]:
     """The levels of a tree of at most `room` keys, and whether an index supplies the others."""
     bits, served = (sizes.n - 1).bit_length(), min(load, count)
-    levels = min(bits, min(room, served * BUDGET.tree_keys_per_query).bit_length() - 1)
-    if levels == bits or 2**bits <= min(BUDGET.small_table_keys, room, 8 * count):
+    levels = min(bits, min(room, served * budget.tree_keys_per_query).bit_length() - 1)
+    if levels == bits or 2**bits <= min(budget.small_table_keys, room, 8 * count):
         return bits, False
-    repays = sizes.n <= count * BUDGET.keys_per_indexed_query
-    if repays and sizes.outer * count >= BUDGET.least_indexed_queries:
+    repays = sizes.n <= count * budget.keys_per_indexed_query
+    if repays and sizes.outer * count >= budget.least_indexed_queries:
         indexed = levels - (levels - bits) % NODE_BITS
         if indexed >= _LEAST_INDEXED_LEVELS:
             return indexed, True
     # Each key of the tree then costs a request to L2.
-    return min(levels, (served - 1).bit_length()) * (served > BUDGET.queries_of_widest_steps), False
+    return min(levels, (served - 1).bit_length()) * (served > budget.queries_of_widest_steps), False
 
 
-def tune(sizes: Expected, count: int, size: int, target: Target) -> SearchTuning:
+def tune(context: Context, sizes: Expected, count: int, size: int) -> SearchTuning:
     """For tables of `sizes` and keys of `size` bytes, with `count` queries each."""
+    budget, target = context.budget(SearchBudget), context.target
     load = ceil_div(sizes.outer * count, target.multiprocessors)  # queries per multiprocessor
-    key_bytes, most = max(size, 4), BUDGET.search_resident_threads
-    room = min(BUDGET.tree_bytes, target.shared_bytes) // key_bytes
-    levels, indexed = _levels(sizes, count, load, room)
+    key_bytes, most = max(size, 4), budget.search_resident_threads
+    room = min(budget.tree_bytes, target.shared_bytes) // key_bytes
+    levels, indexed = _levels(budget, sizes, count, load, room)
     left = (sizes.n - 1).bit_length() - levels if sizes.exact_n else NODE_BITS
     step_bits = (
-        1 + (load <= BUDGET.queries_of_wide_steps) + (load <= BUDGET.queries_of_widest_steps)
+        1 + (load <= budget.queries_of_wide_steps) + (load <= budget.queries_of_widest_steps)
     )
     step_bits = 0 if indexed else left if left <= step_bits + (step_bits > 1) else step_bits
 
-    items, rounds = (BUDGET.indexed_search_items, 4) if indexed else (BUDGET.search_items, 1)
+    items, rounds = (budget.indexed_search_items, 4) if indexed else (budget.search_items, 1)
     items = min(max(items * 4 // key_bytes, 1), ceil_div(load, rounds * most), count)
-    tree_bytes, threads = (key_bytes << levels) * (levels > 0), BUDGET.search_threads
+    tree_bytes, threads = (key_bytes << levels) * (levels > 0), budget.search_threads
     if not levels:
         threads = min(max(ceil_power_of_two(load), WARP), threads)
     while threads < most and (
@@ -90,15 +90,6 @@ def tune(sizes: Expected, count: int, size: int, target: Target) -> SearchTuning
         team *= 2
     shared_bytes = tree_bytes * (threads // team)
     resident = max(min(most // threads, target.blocks_that_fit(shared_bytes), 16), 1)
-    return SearchTuning(
-        threads,
-        team,
-        min(items, ceil_div(count, team)),
-        levels,
-        step_bits,
-        indexed,
-        BUDGET.index_threads,
-        shared_bytes,
-        resident,
-        target.multiprocessors * resident * (levels > 0),
-    )
+    items, blocks = min(items, ceil_div(count, team)), target.multiprocessors * resident
+    tile = threads, team, items, levels, step_bits, indexed, budget.index_threads
+    return SearchTuning(*tile, shared_bytes, resident, blocks * (levels > 0))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_scan._backends.cuda.core import bands, custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import bands, custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Program, Value, address, constant, dimension
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.core.sizes import (
     LINE_BYTES,
     Actual,
@@ -21,7 +22,7 @@ from jax_scan._backends.cuda.core.sizes import (
     ceil_div,
     floor_power_of_two,
 )
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.core.transpose_plan import move_axis
 from jax_scan._backends.cuda.select import top_k_tuning
 from jax_scan._backends.cuda.select.top_k_tuning import NetworkTuning, TreeTopKTuning
@@ -35,44 +36,45 @@ _SCRATCH = 3  # the buffer after x and the two results
 _LEAST_GROUPED = 2**20  # items in all; a smaller sort takes less than the launches that it saves
 
 
-def top_k(x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
+def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
     if x.size == 0 or k == 0:
         none = lax.slice_in_dim(x, 0, k, axis=axis)
         return [none, none.astype(bool).astype(_INDEX)]
     if jax.export.is_symbolic_dim(k):
-        return _sorted(x, k, axis)
-    if _tune(x, k, axis).tuning is None:
-        return _by_sorting(x, k, axis)
-    build, rows = functools.partial(_select, x, k, axis), x.shape[:axis] + x.shape[axis + 1 :]
-    plans = bands.of_short_rows(x.shape[axis], rows, build)
-    return bands.choose(x.shape[axis], {n: plan for n, plan in plans.items() if k <= n}, build)
+        return _sorted(context, x, k, axis)
+    if _tune(context, x, k, axis).tuning is None:
+        return _by_sorting(context, x, k, axis)
+    build = functools.partial(_select, x=x, k=k, axis=axis)
+    plans = {n: own for n, own in bands.short(context, x.shape, axis, build).items() if k <= n}
+    return bands.choose(context, x.shape[axis], plans, build)
 
 
-def _tune(x: jax.Array, k: int, axis: int) -> top_k_tuning.Choice:
-    sizes, is_symbolic = Expected.of(x.shape, axis), jax.export.is_symbolic_dim(x.shape[axis])
+def _tune(context: Context, x: jax.Array, k: int, axis: int) -> top_k_tuning.Choice:
     # A bound on a symbolic length does not say which of a network's vectors divide it.
-    methods = ["tree"] if is_symbolic else None
-    return top_k_tuning.tune(sizes, k, x.dtype.itemsize, devices.target(), methods)
+    method = "tree" if jax.export.is_symbolic_dim(x.shape[axis]) else ""
+    sizes = Expected.of(context, x.shape, axis)
+    return top_k_tuning.tune(context, sizes, k, x.dtype.itemsize, method)
 
 
-def _select(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
-    choice = _tune(x, k, axis)
-    last = x.ndim - 1 if choice.transposes else axis
-    x = move_axis(x, axis, last) if choice.transposes else x
-    job = _TopKJob(x.shape, x.dtype, k, last)
-    plan = job.network if isinstance(choice.tuning, NetworkTuning) else job.tree
-    results = custom_call.call(plan(choice.tuning), [x], [x.dtype, _INDEX], last, length=k)  # type: ignore[arg-type]
+def _select(context: Context, x: jax.Array, k: int, axis: int) -> list[jax.Array]:
+    _, tuning, transposes = _tune(context, x, k, axis)
+    last = x.ndim - 1 if transposes else axis
+    x = move_axis(context, x, axis, last) if transposes else x
+    job = _TopKJob(x.shape, x.dtype, k, last, Expected.of(context, x.shape, last))
+    assert tuning
+    plan = job.network(tuning) if isinstance(tuning, NetworkTuning) else job.tree(tuning)
+    results = custom_call.call(context, plan, [x], [x.dtype, _INDEX], last, length=k)
     return [jnp.moveaxis(y, last, axis) for y in results]
 
 
-def _sorted(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
+def _sorted(context: Context, x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
     form = SortForm(axis, (True,), _INDEX, kept_keys=(0,))
-    results = sort_plan.sort(x, form=form, total_order=True)
+    results = sort_plan.sort(context, x, form=form, total_order=True)
     return [lax.slice_in_dim(y, 0, k, axis=axis) for y in results]
 
 
-def _by_sorting(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
+def _by_sorting(context: Context, x: jax.Array, k: int, axis: int) -> list[jax.Array]:
     """If k is still a small share, only the groups with the k best maxima are sorted.
 
     device_tree_top_k.cuh says why that is enough.
@@ -81,15 +83,17 @@ def _by_sorting(x: jax.Array, k: int, axis: int) -> list[jax.Array]:
     is_known = not jax.export.is_symbolic_dim(x.size)
     group = floor_power_of_two(math.isqrt(n // k)) if is_known and x.size >= _LEAST_GROUPED else 1
     if group < 4:
-        return _sorted(x, k, axis)
+        return _sorted(context, x, k, axis)
     order = jnp.moveaxis(total_order(x), axis, -1)
     rows, last = order.shape[:-1], x.ndim - 1
     # The padding is least and last, so it loses every tie.
     widths = [(0, 0)] * last + [(0, -n % group)]
     groups = jnp.pad(order, widths, constant_values=0).reshape(*rows, -1, group)
-    best = _sorted(groups.max(-1), k, last)[1]
-    (best,) = sort_plan.sort(best, form=SortForm(last, kept_keys=(0,)))  # so ties keep their order
-    places = _sorted(permute(groups, best, last).reshape(*rows, -1), k, last)[1]
+    best = _sorted(context, groups.max(-1), k, last)[1]
+    (best,) = sort_plan.sort(
+        context, best, form=SortForm(last, kept_keys=(0,))
+    )  # so ties keep their order
+    places = _sorted(context, permute(groups, best, last).reshape(*rows, -1), k, last)[1]
     indices = permute(best, places // group, last, unique=False) * group + places % group
     indices = jnp.moveaxis(indices, -1, axis)
     return [permute(x, indices, axis), indices]
@@ -101,10 +105,7 @@ class _TopKJob:
     dtype: np.dtype
     k: int
     axis: int
-
-    @property
-    def sizes(self) -> Expected:
-        return Expected.of(self.shape, self.axis)
+    sizes: Expected
 
     def _begin(self) -> tuple[Program, Value, Value, list[Value | int]]:
         """A program, the number and length of the rows, and the fields of TopKArrays."""
@@ -112,31 +113,30 @@ class _TopKJob:
         longest = self.sizes.n if self.sizes.exact_n else top_k_tuning.LONGEST
         program.require(n <= longest, "the axis is longer than its plan allows")
         program.require(constant(self.k) <= n, "the axis is shorter than k")
-        custom_call.require_aligned(program, [0])
+        program.require_aligned([0])
         return program, outer * inner, n, [outer * inner, n, inner, *map(address, range(3))]
 
-    def _source(self, family: str, tuning: Any, entries: list[Entry]) -> str:
+    def _plan(self, family: str, tuning: Any, program: Program, *scratch: Any) -> Plan:
         constants = {
             "k": self.k,
             "strided": self.sizes.inner > 1,
             "record_words": top_k_tuning.record_words(self.sizes, self.dtype.itemsize),
             **dataclasses.asdict(tuning),
         }
-        return generate(family, {"Value": C_TYPES[self.dtype.name]}, constants, entries)
+        source = generate(family, {"Value": C_TYPES[self.dtype.name]}, constants, program)
+        return Plan(custom_call.SELECT, source, program, tuning, scratch)
 
     def network(self, tuning: NetworkTuning) -> Plan:
         program, rows, n, arrays = self._begin()
         program.require(n % tuning.vector <= 0, "the axis has another length than its plan")
         entry = Entry(f"top_k_network_{self.dtype.name}", "run", tuning.threads)
         blocks = ceil_div(rows, tuning.threads // tuning.team)
-        program.launch(entry.name, blocks, tuning.threads, tuning.shared_bytes, arrays)
-        return Plan(
-            custom_call.SELECT, self._source("select/NetworkTopK", tuning, [entry]), program, tuning
-        )
+        program.launch(entry, blocks, tuning.shared_bytes, arrays)
+        return self._plan("select/NetworkTopK", tuning, program)
 
     def tree(self, tuning: TreeTopKTuning) -> Plan:
         program, rows, n, arrays = self._begin()
-        entries, scratch = list[Entry](), tuple[Any, ...]()
+        scratch: tuple[Any, ...] = ()
         levels: Value | int = 0
         tree: list[Value | int] = [0, 0]
         if tuning.group > 1:
@@ -149,20 +149,19 @@ class _TopKJob:
 
             is_strided, threads = self.sizes.inner > 1, tuning.reduce_threads
             if is_strided:
-                entries.append(Entry(f"top_k_columns_{self.dtype.name}", "reduce_columns", threads))
+                entry = Entry(f"top_k_columns_{self.dtype.name}", "reduce_columns", threads)
                 blocks = ceil_div(rows * ceil_div(n, group), threads) * levels.at_most(1)
-                program.launch(entries[-1].name, blocks, threads, 0, [*arrays, 0, 0, *tree])
-            entries.append(Entry(f"top_k_maxima_{self.dtype.name}", "reduce", threads))
+                program.launch(entry, blocks, 0, [*arrays, 0, 0, *tree])
+            entry = Entry(f"top_k_maxima_{self.dtype.name}", "reduce", threads)
             tile = threads * tuning.reduce_items
             with program.repeat(levels - int(is_strided)) as done:
                 level = done + int(is_strided)
                 pieces = ceil_div(n, constant(tile) << level * bits)
                 arguments = [*arrays, level, pieces, *tree]  # TreeTopKArguments
                 shared_bytes = tile * size + LINE_BYTES
-                program.launch(entries[-1].name, rows * pieces, threads, shared_bytes, arguments)
+                program.launch(entry, rows * pieces, shared_bytes, arguments)
 
         name, resident = f"top_k_select_{self.dtype.name}", max(1024 // tuning.threads, 1)
-        entries.append(Entry(name, "select", tuning.threads, min(resident, 16)))
-        program.launch(name, rows, tuning.threads, tuning.shared_bytes, [*arrays, levels, 0, *tree])
-        source = self._source("select/TreeTopK", tuning, entries)
-        return Plan(custom_call.SELECT, source, program, tuning, scratch)
+        entry = Entry(name, "select", tuning.threads, min(resident, 16))
+        program.launch(entry, rows, tuning.shared_bytes, [*arrays, levels, 0, *tree])
+        return self._plan("select/TreeTopK", tuning, program, *scratch)

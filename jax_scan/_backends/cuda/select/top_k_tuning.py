@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.sizes import WARP, Expected, ceil_div, ceil_power_of_two, round_up
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob
@@ -22,7 +22,7 @@ _SELECT_BYTES = 1600  # a bound on the shared memory of a block, besides its lis
 
 @dataclasses.dataclass(frozen=True)
 class TopKBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     top_k_methods: str = "network tree sort"  # the sort also takes what the others cannot
     # A network.
@@ -39,9 +39,6 @@ class TopKBudget:
     most_lone_counted: int = 384
     reduce_threads: int = 128
     reduce_bytes: int = 64  # per thread
-
-
-BUDGET = TopKBudget()
 
 
 # Each field of a tuning is a constant of its kernels. Items are per thread.
@@ -84,12 +81,13 @@ class _Tuner:
     sizes: Expected
     k: int
     size: int  # of a value
-    target: Target
+    context: Context
+    budget: TopKBudget
 
     @property
     def rows(self) -> float:
         """Per multiprocessor."""
-        return self.sizes.outer * self.sizes.inner / self.target.multiprocessors
+        return self.sizes.outer * self.sizes.inner / self.context.target.multiprocessors
 
     @property
     def words(self) -> int:
@@ -105,12 +103,12 @@ class _Tuner:
 
     def network(self) -> Iterator[Choice]:
         (_, n, inner, *_), kept = self.sizes, ceil_power_of_two(self.k)
-        if kept * self.words > BUDGET.most_kept_words:
+        if kept * self.words > self.budget.most_kept_words:
             return
-        threads, stages = BUDGET.network_threads, math.log2(kept)
+        threads, stages = self.budget.network_threads, math.log2(kept)
         merging = (2 * self.words - 1) * kept * (stages + 1)  # instructions
         for team in (2**power for power in range(threads.bit_length())):
-            items = max(kept, min(BUDGET.network_items, ceil_power_of_two(ceil_div(n, team))))
+            items = max(kept, min(self.budget.network_items, ceil_power_of_two(ceil_div(n, team))))
             vector = 1 if inner > 1 else math.gcd(n, items, 16 // self.size)
             own = round_up(ceil_div(n, team), items)
             work = own * (7 + merging * (1 + 0.3 * stages) / kept)
@@ -126,26 +124,28 @@ class _Tuner:
     @property
     def listed(self) -> int:
         """The least room for the items that a block chooses."""
-        return self.k + self.k * BUDGET.spare_percent // 100 + 4
+        return self.k + self.k * self.budget.spare_percent // 100 + 4
 
     def block(self, count: int, group: int) -> TreeTopKTuning | None:
         """The tuning whose block holds `count` items, if one does."""
-        is_lone, most = self.rows <= 1, BUDGET.most_select_threads
-        counts = self.listed <= (BUDGET.most_lone_counted if is_lone else BUDGET.most_counted)
+        is_lone, most = self.rows <= 1, self.budget.most_select_threads
+        counts = self.listed <= (
+            self.budget.most_lone_counted if is_lone else self.budget.most_counted
+        )
         sorters = min(max(ceil_power_of_two(ceil_div(self.listed, 5)), WARP), most)
-        fewest = min(BUDGET.lone_select_threads, ceil_div(count, 2)) if is_lone else WARP
-        most_items = BUDGET.select_items * 4 // max(self.size, 4)
+        fewest = min(self.budget.lone_select_threads, ceil_div(count, 2)) if is_lone else WARP
+        most_items = self.budget.select_items * 4 // max(self.size, 4)
         threads = round_up(max(ceil_div(count, most_items), fewest, sorters), max(group, WARP))
         if counts:
             sorters = min(round_up(self.listed, WARP), threads)
         items, sort_items = ceil_div(count, threads), ceil_div(self.listed, sorters) | (not counts)
         positions = max(sorters * sort_items, threads * items // group * (group > 1))
         shared_bytes = _SELECT_BYTES + max(8 * positions, 4 * self.words * sorters * sort_items)
-        if threads > most or count > BUDGET.most_selected:
+        if threads > most or count > self.budget.most_selected:
             return None
-        if sort_items > 7 or shared_bytes > self.target.shared_bytes:
+        if sort_items > 7 or shared_bytes > self.context.target.shared_bytes:
             return None
-        reducing = BUDGET.reduce_threads, min(BUDGET.reduce_bytes // self.size, 32)
+        reducing = self.budget.reduce_threads, min(self.budget.reduce_bytes // self.size, 32)
         return TreeTopKTuning(
             threads, items, group, sorters, sort_items, counts, shared_bytes, *reducing
         )
@@ -183,24 +183,20 @@ class _Tuner:
         key = np.dtype(f"u{self.size}")
         job = SortJob(SortForm(1, (True,), np.dtype(np.int32), (0,)), (key,), ())
         slicing = 3 + self.rows * self.k * (self.size + 4) / 9e3
-        yield Choice(sort_tuning.tune(self.sizes, job, self.target).microseconds + slicing, None)
+        yield Choice(sort_tuning.tune(self.context, self.sizes, job).microseconds + slicing, None)
 
     def choices(self, methods: list[str]) -> list[Choice]:
         return [choice for name in methods for choice in getattr(self, name)()]
 
 
-def tune(
-    sizes: Expected, k: int, size: int, target: Target, methods: list[str] | None = None
-) -> Choice:
-    """How to find the top `k` of values of `size` bytes."""
-    methods = methods or BUDGET.top_k_methods.split()
-    as_it_lies = _Tuner(sizes, k, size, target)
+def tune(context: Context, sizes: Expected, k: int, size: int, method: str = "") -> Choice:
+    """Chooses how to find the top `k` values of `size` bytes, by any method or the given one."""
+    as_it_lies = _Tuner(sizes, k, size, context, context.budget(TopKBudget))
+    methods = (method or as_it_lies.budget.top_k_methods).split()
     choices = as_it_lies.choices(methods)
     if sizes.inner > 1:
         rows = sizes._replace(outer=sizes.outer * sizes.inner, inner=1)
-        contiguous = _Tuner(rows, k, size, target)
+        contiguous = dataclasses.replace(as_it_lies, sizes=rows)
         cost = 3 + 2 * contiguous.reading * (1 + 2 * k / sizes.n)
-        choices += [
-            Choice(time + cost, tuning, True) for time, tuning, _ in contiguous.choices(methods)
-        ]
+        choices += [Choice(time + cost, own, True) for time, own, _ in contiguous.choices(methods)]
     return min(choices or as_it_lies.sort(), key=lambda choice: choice.microseconds)

@@ -42,6 +42,9 @@ class SortJob:
         indices = [] if self.form.index_dtype is None else [self.form.index_dtype]
         return self.form.moved(self.keys + self.payloads) + indices
 
+    def along(self, axis: int) -> "SortJob":
+        return dataclasses.replace(self, form=dataclasses.replace(self.form, axis=axis))
+
     def result_buffer(self, index: int) -> int:
         """The number of a result among the call's buffers. The scratch follows the last."""
         captured = self.less.captured_by([0]) if self.less else []

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Program, Value, address, constant
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
 from jax_scan._backends.cuda.core.sizes import LINE_BYTES, Actual, Expected, ceil_div, round_up
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning
@@ -56,13 +57,20 @@ def _columns(
     return fields
 
 
-def radix(shape: Sequence[Any], job: SortJob, tuning: RadixTuning, *, owns_operands: bool) -> Plan:
+def radix(
+    context: Context,
+    shape: Sequence[Any],
+    job: SortJob,
+    tuning: RadixTuning,
+    *,
+    owns_operands: bool,
+) -> Plan:
     """The sorted axis is the last of any size, and indices are at least as wide as positions.
 
     If the operands are copies made for this call, keys without a result serve as their own scratch.
     """
     spare = tuple(i for i in range(len(job.keys)) if owns_operands and i not in job.moved)
-    sizes, target = Expected.of(shape, job.form.axis), devices.target()
+    sizes, target = Expected.of(context, shape, job.form.axis), context.target
     rows, n, _ = Actual.of(len(shape), job.form.axis)
     tile, count_bytes = tuning.threads * tuning.items, sort_tuning.count_bytes(sizes.n)
     tiles, tally_bytes = ceil_div(n, tile), RADIX * count_bytes
@@ -81,8 +89,8 @@ def radix(shape: Sequence[Any], job: SortJob, tuning: RadixTuning, *, owns_opera
     program = Program()
     longest = sizes.n if sizes.exact_n else sort_tuning.LONGEST_SYMBOLIC_RADIX
     program.require(n <= longest, "the sorted axis is longer than its plan allows")
-    custom_call.require_aligned(program, range(scratch.buffer))
-    custom_call.require_scratch(program, scratch.buffer, scratch.used)
+    program.require_aligned(range(scratch.buffer))
+    program.require_scratch(scratch.buffer, scratch.used)
     program.fill(scratch.buffer, zeroed)
 
     # Each counting block adds its whole histogram to the row's, so there are only as many as fit.
@@ -93,21 +101,19 @@ def radix(shape: Sequence[Any], job: SortJob, tuning: RadixTuning, *, owns_opera
     pieces = ceil_div(n, piece)
     counting = Entry(job.kernel_name("count"), "count_digits", tuning.count_threads, 2)
     arguments = [rows, n, pieces, piece, 0, *tail]  # RadixSortArguments
-    program.launch(
-        counting.name, rows * pieces, counting.threads, job.digits * RADIX * 4, arguments
-    )
+    program.launch(counting, rows * pieces, job.digits * RADIX * 4, arguments)
 
     resident = sort_tuning.resident_blocks(tuning.threads, tuning.shared_bytes, target)
     moving = Entry(job.kernel_name("move"), "move_by_digit", tuning.threads, resident)
     with program.repeat(job.digits) as digit:
         arguments[2:5] = tiles, tile, digit
-        program.launch(moving.name, rows * tiles, moving.threads, tuning.shared_bytes, arguments)
+        program.launch(moving, rows * tiles, tuning.shared_bytes, arguments)
 
     types = job.types() | {
         "Columns": size_list(sort_tuning.radix_columns(job, sizes.n)),
         "Position": f"u{8 * sort_tuning.position_bytes(sizes.n)}",
         "Count": f"u{8 * count_bytes}",
     }
-    source = generate("sort/RadixSort", types, job.constants(tuning), [counting, moving])
+    source = generate("sort/RadixSort", types, job.constants(tuning), program)
     parts = () if sizes.exact_n else (ceil_div(shape[job.form.axis], planned),)
     return Plan(custom_call.SORT, source, program, tuning, (*parts, scratch.per_row // 4), spare)

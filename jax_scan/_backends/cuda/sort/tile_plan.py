@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax_scan._backends.cuda.core import custom_call, devices
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Program, Value, address, constant
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
 from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
-from jax_scan._backends.cuda.core.source import Entry, generate
+from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import (
     LONGEST_SYMBOLIC,
@@ -34,9 +35,9 @@ def constants(job: SortJob, sizes: Expected, tuning: Any) -> dict[str, int]:
     return job.constants(tuning) | {"strided": sizes.inner > 1}
 
 
-def _source(family: str, job: SortJob, sizes: Expected, tuning: Any, entries: list[Entry]) -> str:
+def _source(family: str, job: SortJob, sizes: Expected, tuning: Any, program: Program) -> str:
     types = job.types() | {"Payloads": size_list(job.moved_sizes)}
-    return generate(family, types, constants(job, sizes, tuning), entries)
+    return generate(family, types, constants(job, sizes, tuning), program)
 
 
 def _program(sizes: Expected, actual: Actual) -> Program:
@@ -46,24 +47,28 @@ def _program(sizes: Expected, actual: Actual) -> Program:
     return program
 
 
-def block_radix(shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning) -> Plan:
-    sizes, actual = Expected.of(shape, job.form.axis), Actual.of(len(shape), job.form.axis)
-    resident = resident_blocks(tuning.threads, tuning.shared_bytes, devices.target())
+def block_radix(
+    context: Context, shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning
+) -> Plan:
+    sizes, actual = Expected.of(context, shape, job.form.axis), Actual.of(len(shape), job.form.axis)
+    resident = resident_blocks(tuning.threads, tuning.shared_bytes, context.target)
     entry = Entry(job.kernel_name("rows"), "sort_rows", tuning.threads, resident)
     program, rows = _program(sizes, actual), actual.outer * actual.inner
-    program.launch(entry.name, rows, tuning.threads, tuning.shared_bytes, sort_arrays(job, actual))
-    source = _source("sort/BlockRadixSort", job, sizes, tuning, [entry])
+    program.launch(entry, rows, tuning.shared_bytes, sort_arrays(job, actual))
+    source = _source("sort/BlockRadixSort", job, sizes, tuning, program)
     return Plan(custom_call.SORT, source, program, tuning)
 
 
 class Merges:
     """The launches of a mergesort, whose two arrays of records start the scratch."""
 
-    def __init__(self, shape: Sequence[Any], job: SortJob, tuning: MergeTuning) -> None:
-        self.job, self.tuning = job, tuning
-        self.sizes = sizes = Expected.of(shape, job.form.axis)
+    def __init__(
+        self, context: Context, shape: Sequence[Any], job: SortJob, tuning: MergeTuning
+    ) -> None:
+        self.job, self.tuning, self.target = job, tuning, context.target
+        self.sizes = sizes = Expected.of(context, shape, job.form.axis)
         self.actual = actual = Actual.of(len(shape), job.form.axis)
-        self.program, self.entries = _program(sizes, actual), list[Entry]()
+        self.program = _program(sizes, actual)
         self.scratch, self.rows = job.result_buffer(len(job.results)), actual.outer * actual.inner
         # Passes alternate between the arrays, and the last pass writes to neither.
         self.arrays = min(ceil_div(sizes.n, tuning.run) - 1, 2) if sizes.exact_n else 2
@@ -82,9 +87,7 @@ class Merges:
         job, tuning, program, (outer, n, inner) = self.job, self.tuning, self.program, self.actual
         teams, record_bytes = tuning.threads // tuning.team, 4 * tuning.record_words
         if tuning.length:
-            program.require(
-                constant(tuning.length) <= n, "the sorted axis is too short for its plan"
-            )
+            program.require(constant(tuning.length) <= n, "the axis is too short for its plan")
         blocks = ceil_div(self.rows, teams) * ceil_div(n, tuning.run)
         if tuning.spans:
             program.require(inner <= teams, "the array is wider than its plan allows")
@@ -92,32 +95,30 @@ class Merges:
             blocks = (outer + slices - 1) // slices
         shared_bytes = teams * (tuning.run | 1) * max(record_bytes, *job.moved_sizes, 0)
         shared_bytes += tuning.threads * thread_bytes + _SPLITS_BYTES
-        resident = resident_blocks(tuning.threads, shared_bytes, devices.target())
+        resident = resident_blocks(tuning.threads, shared_bytes, self.target)
         if teams > 1:  # finding each slot's row takes more registers
             resident = min(resident, max(768 // tuning.threads, 1))
-        self.entries.append(Entry(job.kernel_name("tiles"), "sort_tiles", tuning.threads, resident))
+        entry = Entry(job.kernel_name("tiles"), "sort_tiles", tuning.threads, resident)
         arguments = [0, 0, self._records_after(constant(0)), *fields]
-        program.launch(self.entries[-1].name, blocks, tuning.threads, shared_bytes, arguments)
+        program.launch(entry, blocks, shared_bytes, arguments)
         if not self.arrays:
             return
         threads, tile = tuning.merge_threads, tuning.merge_threads * tuning.items
         shared_bytes = tile * record_bytes + threads * thread_bytes + _SPLITS_BYTES
-        resident = merge_blocks(tuning, shared_bytes, devices.target()) if job.less else 1
-        self.entries.append(Entry(job.kernel_name("merge"), "merge_runs", threads, resident))
+        resident = merge_blocks(tuning, shared_bytes, self.target) if job.less else 1
+        entry = Entry(job.kernel_name("merge"), "merge_runs", threads, resident)
         with program.repeat(self.passes) as done:
-            arguments[:3] = (
-                constant(tuning.run) << done,
-                *map(self._records_after, (done, done + 1)),
-            )
+            source, target = self._records_after(done), self._records_after(done + 1)
+            arguments[:3] = constant(tuning.run) << done, source, target
             blocks = self.rows * ceil_div(n, tile)
-            program.launch(self.entries[-1].name, blocks, threads, shared_bytes, arguments)
+            program.launch(entry, blocks, shared_bytes, arguments)
 
 
-def merge(shape: Sequence[Any], job: SortJob, tuning: MergeTuning) -> Plan:
-    merges, scratch = Merges(shape, job, tuning), tuple[Any, ...]()
+def merge(context: Context, shape: Sequence[Any], job: SortJob, tuning: MergeTuning) -> Plan:
+    merges, scratch = Merges(context, shape, job, tuning), tuple[Any, ...]()
     if merges.arrays:
-        custom_call.require_scratch(merges.program, merges.scratch, merges.scratch_bytes)
+        merges.program.require_scratch(merges.scratch, merges.scratch_bytes)
         scratch = shape[job.form.axis], merges.arrays * tuning.record_words
     merges.launch(sort_arrays(job, merges.actual))
-    source = _source("sort/MergeSort", job, merges.sizes, tuning, merges.entries)
+    source = _source("sort/MergeSort", job, merges.sizes, tuning, merges.program)
     return Plan(custom_call.SORT, source, merges.program, tuning, scratch)

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from jax_scan._backends.cuda.core.devices import Target
+from jax_scan._backends.context import Context, Target
 from jax_scan._backends.cuda.core.sizes import (
     KIB,
     LINE_BYTES,
@@ -30,7 +30,7 @@ _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to
 
 @dataclasses.dataclass(frozen=True)
 class SortBudget:
-    """The measured choices from which every tile is derived. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     methods: str = "merge block_radix radix"
     transposes: int = -1  # 1 or 0 overrides the estimate
@@ -42,10 +42,6 @@ class SortBudget:
     short_row_threads: int = 64
     strided_threads: int = 512  # the most, when more rows would fill more of each cache line
     spanned_bytes: int = 63  # a tile of several rows spans an inner axis of up to this many
-    # Transposing. XLA does it, but for a large array with a narrow inner axis.
-    narrow_bytes: int = 255
-    least_narrow_bytes: int = 8192 * KIB
-    narrow_tile_bytes: int = 16 * KIB
     # Radix sort within a block.
     block_items: int = 17
     lone_block_items: int = 9  # if a multiprocessor has at most one row
@@ -61,9 +57,6 @@ class SortBudget:
     radix_prefetch_bytes: int = 4096 * KIB
     count_threads: int = 512
     count_items: int = 8
-
-
-BUDGET = SortBudget()
 
 
 # Each field of a tuning is a constant of its kernels. Items are per thread.
@@ -134,16 +127,6 @@ def merge_blocks(tuning: MergeTuning, shared_bytes: int, target: Target) -> int:
     return max(1, min(target.blocks_that_fit(shared_bytes), threads // tuning.merge_threads, 16))
 
 
-def transposed_steps(sizes: Expected, size: int) -> int:
-    """The steps in a tile of the transposing kernel, or 0 to leave the array to XLA."""
-    width = sizes.inner * size
-    is_narrow = sizes.exact_inner and width <= BUDGET.narrow_bytes and sizes.inner % 16
-    if not is_narrow or sizes.outer * sizes.n * width < BUDGET.least_narrow_bytes:
-        return 0
-    tiles = ceil_div(sizes.n * width, BUDGET.narrow_tile_bytes)
-    return round_up(ceil_div(sizes.n, tiles), WARP)
-
-
 def _counter_bytes(threads: int) -> int:
     """A bound on DigitSort's storage."""
     return threads // WARP * (4 * (RADIX + WARP) + 8) + 16
@@ -154,6 +137,7 @@ class _Tuner:
     sizes: Expected
     job: SortJob
     target: Target
+    budget: SortBudget
     is_transposed: bool = False
 
     @property
@@ -181,9 +165,9 @@ class _Tuner:
     def spanning_threads(self, team: int, most: int) -> int:
         """A block whose teams hold whole slices with few to spare, or 0 if there is none."""
         inner, size = self.sizes.inner, self.job.keys[0].itemsize
-        if not self.sizes.exact_inner or not size < inner * size <= BUDGET.spanned_bytes:
+        if not self.sizes.exact_inner or not size < inner * size <= self.budget.spanned_bytes:
             return 0
-        blocks = range(round_up(BUDGET.short_row_threads, team), most + 1, max(team, WARP))
+        blocks = range(round_up(self.budget.short_row_threads, team), most + 1, max(team, WARP))
         return next((t for t in blocks if 8 * (t % (team * inner)) <= t), 0)
 
     def record_words(self) -> int:
@@ -197,25 +181,22 @@ class _Tuner:
     def merge(self) -> Choice:
         n, words = self.sizes.n, self.record_words()
         element = max(4 * words, *self.job.moved_sizes, 0)
-        items = BUDGET.tiny_merge_items if self.load <= 512 else BUDGET.small_merge_items
+        items = self.budget.tiny_merge_items if self.load <= 512 else self.budget.small_merge_items
         if self.load > 4096:
-            items = BUDGET.merge_items
+            items = self.budget.merge_items
         items = max(items * 8 // max(element, 8), 3) | 1
         most = floor_power_of_two((self.target.shared_bytes - 64) // ((items + 1) * element))
-        team = min(ceil_power_of_two(ceil_div(n, items)), BUDGET.team, most)
+        team = min(ceil_power_of_two(ceil_div(n, items)), self.budget.team, most)
         runs = ceil_power_of_two(ceil_div(n, team * items))
         items = ceil_div(n, team * runs) | 1  # the fewest that need no more merges
 
-        threads, merge_threads = (
-            team,
-            min(team, 64 if items <= 3 else 128 if items <= 7 else 256),
-        )
+        threads, merge_threads = team, min(team, 64 if items <= 3 else 128 if items <= 7 else 256)
         spanning = 0
         if runs == 1:
-            threads, merge_threads = BUDGET.short_row_threads, 0
+            threads, merge_threads = self.budget.short_row_threads, 0
             if self.sizes.inner > 1 and self.load > 4096:
-                threads = min(max(8 * team, 2 * threads), BUDGET.strided_threads)
-                spanning = self.spanning_threads(team, min(most, BUDGET.strided_threads))
+                threads = min(max(8 * team, 2 * threads), self.budget.strided_threads)
+                spanning = self.spanning_threads(team, min(most, self.budget.strided_threads))
             threads = spanning or max(team, min(threads, most))
         if team == 1:
             items = n
@@ -237,7 +218,7 @@ class _Tuner:
     def block_radix(self) -> Choice | None:
         n, digits = self.sizes.n, self.job.digits
         is_lone = self.rows <= self.target.multiprocessors
-        items = BUDGET.lone_block_items if is_lone else BUDGET.block_items
+        items = self.budget.lone_block_items if is_lone else self.budget.block_items
         threads = min(round_up(ceil_div(n, items), WARP), 1024)
         if threads < RADIX:
             threads = ceil_power_of_two(threads)
@@ -245,7 +226,7 @@ class _Tuner:
         tile = threads * items
         shared_bytes = tile * (digits + 4) + _counter_bytes(threads)
         shared_bytes = max(shared_bytes, tile * max(self.job.moved_sizes, default=0))
-        if shared_bytes > self.target.shared_bytes or items > BUDGET.most_block_items:
+        if shared_bytes > self.target.shared_bytes or items > self.budget.most_block_items:
             return None
         per_row = (digits + 0.7) * (tile + threads + 30) / 3900
         time = 2.4 + self.waves(self.rows) * per_row + self.striding(1)
@@ -257,33 +238,33 @@ class _Tuner:
         n, target = self.sizes.n, self.target
         columns = radix_columns(self.job, n)
         # Larger tiles write longer runs, and a second block works while the first waits.
-        threads, blocks = BUDGET.radix_threads, 2
+        threads, blocks = self.budget.radix_threads, 2
         if self.load <= 8192:
-            threads = BUDGET.small_radix_threads
+            threads = self.budget.small_radix_threads
         elif sum(columns) > 8:
-            threads, blocks = BUDGET.wide_radix_threads, 1
+            threads, blocks = self.budget.wide_radix_threads, 1
         if target.shared_bytes <= 128 * KIB:
-            threads, blocks = BUDGET.small_radix_threads, 1
+            threads, blocks = self.budget.small_radix_threads, 1
 
         slot_bytes = sum(columns) + 4
         fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + LINE_BYTES * (len(columns) + 4)
         room = target.room(blocks) - fixed
-        items = max(math.ceil(self.load / (blocks * threads)), BUDGET.fewest_radix_items)
-        items = min(items, room // (threads * slot_bytes), BUDGET.most_radix_items)
+        items = max(math.ceil(self.load / (blocks * threads)), self.budget.fewest_radix_items)
+        items = min(items, room // (threads * slot_bytes), self.budget.most_radix_items)
         tiles = ceil_div(n, threads * items)
         items = ceil_div(n, threads * tiles)
         # Pairs need two arrays of their own, which with the transposed ones is too much scratch.
         tile, paired = threads * items, columns == [4, 4] and not self.is_transposed
-        ahead = BUDGET.radix_prefetch_bytes // (tile * sum(columns))
+        ahead = self.budget.radix_prefetch_bytes // (tile * sum(columns))
         tuning = RadixTuning(
             threads,
             items,
             tile * slot_bytes + fixed,
             paired,
-            BUDGET.window,
+            self.budget.window,
             ahead if self.waves(self.rows * tiles) > blocks else 0,
-            BUDGET.count_threads,
-            BUDGET.count_items,
+            self.budget.count_threads,
+            self.budget.count_items,
         )
         one_pass = 3.8 + self.moving(2 * sum(columns) + (2 if paired else 5)) * (1 + 400 / tile)
         return Choice(4 + self.job.digits * one_pass, tuning)
@@ -292,21 +273,21 @@ class _Tuner:
         return [choice for method in methods if (choice := getattr(self, method)())]
 
 
-def tune(sizes: Expected, job: SortJob, target: Target, method: str | None = None) -> Choice:
-    """How to sort an array of `sizes`, or of any smaller ones, by any method or the given one.
+def tune(context: Context, sizes: Expected, job: SortJob, method: str | None = None) -> Choice:
+    """Chooses how to sort an array of `sizes`, or any smaller, by any method or the given one.
 
     Only a mergesort compares, or is planned for any length. It is also what always fits.
     """
-    methods = BUDGET.methods.split() if sizes.exact_n and not job.less else ["merge"]
-    methods, as_it_lies = [method] if method else methods, _Tuner(sizes, job, target)
-    choices = as_it_lies.choices(methods) if BUDGET.transposes < 1 or sizes.inner == 1 else []
-    if sizes.inner > 1 and (BUDGET.transposes or method):
-        contiguous = _Tuner(sizes._replace(outer=as_it_lies.rows, inner=1), job, target, True)
+    budget = context.budget(SortBudget)
+    methods = budget.methods.split() if sizes.exact_n and not job.less else ["merge"]
+    methods, tuner = [method] if method else methods, _Tuner(sizes, job, context.target, budget)
+    choices = tuner.choices(methods) if budget.transposes < 1 or sizes.inner == 1 else []
+    if sizes.inner > 1 and (budget.transposes or method):
+        rows = sizes._replace(outer=tuner.rows, inner=1)
+        contiguous = dataclasses.replace(tuner, sizes=rows, is_transposed=True)
         arrays = (*job.keys, *job.payloads, *job.results)
         cost = sum(1.5 + contiguous.moving(2 * dtype.itemsize) for dtype in arrays)
-        choices += [
-            Choice(c.microseconds + cost, c.tuning, True) for c in contiguous.choices(methods)
-        ]
-    # A method is given for a symbolic length, of which `sizes` has only a bound.
-    fallback = _Tuner(sizes._replace(n=2**24, exact_n=False), job, target) if method else as_it_lies
-    return min(choices or [fallback.merge()], key=lambda choice: choice.microseconds)
+        choices += [Choice(time + cost, own, True) for time, own, _ in contiguous.choices(methods)]
+    if method:  # it is given for a symbolic length, of which `sizes` has only a bound
+        tuner = dataclasses.replace(tuner, sizes=sizes._replace(n=2**24, exact_n=False))
+    return min(choices or [tuner.merge()], key=lambda choice: choice.microseconds)

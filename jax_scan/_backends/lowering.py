@@ -1,0 +1,119 @@
+"""Chooses a primitive's back end, traces it once, and compiles its kernels side by side."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.backend import get_default_device
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from jax_scan._backends import ffi
+from jax_scan._backends.context import OVERRIDE, Context
+from jax_scan._backends.cuda.core import devices
+from jax_scan._backends.cuda.core.custom_call import compile_ahead
+from jax_scan._operators import Unsupported
+from jax_scan._operators.replay import equations_in
+from jax_scan._shared.settings import for_types_of
+
+# Each primitive's kernels, by platform. They take a Context first, and may raise Unsupported.
+KERNELS: dict[Primitive, dict[str, Callable[..., Any]]] = {}
+
+
+def kernels_enabled() -> bool:
+    chosen = os.environ.get("JAX_SCAN_BACKEND", "")
+    if chosen not in ("", "xla"):
+        raise ValueError(
+            f"JAX_SCAN_BACKEND={chosen!r} is not a back end; set it to 'xla' to turn the kernels "
+            "off, or unset it"
+        )
+    return not chosen
+
+
+def default_platform() -> str:
+    """Returns where a call will run, unless its arrays are elsewhere."""
+    device = get_default_device()
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return OVERRIDE.value.platform or ("cuda" if is_cuda else device.platform)
+
+
+def _context(platform: str, module: Any) -> Context:
+    """`module` is JAX's context of the whole lowering, or None before that has begun."""
+    axes, override = module and module.axis_context, OVERRIDE.value
+    if mesh := getattr(axes, "mesh", None):  # inside shard_map
+        is_split = any(n > 1 for name, n in mesh.shape.items() if name not in axes.manual_axes)
+    else:
+        is_split = getattr(axes, "num_devices", 1) > 1
+    is_portable = platform != "cuda" or (module and module.lowering_parameters.for_export)
+    target = devices.PORTABLE if is_portable else override.target or devices.visible()
+    return Context(target, override.budgets, is_split)
+
+
+@functools.partial(jax.make_jaxpr, static_argnums=(0, 1, 2))
+def _trace(kernels: Callable[..., Any], context: Context, params: Any, *operands: Any) -> Any:
+    """JAX caches the jaxpr, so a call that was planned ahead is not planned again."""
+    return kernels(context, *operands, **dict(params))
+
+
+def trace_kernels(
+    primitive: Primitive, platform: str, avals: Sequence[Any], params: Any, module: Any = None
+) -> Any:
+    """Returns the jaxpr that runs a call on kernels. If there is none, Unsupported says why."""
+    if not kernels_enabled():
+        raise Unsupported("JAX_SCAN_BACKEND=xla")
+    if not (kernels := KERNELS[primitive].get(platform)):
+        raise Unsupported(f"platform {platform} has no kernel for it")
+    with for_types_of(avals, params):
+        return _trace(kernels, _context(platform, module), tuple(sorted(params.items())), *avals)
+
+
+def _plans_in(closed: Any, module: Any) -> Iterator[Any]:
+    """Yields the CUDA plans of a jaxpr, and of the primitives that it binds, as they will lower."""
+    for equation in equations_in(closed.jaxpr):
+        primitive, avals = equation.primitive, [x.aval for x in equation.invars]
+        if primitive is ffi.call_p:
+            yield equation.params["call"].plan
+        elif primitive in KERNELS:
+            with contextlib.suppress(Unsupported):
+                inner = trace_kernels(primitive, "cuda", avals, equation.params, module)
+                yield from _plans_in(inner, module)
+
+
+def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any) -> None:
+    """Starts to compile the kernels of a call that is still being traced.
+
+    It is only a guess: a later transformation may change the call, or it may run on another device
+    than the default one. So it raises nothing if that device cannot run the kernels.
+    """
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in operands)
+    if is_traced and OVERRIDE.value.compiles_ahead and default_platform() == "cuda":
+        with contextlib.suppress(Unsupported, devices.UnsupportedGpu):
+            closed = trace_kernels(primitive, "cuda", list(map(jax.typeof, operands)), params)
+            compile_ahead(_plans_in(closed, None))
+
+
+def register_lowering(
+    primitive: Primitive, fallback: Callable[..., Any], **kernels: Callable[..., Any]
+) -> None:
+    """Lowers `primitive` to a platform's `kernels` if they cover the call, or else `fallback`."""
+
+    def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+        function = functools.partial(fallback, **params)
+        is_list, module = primitive.multiple_results, ctx.module_context
+        if kernels and platform:
+            platform = OVERRIDE.value.platform or platform
+            with contextlib.suppress(Unsupported):
+                closed = trace_kernels(primitive, platform, ctx.avals_in, params, module)
+                if platform == "cuda":  # this thread compiles the first plan as it lowers it
+                    compile_ahead(list(_plans_in(closed, module))[1:])
+                function, is_list = jaxpr_as_fun(closed), True
+        with for_types_of(ctx.avals_in, ctx.avals_out, params):
+            return mlir.lower_fun(function, is_list)(ctx, *operands)
+
+    if kernels:
+        KERNELS[primitive] = kernels
+    for platform in None, "cuda", "cpu":
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
