@@ -6,7 +6,7 @@ python run.py lint
 python run.py bench [case patterns | --write]
 python run.py stress      # on a GPU: compute-sanitizer, and a soak of 10,000 calls
 python run.py sanitize    # the CPU kernels under AddressSanitizer and UBSan
-python run.py package     # the wheel, an install from git, and the tests on the oldest JAX
+python run.py package     # a wheel of the last commit, and its tests on the oldest JAX
 """
 
 import hashlib
@@ -94,6 +94,7 @@ def lint() -> None:
     run(python, "-m", "ruff", "check")
     run(python, "-m", "ruff", "format", "--check")
     run(python, "-m", "mypy")
+    run(python.with_name("lint-imports"), "--no-cache")
     sources = [
         path
         for folder in ("cpu", "cuda", "tests", "benchmarks")
@@ -129,29 +130,27 @@ def sanitize() -> None:
 
 
 def package() -> None:
-    """Installs as users do. The install from git takes the last commit."""
+    """Builds the last commit as users do, and tests it on the oldest JAX."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs = project["dependencies"]
     oldest = next(need for need in needs if need.startswith("jax>=")).replace(">=", "==")
     with tempfile.TemporaryDirectory() as name:
         folder, extras = Path(name), ",".join(["test", *cuda_extras()])
-
-        def try_out(python: Path, *requirements: str) -> None:
-            run(python, *PIP_INSTALL, *requirements)
-            run(python, "-c", CHECK_INSTALL, project["version"], cwd=folder)
-            run(python, "-m", "jax_scan", cwd=folder)
-
-        try_out(create(folder / "from_git"), f"git+{ROOT.as_uri()}")
-        python = create(folder / "from_wheel")
+        # The wheel is made of the sdist, and that of a clone, so no untracked file can help it.
+        run("git", "clone", "--quiet", ROOT, folder / "clone")
+        python = create(folder / "environment")
         run(python, *PIP_INSTALL, "build")
-        run(python, "-m", "build", "--outdir", folder / "dist", ROOT, cwd=folder)  # by the sdist
-        try_out(python, f"{next(folder.glob('dist/*.whl'))}[{extras}]", oldest, OLDEST_ML_DTYPES)
+        run(python, "-m", "build", "--outdir", folder / "dist", folder / "clone", cwd=folder)
+        wheel = next(folder.glob("dist/*.whl"))
+        run(python, *PIP_INSTALL, f"{wheel}[{extras}]", oldest, OLDEST_ML_DTYPES)
+        run(python, "-c", CHECK_INSTALL, project["version"], cwd=folder)
+        run(python, "-m", "jax_scan", cwd=folder)
 
-        # The sdist's tests, with its own copy of the package out of the way.
+        # These are the sdist's tests, with its own copy of the package out of the way.
         run("tar", "-xf", next(folder.glob("dist/*.tar.gz")), cwd=folder)
         unpacked = next(folder.glob("jax_scan-*"))
         shutil.rmtree(unpacked / "jax_scan")
-        pytest(python, cwd=unpacked)
+        pytest(python, "--compatibility", cwd=unpacked)
 
 
 def main() -> None:

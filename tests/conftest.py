@@ -3,11 +3,9 @@
 Kernels run on the GPU if JAX has one, and otherwise in the emulator.
 """
 
-import collections
 import gc
 import os
 import shutil
-import zlib
 
 import caches
 
@@ -16,7 +14,6 @@ os.environ["JAX_SCAN_CACHE_DIR"] = str(caches.FOLDER)
 if not shutil.which("nvidia-smi"):  # most of the time would go to optimising code that runs once
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
-import compile_times
 import emulator
 import jax
 import lowered
@@ -30,6 +27,8 @@ from jax_scan._backends.context import OVERRIDE, Override
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.sort.tuning import SortBudget
 
+pytest_plugins = "compile_times", "doctest_names", "sampling"
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's stacks are deep
@@ -40,7 +39,6 @@ def on_gpu():
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(compile_times)
     if not on_gpu():
         jax.config.update("jax_compilation_cache_dir", str(caches.FOLDER / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -51,28 +49,11 @@ def pytest_configure(config):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
     parser.addoption("--soak-calls", type=int, help="how many calls the soak makes")
 
 
-def pytest_collection_modifyitems(config, items):
-    """Keeps the same third of a sampled test's cases on each back end, unless there is a GPU."""
-    gc.freeze()  # all that has been imported stays, and need not be searched again
-    if config.getoption("all") or on_gpu():
-        return
-    groups = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sampled"):
-            params = item.callspec.params
-            path = params.get("backend") or params.get("without_native")
-            if path != "native":  # those compile nothing
-                groups[item.function, path].append(item)
-    dropped = set()
-    for cases in groups.values():
-        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
-        dropped.update(cases[(len(cases) + 2) // 3 :])
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+def pytest_collection_finish():
+    gc.freeze()  # all that has been imported stays, so the collector need not search it
 
 
 def pytest_runtest_setup(item):

@@ -1,13 +1,11 @@
-"""The code in the manual and in the docstrings runs, and gives what it shows."""
+"""The manual's signatures, commands, files and links are real. pytest runs its examples."""
 
-import doctest
 import importlib.util
 import inspect
 import re
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jax_scan
@@ -16,35 +14,33 @@ from benchmarks import chart
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 MANUAL = "".join(PAGES.values())
-TEXTS = {
-    **{page.name: text for page, text in PAGES.items()},
-    **{name: getattr(jax_scan, name).__doc__ for name in jax_scan.__all__},
-}
 
 
-@pytest.mark.parametrize("name", sorted(name for name, text in TEXTS.items() if ">>>" in text))
-def test_examples(name):
-    known = {**vars(jax_scan), "jax": jax, "jnp": jnp, "jax_scan": jax_scan}
-    examples = doctest.DocTestParser().get_doctest(TEXTS[name], known, name, None, 0)
-    assert doctest.DocTestRunner().run(examples).failed == 0
+def parameters(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
-def test_all_other_python_is_a_true_signature():
-    def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-
-    blocks = [b for b in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if ">>>" not in b]
+def signatures_in(text):
+    """Python that is no doctest must be a list of signatures."""
+    blocks = [b for b in re.findall(r"```python\n(.*?)```", text, re.S) if ">>>" not in b]
     shown = {}
     exec(re.sub(r"^(\w[^)]*\))", r"def \1: ...", "".join(blocks), flags=re.M), {}, shown)
+    return shown
+
+
+def test_every_signature_is_true():
+    shown = signatures_in(MANUAL)
     assert shown
     for name, function in shown.items():
         assert parameters(function) == parameters(getattr(jax_scan, name))
 
 
-def test_the_reference_names_every_function():
-    assert [name for name in jax_scan.__all__ if name not in TEXTS["reference.md"]] == []
+def test_the_reference_gives_each_function_a_signature_or_a_model():
+    text = PAGES[ROOT / "docs" / "reference.md"]
+    rows = re.findall(r"^\| `jax_scan` \| `jax\.(\w+)` \|(.*)\|$", text, re.M)
+    models = {name: module for module, row in rows for name in re.findall(r"`(\w+)`", row)}
+    assert all(hasattr(getattr(jax, module), name) for name, module in models.items())
+    assert sorted([*models, *signatures_in(text), "lax"]) == sorted(jax_scan.__all__)
 
 
 def test_commands_exist():

@@ -18,6 +18,7 @@ import jax_scan
 from jax_scan._backends import lowering
 from jax_scan._backends.context import Target
 from jax_scan._backends.cuda.core import cache, compiler, custom_call, devices
+from jax_scan._backends.cuda.scan import plan as scan_plan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -51,6 +52,27 @@ def test_kernels_compile(x64, rng, name, target):
     text = lower_for_cuda(call.function, *call.arguments)
     assert any(f"@{custom}" in text for custom in custom_call.TARGETS)
     assert r'images = "\7FELF' in text
+
+
+def test_a_folder_of_kernels_includes_only_those_before_it():
+    folders = ["core", "scan", "sort", "select"]
+    for path in compiler.KERNEL_DIR.glob("*/*.cuh"):
+        included = {name.split("/")[0] for name in compiler.headers(path.read_text())}
+        assert included <= set(folders[: folders.index(path.parent.name) + 1]), path
+
+
+def test_each_call_is_planned_once(monkeypatch):
+    """Its tangent binds a scan, and its backward kernel is planned ahead."""
+    planned, plan = [], scan_plan.plan
+    monkeypatch.setattr(scan_plan, "plan", lambda *job: planned.append(job) or plan(*job))
+    override(platform="cuda", target=H100)
+
+    def derivatives(a, b):
+        return jax.jvp(jax_scan.linear_recurrence, (a, b), (b, a)), gradient(a, b[1:])
+
+    gradient = jax.grad(lambda a, b: jax_scan.linear_recurrence(a[1:], b)[-1])
+    text = lower_for_cuda(derivatives, *np.ones((2, 5), np.float32))
+    assert text.count("custom_call @jax_scan") == len(planned) == 4
 
 
 @pytest.mark.parametrize("architecture", [None, 990])

@@ -1,6 +1,8 @@
 """Scans at the borders of tiles, in every regime."""
 
 import dataclasses
+import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from scan_tiles import CHAINED, EVERY_TILE, shapes, use
 
 import jax_scan
 from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import compiler
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.scan import plan as scan_plan
@@ -20,7 +23,7 @@ from jax_scan._backends.cuda.scan import tile as scan_tile
 from jax_scan._backends.cuda.scan import tuning as scan_tuning
 from jax_scan._backends.cuda.scan.tile import Footprint, Stage
 from jax_scan._operators import AFFINE
-from jax_scan._shared.forms import ScanForm
+from jax_scan._shared.forms import ScanForm, ScanOperands
 
 
 @pytest.mark.parametrize(("reverse", "resets"), [(False, True), (True, False)])
@@ -102,7 +105,7 @@ def test_tuned_tiles(tuned, rng, shape):
 
 
 def test_random_shapes_get_valid_tiles(rng):
-    """Checks the kernel's own static assertions, for far more tiles than could be compiled."""
+    """Repeats the kernel's static assertions in Python, for far more tiles than could compile."""
     for _ in range(5000):
         outer, n, inner = (int(2 ** rng.uniform(0, top)) for top in (20, 24, 14))
         outer = outer if rng.random() < 0.6 else 1
@@ -130,6 +133,31 @@ def test_random_shapes_get_valid_tiles(rng):
             assert sizes.exact_n
             assert tile.steps * tile.cluster >= n
             assert tile.cluster <= target.cluster
+
+
+def random_plan(rng, target):
+    outer, n, inner = (int(2 ** rng.uniform(0, top)) for top in (12, 22, 10))
+    dtype = jnp.dtype(rng.choice(["int8", "bfloat16", "float32", "float64", "complex128"]))
+    x = jax.ShapeDtypeStruct((outer, n, inner), dtype)
+    op, is_adjoint = [("add", False), (AFFINE, False), (AFFINE, True)][rng.integers(3)]
+    starts = jax.ShapeDtypeStruct(x.shape, bool) if rng.random() < 0.5 else None
+    operands = ScanOperands(x, x if op == AFFINE else None, starts, None, x if is_adjoint else None)
+    kind = None if starts is None else "ends"
+    form = ScanForm(1, op, dtype, operands=operands.names(), boundary_kind=kind)
+    return scan_plan.plan(Context(target), operands, scan_plan.ScanJob(form, is_adjoint))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
+@pytest.mark.parametrize("target", [H100, PORTABLE], ids=["H100", "portable"])
+def test_the_most_extreme_tiles_compile(rng, target):
+    """The kernel asserts its geometry, and that its storage fits the planner's bound."""
+    plans = [random_plan(rng, target) for _ in range(600)]
+    sources = {
+        max(plans, key=lambda plan: int(re.search(rf"{name} = (\d+)", plan.source)[1])).source
+        for name in ("kSharedBytes", "kThreads", "kSlices", "kColumns", "kItems", "kGroup")
+    }
+    for source in sources:
+        assert compiler.compile_image(source, 90).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])
