@@ -43,7 +43,7 @@ TRANSFORMS: dict[str, Callable[[Job], Job]] = {
 
 
 def measure(job: Job, *arguments: jax.Array) -> tuple[jax.Array, float]:
-    """The result, and the wall-clock milliseconds per call of a stream of compiled calls."""
+    """Returns the result, and the wall-clock milliseconds of each call in a stream of them."""
     compiled = jax.jit(job)
 
     def seconds_per_call(calls: int) -> float:

@@ -2,7 +2,7 @@
 //
 // Sizes are read from the buffers, because XLA may change them after planning. Programs are stored
 // in users' exports and cached executables, so an opcode never changes its number or its meaning.
-// jax_scan/_backends/cuda/program.py writes them; docs/architecture.md has the format.
+// program.py writes them, and docs/stored-format.md has the format.
 #pragma once
 
 #include <cstdint>

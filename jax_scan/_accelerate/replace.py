@@ -34,7 +34,7 @@ def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
 
 
 def _replace_cumulative(equation: Any) -> list[Any]:
-    """A float scan is followed by an unused sum, for checkify, as in `debugging.show_nans`."""
+    """Follows a float scan with an unused sum for checkify, as `debugging.show_nans` does."""
     (y,), params = equation.outvars, equation.params
     op = _CUMULATIVE[equation.primitive]
     form = ScanForm(params["axis"], op, y.aval.dtype, reverse=params["reverse"])

@@ -13,7 +13,7 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_scan._accelerate.replace import replace
-from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
+from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array, check_callable
 
 # The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
 _ENTERED = {
@@ -22,8 +22,10 @@ _ENTERED = {
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
 
-# JAX caches compiled code by the identity of a jaxpr. None stands for an unchanged one, which as a
-# value would keep its own key alive.
+_STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
+
+# JAX caches compiled code by the identity of a jaxpr. An unchanged jaxpr maps to None, since as
+# its own value it would never be freed.
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -37,8 +39,7 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
     traced on each call, as under `jit`, except that Python values among its arguments stay as they
     are.
     """
-    if not callable(fun):
-        raise TypeError(f"accelerate: fun={fun!r} is not callable; pass a function")
+    check_callable("accelerate", "fun", fun, "a function")
 
     @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
     def accelerated(*args: Any, **kwargs: Any) -> Any:
@@ -62,13 +63,10 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_array(leaf: Any, given: set[int]) -> bool:
-    """Says so of a result's leaf. An object that `fun` made could hide tracers, and is refused."""
+    """Whether a result's leaf is an array. It refuses an object that could hide tracers."""
     if isinstance(leaf, (*ARRAYS, np.generic)):
         return True
-    if (
-        isinstance(leaf, (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum))
-        or id(leaf) in given
-    ):
+    if id(leaf) in given or isinstance(leaf, _STATIC):
         return False
     raise TypeError(
         f"accelerate: fun returned a {type(leaf).__name__}, which is not a valid JAX type; return "

@@ -35,7 +35,7 @@ def check_array(function: str, name: str, value: Any, *, numeric: bool = True) -
 
 
 def as_jax_array(x: Any) -> jax.Array:
-    """`x`, which if it is NumPy's is copied, so that changing it later changes no result."""
+    """Copies a NumPy array, so that changing it later changes no result."""
     return x if isinstance(x, jax.Array) else jnp.array(x)
 
 
@@ -54,6 +54,11 @@ def is_weak(x: Any) -> bool:
 
 def _is_numeric(dtype: Any) -> bool:
     return dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)
+
+
+def check_callable(function: str, name: str, value: Any, remedy: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{function}: {name}={value!r} is not callable; pass {remedy}")
 
 
 def check_integer(function: str, name: str, value: Any) -> int:

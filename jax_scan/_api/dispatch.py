@@ -22,7 +22,7 @@ def _is_jit_safe_type(kind: type) -> bool:
 
 
 def _is_jit_safe(value: Any) -> bool:
-    """Functions and other pytrees would be keys of jit's cache, which may be new on each call."""
+    """Whether `value` may take the jitted path. A new function or pytree would miss jit's cache."""
     if type(value) is tuple or type(value) is list:
         items = (bool, ARRAYS) if type(value) is tuple else ARRAYS
         return all(isinstance(item, items) and not would_wrap(item) for item in value)

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_scan._api.checks import ARRAYS
+from jax_scan._api.checks import ARRAYS, check_callable
 from jax_scan._backends import ffi
 from jax_scan._backends.context import OVERRIDE
 from jax_scan._backends.lowering import KERNELS, default_platform, trace_kernels
@@ -32,10 +32,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     `jax.ShapeDtypeStruct`s are traced, and all others are passed as they are. The text is for
     people to read, and may change.
     """
-    if not callable(fun):
-        raise TypeError(
-            f"explain: fun={fun!r} is not callable; pass a function, then its arguments"
-        )
+    check_callable("explain", "fun", fun, "a function, then its arguments")
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def of_arrays(arrays: dict[int, Any]) -> Any:

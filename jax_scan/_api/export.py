@@ -7,7 +7,7 @@ from jax_scan._backends.cuda.core import custom_call
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` with which `jax.export.export` accepts jax_scan's custom calls.
+    """Returns the `disabled_checks` with which `jax.export.export` accepts jax_scan's calls.
 
     JAX asks for them because it cannot vouch that a custom call will stay compatible. These do.
     Import jax_scan in the process that runs the export.

@@ -48,7 +48,7 @@ def bind(
     *,
     exclusive: bool,
 ) -> Leaves:
-    """XLA folds the inits into the input, and the starts of segments become further leaves."""
+    """Folds the inits into the input, makes the starts of segments further leaves, and scans."""
     axes, reverse, shards = tuple(way.axis for way in ways), ways[0].reverse, ways[0].shards
 
     def inclusive(leaves: Leaves, starts: Leaves | None = None) -> Leaves:

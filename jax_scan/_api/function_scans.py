@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._api import debugging
-from jax_scan._api.checks import as_jax_array, check_array, check_axis, is_weak
+from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_callable, is_weak
 from jax_scan._api.scan_arguments import check_lengths
 from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators.flatten import HEAVY_SCOPE
@@ -23,8 +23,7 @@ def heavy(fn: Callable[..., Any]) -> Callable[..., Any]:
     Its code then appears once in the kernel, which also compiles faster. The results are the same,
     up to rounding. An unmarked operator is judged from its operations and the size of its state.
     """
-    if not callable(fn):
-        raise TypeError(f"heavy: fn={fn!r} is not callable; pass the operator itself")
+    check_callable("heavy", "fn", fn, "the operator itself")
 
     @functools.wraps(fn)
     def marked(*args: Any, **kwargs: Any) -> Any:
@@ -45,8 +44,7 @@ def associative_scan(
     What no kernel covers runs as JAX's own function does. `explain` says which it is.
     """
     name = "associative_scan"
-    if not callable(fn):
-        raise TypeError(f"{name}: fn={fn!r} is not callable; pass a function of two pytrees")
+    check_callable(name, "fn", fn, "a function of two pytrees")
     named, structure = jax.tree.flatten_with_path(elems)
     if not named:
         raise ValueError(f"{name}: elems={elems!r} holds no array; pass at least one")

@@ -11,12 +11,12 @@ from jax_scan._shared.order import is_nonzero, widen_exactly
 
 
 def _greatest(dtype: np.dtype) -> int:
-    """Of a float type. ml_dtypes 0.5 would convert its own scalars to int through 64 bits."""
+    """Returns the greatest float. ml_dtypes 0.5 would convert it to int through 64 bits."""
     return int(float(jnp.finfo(dtype).max))
 
 
 def _range(dtype: np.dtype) -> tuple[int, int]:
-    """The integers that `dtype` holds without a gap."""
+    """Returns the integers that `dtype` holds without a gap."""
     if dtype == np.bool_:
         return 0, 1
     if jnp.issubdtype(dtype, jnp.integer):
@@ -53,7 +53,7 @@ def is_known_to_fit(x: Any, dtype: np.dtype) -> bool:
 
 
 def common_type(a: np.dtype, b: np.dtype) -> np.dtype | None:
-    """The narrowest available type that has every value of both, if there is one."""
+    """Returns the narrowest available type that has every value of both, if there is one."""
     available = {jax.dtypes.canonicalize_dtype(jnp.dtype(name)) for name in C_TYPES}
     candidates = [a, b, *sorted(available, key=lambda dtype: (dtype.itemsize, dtype.name))]
     return next((dtype for dtype in candidates if holds(dtype, a) and holds(dtype, b)), None)
@@ -74,22 +74,19 @@ def _nearest_integer(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Arra
     excess = _sign(whole, x)
     is_subnormal = (x == 0) & is_nonzero(x)  # as far as XLA on a CPU is concerned
     excess = jnp.where(is_subnormal, jnp.where(jnp.signbit(x), 1, -1), excess)
-    return jnp.where(is_above, np.array(high, dtype), whole.astype(dtype)), jnp.where(
-        is_above, -1, excess
-    )
+    near = jnp.where(is_above, np.array(high, dtype), whole.astype(dtype))
+    return near, jnp.where(is_above, -1, excess)
 
 
 def nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """The neighbours of `x` in `dtype`, and the sign of each one's excess over its own value.
+    """Returns the neighbours of `x` in `dtype`, and the sign of each one's excess over `x`.
 
     Nothing of `dtype` lies between the two in the sorts' order. One of the types is an integer.
     """
     if jnp.iscomplexobj(x):
         near, excess = nearest(x.real, dtype)
-        by_imaginary = jnp.where(jnp.signbit(x.imag) & ~jnp.isnan(x.imag), 1, -1) * is_nonzero(
-            x.imag
-        )
-        return near, jnp.where(excess == 0, by_imaginary, excess)
+        sign = jnp.where(jnp.signbit(x.imag) & ~jnp.isnan(x.imag), 1, -1)
+        return near, jnp.where(excess == 0, sign * is_nonzero(x.imag), excess)
     if jnp.issubdtype(dtype, jnp.integer):
         return _nearest_integer(x, dtype)
     near = x.astype(jnp.finfo(dtype).dtype)
@@ -102,7 +99,7 @@ def nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
 
 
 def nearest_python(x: float, dtype: np.dtype) -> tuple[Any, int]:
-    """As `nearest`, for a Python number of any size, or a float beside integers."""
+    """Does what `nearest` does, for a Python int of any size, or a float beside integers."""
     if jnp.issubdtype(dtype, jnp.inexact):
         dtype = native(dtype)
         greatest = _greatest(dtype)

@@ -36,7 +36,7 @@ from jax_scan._shared.arrays import castable, precise
 
 
 def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> bool:
-    """A known number that does not fit the result's type is an error, where jit would change it."""
+    """Whether jit may take `init`. It would wrap a number that the checks must refuse."""
     if isinstance(init, PYTHON_SCALARS):
         return init in (0, 1) or (dtype is None and not isinstance(init, int))
     if init is None or not is_known_integer(init):
@@ -99,7 +99,7 @@ def scan_by_key(
     dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Any:
-    """Like `scan`, but starts afresh, from `init`, at each segment of equal adjacent keys.
+    """Scans as `scan` does, but starts afresh, from `init`, wherever the keys change.
 
     >>> scan_by_key(jnp.array([7, 7, 2, 7]), jnp.array([1, 2, 3, 4]))
     Array([1, 3, 3, 4], dtype=int32)

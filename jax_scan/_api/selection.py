@@ -26,7 +26,12 @@ from jax_scan._shared.arrays import unshard
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import as_native, gather_exactly, index_dtype, is_nonzero, widen_exactly
 
+Fill = ArrayLike | tuple[ArrayLike, ...] | None
+
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
+
+_top_k = jax.jit(bind_top_k, static_argnames=("k", "axis"), inline=True)
+_compact = jax.jit(bind_compact, static_argnames="form", inline=True)
 
 
 @dispatched("operand")
@@ -54,16 +59,8 @@ def top_k(
     return _top_k(operand, k, axis)  # a list, as JAX's is
 
 
-@functools.partial(jax.jit, static_argnames=("k", "axis"), inline=True)
-def _top_k(x: jax.Array, k: Any, axis: int) -> Any:
-    return bind_top_k(x, k, axis)
-
-
 def nonzero(
-    a: ArrayLike,
-    *,
-    size: int | None = None,
-    fill_value: ArrayLike | tuple[ArrayLike, ...] | None = None,
+    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None
 ) -> tuple[jax.Array, ...]:
     """A drop-in for `jax.numpy.nonzero`. Under `jit` or `vmap` it needs a `size`."""
     a = check_array("nonzero", "a", a)
@@ -72,12 +69,7 @@ def nonzero(
     return tuple(_list_nonzero("nonzero", a, size, fill_value))
 
 
-def flatnonzero(
-    a: ArrayLike,
-    *,
-    size: int | None = None,
-    fill_value: ArrayLike | tuple[ArrayLike, ...] | None = None,
-) -> jax.Array:
+def flatnonzero(a: ArrayLike, *, size: int | None = None, fill_value: Fill = None) -> jax.Array:
     """A drop-in for `jax.numpy.flatnonzero`. Under `jit` or `vmap` it needs a `size`."""
     a = jnp.asarray(check_array("flatnonzero", "a", a))
     a = unshard(a, range(a.ndim)).ravel()
@@ -98,7 +90,8 @@ def _list_nonzero(
     function: str, a: Any, size: Any, fill_value: Any, *, stacked: bool = False
 ) -> list[jax.Array]:
     shape, dtype = jnp.shape(a), check_dtype(function, int)
-    index_dtype(max((n for n in shape if isinstance(n, int)), default=0))  # raises if too narrow
+    longest = max((n for n in shape if isinstance(n, int)), default=0)
+    index_dtype(longest)  # raises if the default integer is too narrow
     if not jax.export.is_symbolic_dim(size):
         remedy = f"{function}: the result's size must be known while tracing; pass a static size"
         size = concrete_or_error(None, _count(a) if size is None else size, remedy)
@@ -117,7 +110,6 @@ def _list_nonzero(
         return _compact(a, CompactForm(size, fills, dtype, stacked))
     fills = tuple(check_array(function, "fill_value", fill) for fill in fills)
     promoted = jnp.result_type(dtype, *fills)
-    longest = max((n for n in shape if isinstance(n, int)), default=0)
     if not holds_indices(promoted, longest) or any(map(functools.partial(_wraps, promoted), fills)):
         raise ValueError(
             f"{function}: fill_value={fill_value!r} makes the result {promoted}, which cannot hold "
@@ -133,11 +125,10 @@ def _wraps(dtype: np.dtype, fill: Any) -> bool:
 
 
 def _count(a: Any) -> Any:
-    """In pieces, so that no sum passes 2^31."""
+    """Counts the nonzero items in pieces, so that no sum passes 2^31."""
     counts = _count_pieces(a)
-    return (
-        counts.sum() if isinstance(counts, jax.core.Tracer) else np.asarray(counts).sum(dtype=int)
-    )
+    is_traced = isinstance(counts, jax.core.Tracer)
+    return counts.sum() if is_traced else np.asarray(counts).sum(dtype=int)
 
 
 @jax.jit
@@ -151,13 +142,8 @@ def _count_pieces(a: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="form", inline=True)
-def _compact(a: jax.Array, form: CompactForm) -> list[jax.Array]:
-    return bind_compact(a, form)
-
-
-@functools.partial(jax.jit, static_argnames="form", inline=True)
 def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -> list[jax.Array]:
-    """For fills that are traced, or that promote the indices."""
+    """Pads in XLA, for fills that are traced or that promote the indices."""
     results = bind_compact(a, form)
     columns = jnp.unstack(results[0], axis=-1) if form.stacked else results
     filled = (jnp.where(i < 0, fill, i) for i, fill in zip(columns, fills, strict=True))
@@ -166,7 +152,7 @@ def _compact_and_fill(a: jax.Array, fills: tuple[Any, ...], form: CompactForm) -
 
 
 def _keeps_query(a: Any = None, v: Any = None, *_: Any, **__: Any) -> bool:
-    """jit would round a Python float to float32, which is too coarse beside integers."""
+    """Whether jit may take the query. It rounds a Python float, which is wrong beside integers."""
     is_integer = getattr(getattr(a, "dtype", None), "kind", None) in ("i", "u")
     return not is_integer or not isinstance(v, float)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_flag
+from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_callable, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._primitives.sort import bind_sort, sort_by
 from jax_scan._shared.forms import SortForm
@@ -74,9 +74,8 @@ def mergesort(
 
 
 def _checked_comparator(less: Any, form: SortForm, takes_tuples: bool) -> Callable[..., jax.Array]:
-    """`less` as a function of the scalars of two keys."""
-    if not callable(less):
-        raise TypeError(f"mergesort: less={less!r} is not callable; pass a function of two keys")
+    """Returns `less` as a function of the scalars of two keys, which checks its verdict."""
+    check_callable("mergesort", "less", less, "a function of two keys")
     if len(set(form.descending)) > 1:
         raise ValueError(
             f"mergesort: descending={form.descending} differs by key, but less orders whole keys; "
@@ -112,7 +111,7 @@ def check_same_shapes(function: str, name: str, arrays: list[Any], error: type[E
 
 @functools.partial(jax.jit, static_argnames="form", inline=True)
 def sort_with(arrays: list[jax.Array], form: SortForm) -> list[jax.Array]:
-    """All of `arrays` in the order of the first ones, which are the keys."""
+    """Returns all of `arrays` in the order of the first ones, which are the keys."""
     return _sort_and_gather(bind_sort, arrays, form)
 
 

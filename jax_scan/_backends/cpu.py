@@ -53,7 +53,7 @@ def _call(
 
 
 def _whole_or_absent(x: jax.Array, operand: jax.Array, axis: int) -> jax.Array:
-    """A handler broadcasts along all the axes before `axis` or none, and likewise after it."""
+    """Expands `operand`, since a handler broadcasts along all axes on a side of `axis` or none."""
     for side in range(axis), range(axis + 1, x.ndim):
         if any(operand.shape[i] != 1 for i in side):
             operand = with_batch_of(x, operand, side)
@@ -94,7 +94,7 @@ def scan(context: Context, *flat: jax.Array, form: ScanForm) -> jax.Array:
 def _sort(
     context: Context, operands: Arrays, form: SortForm, moved: list[int], k: Any = None
 ) -> Arrays:
-    """With a `k`, it returns only the first so many, in top-k's order."""
+    """Sorts, or with a `k` returns only the first so many in top-k's order."""
     dtypes = [operands[i].dtype for i in moved]
     dtypes += [] if form.index_dtype is None else [form.index_dtype]
     lists = {"descending": np.array(form.descending, np.int64), "moved": np.array(moved, np.int64)}

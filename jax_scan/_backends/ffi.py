@@ -29,7 +29,7 @@ class Plan(Protocol):
     def target(self) -> str: ...
 
     def attributes(self) -> dict[str, Any]:
-        """Only lowering asks for these, as they may take a compilation."""
+        """Returns the handler's attributes. Only lowering asks, as it may take a compilation."""
 
     def describe(self) -> str: ...
 

@@ -41,7 +41,7 @@ def default_platform() -> str:
 
 
 def _context(platform: str, module: Any) -> Context:
-    """`module` is JAX's context of the whole lowering, or None before that has begun."""
+    """Builds the context from JAX's own `module`, which is None before lowering has begun."""
     axes, override = module and module.axis_context, OVERRIDE.value
     if mesh := getattr(axes, "mesh", None):  # inside shard_map
         is_split = any(n > 1 for name, n in mesh.shape.items() if name not in axes.manual_axes)
@@ -54,7 +54,7 @@ def _context(platform: str, module: Any) -> Context:
 
 @functools.partial(jax.make_jaxpr, static_argnums=(0, 1, 2))
 def _trace(kernels: Callable[..., Any], context: Context, params: Any, *operands: Any) -> Any:
-    """JAX caches the jaxpr, so a call that was planned ahead is not planned again."""
+    """Traces `kernels`. JAX caches that, so a call that was planned ahead is not planned again."""
     return kernels(context, *operands, **dict(params))
 
 

@@ -91,7 +91,7 @@ class Analysis:
         return sorted({x.value for x in self.scalars(results) if x.op == "load"})
 
     def arrays_of(self, captured: Sequence[jax.Array], results: Iterable[int]) -> list[jax.Array]:
-        """The values of `captured_by(results)`."""
+        """Returns the values of `captured_by(results)`."""
         every = [*captured, *(array.content for array in self.captured[len(captured) :])]
         return [jnp.asarray(every[i]) for i in self.captured_by(results)]
 
@@ -110,7 +110,7 @@ class Analysis:
         return sorted(frozenset().union(*(self.needs[leaf] for leaf in leaves)))
 
     def groups(self, wanted: Iterable[int]) -> list[list[int]]:
-        """Sets of `wanted` for one kernel each: they have the same lanes, and share some state."""
+        """Parts `wanted` into sets for one kernel each, which have equal lanes and share state."""
         groups: list[list[int]] = []
         for leaf in wanted:
             joined = [

@@ -17,14 +17,14 @@ C_TYPES = {
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
-    """The type that a scan with results of `dtype` computes in. It holds each value exactly."""
+    """Returns the type that a scan of `dtype` computes in, which holds each value exactly."""
     if dtype.itemsize >= 4 or dtype == np.bool_:
         return dtype
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
 
 
 def words(dtype: np.dtype) -> int:
-    """The 4-byte words that one element takes in a state."""
+    """Returns the 4-byte words that one element takes in a state."""
     return max(dtype.itemsize // 4, 1)
 
 
@@ -34,5 +34,5 @@ def is_native(dtype: np.dtype) -> bool:
 
 
 def native(dtype: np.dtype) -> np.dtype:
-    """`dtype`, or if the kernels lack it, a type of theirs that holds each of its values."""
+    """Returns `dtype`, or if the kernels lack it, a type of theirs that holds all its values."""
     return dtype if is_native(dtype) else accumulator(dtype)

@@ -30,7 +30,7 @@ _ON_COMPLEX = {
 
 
 def _typed(op: str) -> Callable[..., Scalar]:
-    """An operation whose result may have a type of its own."""
+    """Returns the rule of an operation whose result may have a type of its own."""
     return lambda equation, *xs: xs[0].builder.make(op, equation.outputs[0].dtype, *xs)
 
 
@@ -45,7 +45,7 @@ def conjugate(x: Scalar) -> Scalar:
 
 
 def _complex(equation: Equation, re: Scalar, im: Scalar) -> Scalar:
-    """From JAX 0.12, arithmetic of a complex and a real number is by parts. This finds it again."""
+    """Recognises arithmetic of a complex and a real number, which JAX 0.12 spells by parts."""
     dtype = equation.outputs[0].dtype
     for x, r in itertools.permutations(re.args, 2):
         if x.op != "real" or len(re.args) != 2 or r.dtype != x.dtype:
@@ -73,7 +73,7 @@ def _bitcast(equation: Equation, x: Scalar) -> Scalar:
 
 
 def _integer_pow(equation: Equation, x: Scalar) -> Scalar:
-    """By squaring, in the order that JAX multiplies."""
+    """Raises `x` by squaring, in the order in which JAX multiplies."""
     exponent, product = abs(equation.param("y")), None
     while exponent:
         if exponent % 2:

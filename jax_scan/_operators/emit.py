@@ -26,7 +26,7 @@ _FREE = {"constant", "input", "opaque", "real", "imag", "complex", "bitcast", "n
 
 
 def held(dtype: np.dtype) -> np.dtype:
-    """The type in which a value is computed. 16-bit floats keep excess precision."""
+    """Returns the type in which a value is computed. 16-bit floats keep excess precision."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if is_narrow else dtype
 
@@ -57,7 +57,7 @@ def _expression(x: Scalar, arguments: list[str]) -> str:
 def statements(
     results: Sequence[Scalar], read: Callable[[Scalar, str], str]
 ) -> tuple[list[str], list[str]]:
-    """Lines that compute `results`, and their names. `read` spells an input, or a load at an index.
+    """Returns lines that compute `results`, and their names. `read` spells an input or a load.
 
     An input is read just before its first use, which spares registers.
     """
@@ -80,7 +80,7 @@ def statements(
 
 
 def cost(results: Sequence[Scalar]) -> int:
-    """Roughly the instructions that computing `results` takes."""
+    """Estimates the instructions that computing `results` takes."""
 
     def of(x: Scalar) -> int:
         if x.op in _FREE:

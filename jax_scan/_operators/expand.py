@@ -97,7 +97,7 @@ def _pad(
 
 
 def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: Any) -> np.ndarray:
-    """An equation with one result."""
+    """Expands an equation that has one result."""
     name, shape, dtype = equation.name, pieces(splits), equation.outputs[0].dtype
     match name:
         case _ if name in elementwise.ELEMENTWISE:
@@ -153,12 +153,12 @@ def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: 
 
 
 def pieces(splits: Sequence[Split]) -> tuple[int, ...]:
-    """The shape of one lane."""
+    """Returns the shape of one lane."""
     return tuple(split.pieces for split in splits)
 
 
 def in_registers(splits: Sequence[Split], element: Callable[..., Scalar]) -> np.ndarray:
-    """Like `tabulate`, for a value of one lane that may be too large."""
+    """Tabulates a value of one lane, or raises Unsupported if that is too large."""
     _check_size(splits)
     return tabulate(pieces(splits), element)
 
@@ -174,7 +174,7 @@ def expand(
     given: Mapping[Value, np.ndarray | Captured],
     builder: Builder,
 ) -> list[np.ndarray]:
-    """The outputs, from the inputs and constants."""
+    """Returns the outputs' scalars, from the `given` inputs and constants."""
     values = dict(given)
 
     def read(value: Value, *, by_index: bool = False) -> Any:

@@ -17,8 +17,8 @@ from jax_scan._operators.ir import MOST_ATTEMPTS, MOST_SCALARS, Unsupported
 
 HEAVY_SCOPE = "jax_scan_heavy"
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-_CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"}
 
 
@@ -68,7 +68,7 @@ class _Flattener:
         return value
 
     def add(self, name: str, inputs: Sequence[Value], shape: Sequence[Any], **params: Any) -> Value:
-        """An equation with one result, of its last input's type."""
+        """Adds an equation with one result, of its last input's type."""
         result = self.new(shape, inputs[-1].dtype)
         self.equations.append(Equation(name, tuple(inputs), (result,), tuple(params.items())))
         return result
@@ -116,9 +116,9 @@ class _Flattener:
         avals = [var.aval for var in equation.outvars]
         if name in _IDENTITIES:
             return xs
-        if name in _CALLS:
-            return self.call(params[_CALLS[name]], xs)
-        if name in _CUSTOM_DERIVATIVES or name == "stop_gradient":
+        if name in CALLS:
+            return self.call(params[CALLS[name]], xs)
+        if name in CUSTOM_DERIVATIVES or name == "stop_gradient":
             ys = xs if name == "stop_gradient" else self.call(params["call_jaxpr"], xs)
             return [self.add("opaque", [y], y.shape, kind=name) for y in ys]
         if name == "custom_linear_solve":
@@ -182,7 +182,7 @@ class _Flattener:
 
 
 def flatten(closed: Any) -> FlatFunction:
-    """The equations that the results of the jaxpr `closed` need."""
+    """Returns the equations that the results of the jaxpr `closed` need."""
     if closed.effects:
         raise Unsupported("it has side effects or names a mesh axis")
     flattener = _Flattener()

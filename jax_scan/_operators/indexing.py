@@ -55,7 +55,7 @@ class _Start:
 
 
 def _pick(x: np.ndarray | Captured, position: list[int], starts: Sequence[_Start]) -> Scalar:
-    """The element at `position` in the window at `starts`."""
+    """Returns the element at `position` in the window at `starts`."""
     if isinstance(x, Captured):
         shifts = {start.axis: start.clamped().to(INDEX) for start in starts}
         return x.load([shifts[i] + at if i in shifts else at for i, at in enumerate(position)])
@@ -84,7 +84,7 @@ def _put(
 def _locate(
     equation: Equation, shape: Shape, indices: np.ndarray, windows: Shape, element: Shape
 ) -> tuple[list[int], list[_Start]]:
-    """Where an element of a gather's result, or of a scatter's updates, lies in the operand."""
+    """Finds where an element of a gather's result, or a scatter's update, lies in the operand."""
     window, dropped, indexed, batch, index_batch = equation.param("dimension_numbers")
     which = [at for i, at in enumerate(element) if i not in window]
     position, sizes = [0] * len(shape), [1] * len(shape)
@@ -142,7 +142,7 @@ def dynamic_update_slice(x: np.ndarray, update: np.ndarray, *starts: np.ndarray)
 
 
 def _precedes(a: Scalar, b: Scalar) -> Scalar:
-    """The order of a sort, in which NaNs are greatest."""
+    """Whether `a` precedes `b` in the order of a sort, in which NaNs are greatest."""
     if not jnp.issubdtype(a.dtype, jnp.floating):
         return a.apply("lt", b)
     return a.apply("ge", b).apply("not").apply("and", a.apply("eq", a))
@@ -162,7 +162,7 @@ def sort(keys: int, *rows: np.ndarray) -> list[np.ndarray]:
 
 
 def arg_extreme(comparison: str, dtype: np.dtype, row: Sequence[Scalar]) -> Scalar:
-    """The index of the first NaN, or else of the first that no other beats."""
+    """Returns the index of the first NaN, or else of the first that no other beats."""
     best, index = row[0], row[0].builder.constant(0, dtype)
     for i, x in enumerate(row[1:], 1):
         first_nan = x.apply("ne", x).apply("and", best.apply("eq", best))

@@ -60,7 +60,7 @@ class Scalar:
         return value if isinstance(value, Scalar) else self.builder.constant(value, self.dtype)
 
     def apply(self, op: str, *others: Any) -> Scalar:
-        """An operation whose operands have one type, as has its result unless it compares."""
+        """Applies `op` to operands of one type, which its result has too unless it compares."""
         dtype = BOOL if op in COMPARISONS else self.dtype
         return self.builder.make(op, dtype, self, *map(self.like, others))
 
@@ -116,7 +116,7 @@ class Builder:
 
 
 def reachable(results: Iterable[Scalar]) -> list[Scalar]:
-    """All that `results` are computed from, and themselves, arguments first."""
+    """Lists `results` and all that they are computed from, each after its arguments."""
     seen, pending = set(), list(results)
     while pending:
         if (scalar := pending.pop()) not in seen:

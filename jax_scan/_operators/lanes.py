@@ -36,7 +36,7 @@ def _across(values: Sequence[Value], axes: Iterable[int]) -> Iterator[Tie]:
 
 
 def _reshape_ties(x: Value, y: Value) -> Iterator[Tie]:
-    """Groups of axes with equal volumes correspond. Only their fastest axes can hold lanes."""
+    """Ties the fastest axes of groups with equal volumes, since only those can hold lanes."""
     left, right = ([i for i, size in enumerate(v.shape) if size != 1] for v in (x, y))
     while left and right:
         yield [(x, left[-1]), (y, right[-1])]
@@ -56,7 +56,7 @@ def _dot_ties(equation: Equation) -> Iterator[Tie]:
 
 
 def _indexing_ties(equation: Equation) -> Iterator[Tie]:
-    """A gather's result corresponds to a scatter's updates."""
+    """Yields the ties of a gather or a scatter. The one's result is like the other's updates."""
     numbers, gathers = equation.param("dimension_numbers"), equation.name == "gather"
     window, dropped, indexed, batch, index_batch = numbers
     x, indices, windows = (
@@ -78,7 +78,7 @@ def _indexing_ties(equation: Equation) -> Iterator[Tie]:
 
 
 def _ties(equation: Equation) -> Iterable[Tie]:
-    """The axes that may hold lanes. The equation mixes all its others."""
+    """Returns the axes that may hold lanes. The equation mixes all its others."""
     name, values, y = equation.name, (*equation.inputs, *equation.outputs), equation.outputs[0]
     x, axes = values[0], range(len(equation.outputs[0].shape))
     if name in ELEMENTWISE:
@@ -117,7 +117,7 @@ def _ties(equation: Equation) -> Iterable[Tie]:
 
 
 def _offsets(equation: Equation) -> Iterable[tuple[int, Any]]:
-    """By how much the equation shifts each axis of its result."""
+    """Returns how far the equation shifts each axis of its result."""
     if equation.name == "pad":
         return enumerate(low for low, _, _ in equation.param("padding_config"))
     return enumerate(equation.param("start_indices")) if equation.name == "slice" else ()

@@ -17,7 +17,7 @@ def _magnitude(x: Scalar) -> Scalar:
 
 
 def lu(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
-    """The packed factors, the row exchanged at each step, and the rows' final order."""
+    """Returns the packed factors, the row exchanged at each step, and the rows' final order."""
     (rows, columns), pivots = a.shape, []
     numbers = tabulate((rows, 1), lambda at: a[0, 0].builder.constant(at[0], INDEX))
     a = np.concatenate([a, numbers], 1)
@@ -54,7 +54,7 @@ def triangular_solve(equation: Equation, a: np.ndarray, b: np.ndarray) -> list[n
 
 
 def cholesky(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
-    """All NaN if the matrix is not positive definite."""
+    """Returns the lower factor, which is all NaN if the matrix is not positive definite."""
     a, n, positive = a.copy(), len(a), []
     for k in range(n):
         positive.append(a[k, k].apply("gt", 0))
@@ -74,7 +74,7 @@ def _reflect(a: np.ndarray, vector: np.ndarray, scale: Scalar) -> None:
 
 
 def qr(equation: Equation, a: np.ndarray) -> list[np.ndarray]:
-    """By Householder reflections."""
+    """Factors by Householder reflections."""
     (rows, columns), a, reflections = a.shape, a.copy(), []
     zero, one = a[0, 0].like(0), a[0, 0].like(1)
     for k in range(min(rows - 1, columns)):

@@ -36,7 +36,7 @@ def only_debugs(jaxpr: Any) -> bool:
 
 
 def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """A jaxpr that holds no tracer, and the captured arrays that it takes after `avals`."""
+    """Returns a jaxpr that holds no tracer, and the captured arrays that follow its `avals`."""
     closed = jax.make_jaxpr(function)(*avals)
     hoisted = {
         i: x
@@ -85,7 +85,7 @@ def evaluate(closed: Any, arguments: Sequence[Any], apply: Callable[..., list[An
 
 
 def _content(value: Any) -> Hashable:
-    """JAX's arrays never change, and the jaxpr that is cached keeps them alive."""
+    """Returns a key for a constant. A JAX array never changes, and the cached jaxpr holds it."""
     return id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()
 
 
@@ -100,7 +100,7 @@ def _parameter(value: Any) -> Hashable:
 
 
 def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
-    """Equal for jaxprs that compute the same, if the `lifted` constants are passed to them."""
+    """Returns a key that jaxprs share if they compute the same, given the `lifted` constants."""
     jaxpr = getattr(closed, "jaxpr", closed)
     made = (var for equation in jaxpr.eqns for var in equation.outvars)
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
@@ -123,7 +123,7 @@ def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
 
 
 def _liftable(closed: Any) -> tuple[dict[tuple[int, int], int], list[tuple[Any, Any]]]:
-    """The constants that may become operands.
+    """Finds the constants that may become operands.
 
     Returns the number of each by its equation and its place there, and then their types and values.
     """
@@ -166,11 +166,11 @@ class Replayed:
         return {aval.dtype for aval in made if hasattr(aval, "dtype")}
 
     def _with_jaxpr(self, jaxpr: Any) -> Self:
-        """May raise Unsupported."""
+        """Returns this function with another jaxpr. It may raise Unsupported."""
         return dataclasses.replace(self, jaxpr=jaxpr)
 
     def _traits(self) -> Hashable:
-        """Whatever else two equal functions must share."""
+        """Returns what two equal functions must share besides their jaxpr."""
         return None
 
     def interned(self) -> tuple[Self, list[np.ndarray]]:

@@ -35,7 +35,7 @@ class Traced(Replayed):
         return cls(jaxpr, analyse(flatten(jaxpr), signature), check)
 
     def route(self, wanted: Sequence[int]) -> Route:
-        """A float leaf is builtin whenever it can be, for the guarantees and the derivatives.
+        """Makes a float leaf builtin whenever it can be, for the guarantees and the derivatives.
 
         An integer one is builtin only if all are, since it could otherwise share their kernel.
         """

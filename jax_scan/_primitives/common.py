@@ -19,7 +19,7 @@ _PRIMITIVES: list[Primitive] = []
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """A primitive has at most one function, whose captured arrays are its last operands."""
+    """Compiles and runs a call. Its one function, if any, takes its numbers as last operands."""
     constants: list[Any] = []
     for name, value in params.items():
         if isinstance(value, Replayed):
@@ -52,7 +52,7 @@ def trace_varying(
     arrays: Sequence[jax.Array],
     avals_of: Callable[[list[jax.Array]], list[Any]],
 ) -> tuple[Any, list[jax.Array], list[jax.Array]]:
-    """A jaxpr of `function`, what it closes over, and `arrays`.
+    """Returns a jaxpr of `function`, the arrays that it captures, and `arrays`.
 
     Inside shard_map, each array and the function's result in its place are made to vary alike.
     """
@@ -125,7 +125,7 @@ def in_parts(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def sum_like(cotangent: jax.Array, aval: Any) -> jax.Array:
-    """The cotangent of an operand of type `aval`, from that of its cast and broadcast."""
+    """Returns the cotangent of an operand of type `aval`, from that of its cast and broadcast."""
     axes = [i for i, size in enumerate(aval.shape) if size == 1 and cotangent.shape[i] != 1]
     if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         cotangent = cotangent.real

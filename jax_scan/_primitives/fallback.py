@@ -12,7 +12,7 @@ fallback_p.multiple_results = True
 
 
 def mark_fallback(results: Sequence[Any], reason: str) -> list[Any]:
-    """`results`, unchanged. Symbolic zeros, and the tangents of integers, need no mark."""
+    """Returns `results` unchanged. Symbolic zeros, and the tangents of integers, need no mark."""
     arrays = {
         i: x
         for i, x in enumerate(results)

@@ -15,18 +15,16 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad, batching
 
 from jax_scan._backends.lowering import register_lowering
+from jax_scan._operators.flatten import CALLS, CUSTOM_DERIVATIVES
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
 from jax_scan._primitives.common import moving, new_primitive, with_others, zero_tangent
 from jax_scan._shared.arrays import is_sharded
+from jax_scan._shared.forms import Arrays
 
-Arrays = list[jax.Array]
-
-# With `spares`, the function is itself a derivative, and runs under that rule.
+# `spares` says that the function is itself a derivative, whose products must spare their zeros.
 guard_p = new_primitive("jax_scan_guard", multiple_results=True)
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr"} | dict.fromkeys(
-    ["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"
-)
+_CALLS = CALLS | dict.fromkeys(CUSTOM_DERIVATIVES, "call_jaxpr")
 _CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve"}
 
 
@@ -42,7 +40,7 @@ def guarded(function: Callable[..., Arrays], *arrays: jax.Array, spares: bool = 
 
 
 def times(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a * b`, which is zero wherever either is. It is linear in each."""
+    """Returns `a * b`, but zero wherever either is. It is linear in each."""
     return guarded(lambda a, b: [a * b], a, b, spares=True)[0]
 
 
@@ -53,7 +51,7 @@ def guarded_jvp(
     *,
     spares: bool = False,
 ) -> tuple[Arrays, list[Any]]:
-    """The results and their tangents, given tangents for some arguments, by position."""
+    """Returns the results and their tangents, given tangents for some arguments, by position."""
     structure = None
 
     def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
@@ -61,7 +59,7 @@ def guarded_jvp(
         return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
 
     def linearized(*values: jax.Array) -> Arrays:
-        """Its residuals are guarded too, as a second derivative goes through them."""
+        """Flattens the linearisation, so that a second derivative finds its residuals guarded."""
         nonlocal structure
         leaves, structure = jax.tree.flatten(jax.linearize(of_moved, *values, has_aux=True))
         return leaves
@@ -74,12 +72,12 @@ def guarded_jvp(
 
 
 def _spared(x: Any, is_idle: Any) -> jax.Array:
-    """`x`, with a one in place of each idle entry that is not finite."""
+    """Replaces each idle entry of `x` that is not finite by a one."""
     return jnp.where(is_idle & ~jnp.isfinite(x), jnp.ones((), x.dtype), x)
 
 
 def _spared_in_dot(x: jax.Array, own: Sequence[int], other: jax.Array, axes: Sequence[int]) -> Any:
-    """`x`, spared where all that it meets in `other` is zero. `own` and `axes` are paired axes."""
+    """Spares `x` where all that it meets in `other` is zero. `own` and `axes` are paired axes."""
     free = [i for i in range(other.ndim) if i not in axes]
     if any(is_sharded(jax.typeof(other), i) for i in free):
         return x  # all the lanes of `other` share it, and asking them would take communication

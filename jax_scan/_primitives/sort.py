@@ -42,7 +42,7 @@ def sort_by(
     """Sorts by `less`, a function from the scalars of two keys to a bool."""
 
     def scalar(first: jax.Array, key: jax.Array) -> Any:
-        """Every key varies as the first does, which follows the verdict."""
+        """Returns a key's scalar type, which varies over a mesh as the first key does."""
         aval = jax.typeof(first).update(dtype=key.dtype, weak_type=jax.typeof(key).weak_type)
         return aval.update(shape=(), sharding=aval.sharding.update(spec=jax.P()))
 
@@ -108,7 +108,7 @@ def _with_indices(form: SortForm, keys: jax.Array) -> SortForm:
 def _jvp(
     flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortForm, less: Traced | None
 ) -> Any:
-    """Tangents follow their payloads, by a gather; JAX transposes that to a scatter."""
+    """Moves tangents as their payloads moved, by a gather, which JAX transposes to a scatter."""
     primals, captured = split_captured(flat, less)
     tangents = form.moved(tangents[: len(primals)])
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]

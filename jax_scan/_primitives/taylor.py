@@ -45,7 +45,7 @@ def _is_inexact(x: Any) -> bool:
 def _piecewise_linear(
     primitive: Primitive, flat: Sequence[Any], series: Series, **params: Any
 ) -> Any:
-    """Each coefficient moves as a tangent does."""
+    """Moves each coefficient as the primitive's JVP moves a tangent."""
     function = functools.partial(primitive.bind, **params)
     ys, orders = function(*flat), []
     for terms in zip(*series, strict=True):
@@ -60,7 +60,7 @@ def _piecewise_linear(
 def _through(
     function: Callable[..., Any], flat: Sequence[Any], series: Series, /, **params: Any
 ) -> Any:
-    """For a primitive that `function` spells in others."""
+    """Pushes the series through `function`, which spells a primitive in others."""
     ys, terms = jet.jet(functools.partial(function, **params), flat, series, factorial_scaled=False)
 
     def complete(y: jax.Array, own: Any) -> list[jax.Array]:
@@ -71,7 +71,7 @@ def _through(
 
 
 def _recurrence(values: ScanOperands, series: ScanOperands, form: ScanForm) -> list[jax.Array]:
-    """Every coefficient of h obeys h's own recurrence, with a source made of the lower ones."""
+    """Solves h's own recurrence for each coefficient, with a source made of the lower ones."""
     starts = segment_starts(values.x, values.boundaries, form)
     wide = dataclasses.replace(form, dtype=accumulator(form.dtype))
     xs, gates, inits = (

@@ -22,7 +22,7 @@ def scan_twice(
     axes: Sequence[int],
     is_segmented: bool,
 ) -> Leaves:
-    """The whole scan: once for each shard's total, and again from the carry into it."""
+    """Scans once for each shard's total, and again from the carry into it."""
     within, across = None, None
     if is_segmented:  # leaves that share their starts go on sharing them
         pairs = {id(x): (x, axis) for x, axis in zip(starts, axes, strict=True)}

@@ -14,7 +14,7 @@ from jax_scan._shared.order import as_stored, is_nonzero
 
 
 def cast(x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` as `dtype`, and no longer weakly typed."""
+    """Returns `x` as `dtype`, and no longer weakly typed."""
     x = jnp.asarray(x)
     if dtype == np.bool_ and x.dtype != np.bool_:
         return is_nonzero(x)
@@ -22,18 +22,18 @@ def cast(x: Any, dtype: np.dtype) -> jax.Array:
 
 
 def castable(x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` as `dtype`, unless the scan can convert it while reading."""
+    """Casts `x` to `dtype`, unless the scan can convert it while reading."""
     x = jnp.asarray(x)
     return cast(x, x.dtype if fuses_cast(x.dtype, dtype) else dtype)
 
 
 def precise(x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` for a scan with results of `dtype`. A narrow float's accumulator keeps its precision."""
+    """Casts `x` for a scan of `dtype`, or to its accumulator if that is a narrow float."""
     return cast(x, accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype)
 
 
 def widened(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A scan's operand as its accumulator gets it: cast to `dtype`, unless it is `precise`."""
+    """Returns an operand as the accumulator gets it: through `dtype`, unless it is `precise`."""
     is_precise = jnp.issubdtype(dtype, jnp.floating) and x.dtype == accumulator(dtype)
     return cast(x if is_precise else as_stored(x.astype(dtype)), accumulator(dtype))
 
@@ -103,12 +103,12 @@ def is_sharded(aval: Any, axis: int) -> bool:
 
 
 def shift_in(edge: jax.Array, x: jax.Array, axis: int, reverse: bool) -> jax.Array:
-    """The step `edge`, and then all but the last of `x`, in the direction of travel."""
+    """Joins the step `edge` and all but the last of `x`, in the direction of travel."""
     # Not lax.pad with a negative edge, some fusions of which fault on the GPU in JAX 0.11.2.
     rest = lax.slice_in_dim(x, int(reverse), x.shape[axis] - 1 + reverse, axis=axis)
     return lax.concatenate([rest, edge] if reverse else [edge, rest], axis)
 
 
 def filled(value: Any, dtype: np.dtype, rank: int) -> jax.Array:
-    """A scalar in the form of a scan's operand."""
+    """Returns a scalar in the form of a scan's operand."""
     return jnp.full((1,) * rank, np.array(value).astype(dtype))

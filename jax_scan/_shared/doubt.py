@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 
 def magnitude(x: jax.Array) -> jax.Array:
-    """The absolute value, or for a complex number that of its larger part."""
+    """Returns the absolute value, or for a complex number that of its larger part."""
     return jnp.maximum(abs(x.real), abs(x.imag)) if jnp.iscomplexobj(x) else abs(x)
 
 
@@ -19,7 +19,7 @@ def _growth(x: jax.Array) -> float:
 
 
 def may_overflow_a_sum(x: jax.Array, n: Any) -> jax.Array:
-    """Which items are finite, but so large that `n` of them might not have a finite sum."""
+    """Finds the finite items that are so large that `n` of them might not have a finite sum."""
     count = 2**31 if jax.export.is_symbolic_dim(n) else n
     parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
     limit = float(jnp.finfo(x.dtype).max) / (2 * count)

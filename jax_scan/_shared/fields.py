@@ -27,7 +27,7 @@ class FieldView:
     def of(
         cls, array: Array, shape: Sequence[Any], axis: int | None, lanes: Sequence[int]
     ) -> "FieldView":
-        """A captured array has no scanned `axis`. What the array lacks has size 1."""
+        """Views `array`, with size 1 for what it lacks. A captured one has no scanned `axis`."""
         factors = []
         for i, (axis_class, pieces, grain) in enumerate(array.splits):
             factors += [(shape[i], len(lanes))] if i == axis else []

@@ -76,7 +76,7 @@ class ScanForm(Traversal):
         return ScanOperands.named(self.operands, flat)
 
     def backward(self) -> "ScanForm":
-        """The scan that travels the other way through the same segments."""
+        """Returns the scan that travels the other way through the same segments."""
         return dataclasses.replace(
             self, reverse=not self.reverse, boundary_kind=_MIRRORED.get(self.boundary_kind)
         )
@@ -153,7 +153,7 @@ class CompactForm:
         return [(*listed, self.axes)] if self.stacked else [listed] * self.axes
 
     def arranged(self, lists: list[jax.Array]) -> list[jax.Array]:
-        """The results, from a list for each axis."""
+        """Returns the results, from a list for each axis."""
         return [jnp.stack(lists, -1)] if self.stacked else lists
 
 

@@ -14,7 +14,7 @@ from jax_scan._shared.forms import SortForm
 
 
 def index_dtype(n: Any) -> np.dtype:
-    """The narrowest usual type that indexes `n` items, a size that may be symbolic."""
+    """Returns the narrowest usual type that indexes `n` items, a size that may be symbolic."""
     if jax.export.is_symbolic_dim(n):
         return jax.dtypes.canonicalize_dtype(np.int64)
     if n <= 2**31:
@@ -36,7 +36,7 @@ def is_moved_wide(x: jax.Array) -> bool:
 
 
 def is_nonzero(x: jax.Array) -> jax.Array:
-    """As `x != 0`, which on some platforms takes a subnormal number for zero."""
+    """Returns `x != 0`. XLA's own test takes a subnormal number for zero on some platforms."""
     if jnp.iscomplexobj(x):
         return is_nonzero(x.real) | is_nonzero(x.imag)
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
@@ -47,7 +47,7 @@ def is_nonzero(x: jax.Array) -> jax.Array:
 
 
 def as_stored(x: jax.Array) -> jax.Array:
-    """`x`, unchanged. XLA may otherwise widen a narrow float by skipping the rounding that made it.
+    """Returns `x`, and stops XLA from widening it by skipping the rounding that made it.
 
     XLA would then see other numbers than a kernel does, and tell equal ones apart.
     """
@@ -59,7 +59,7 @@ def as_stored(x: jax.Array) -> jax.Array:
 
 
 def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`x` as a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
+    """Casts `x` to a type that holds it. On a CPU, XLA would widen a subnormal number to zero."""
     x = x if x.dtype == dtype else as_stored(x)
     is_single = jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).bits <= 32
     if not is_single or jnp.finfo(dtype).bits < 64:
@@ -73,12 +73,12 @@ def widen_exactly(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def as_native(x: jax.Array) -> jax.Array:
-    """`x` as a type that the kernels have."""
+    """Widens `x`, if need be, to a type that the kernels have."""
     return widen_exactly(x, native(x.dtype))
 
 
 def total_order(x: jax.Array) -> jax.Array:
-    """Unsigned integers that order as top-k orders `x`."""
+    """Returns unsigned integers that order as top-k orders `x`."""
     name = x.dtype.name
     if not is_native(x.dtype) and not name.startswith("float8"):  # under a byte, and without NaNs
         x = as_native(x)
@@ -91,7 +91,7 @@ def total_order(x: jax.Array) -> jax.Array:
 
 
 def sort_keys(x: jax.Array) -> list[jax.Array]:
-    """Integers or booleans that order as the sorts order `x`, the most significant first.
+    """Returns integers or booleans that order as the sorts order `x`, the most significant first.
 
     XLA's own comparisons take subnormal numbers for zero on some platforms, and garble some of the
     narrowest types.
@@ -107,7 +107,7 @@ def sort_keys(x: jax.Array) -> list[jax.Array]:
 
 
 def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
-    """As `a == b`, which on some platforms takes a subnormal number for zero."""
+    """Returns `a == b`. XLA's own test takes a subnormal number for zero on some platforms."""
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return a == b
     a, b = as_stored(a), as_stored(b)
@@ -115,7 +115,7 @@ def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def gather_exactly(x: jax.Array, gather: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """`gather(x)`. XLA may widen narrow floats to move them, which rewrites NaNs and subnormals."""
+    """Returns `gather(x)`, moving narrow floats as bits, since XLA would rewrite their NaNs."""
     return gather(bits_of(x)).view(x.dtype) if is_moved_wide(x) else gather(x)
 
 
@@ -149,7 +149,7 @@ def _permute_bits_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array
 
 
 def permute_exactly(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    """As `permute`, for results, which keep every bit."""
+    """Does what `permute` does, and keeps every bit."""
     return (_permute_bits if is_moved_wide(x) else permute)(x, indices, axis)
 
 
@@ -159,7 +159,7 @@ def in_order(
     order: jax.Array,
     done: dict[int, jax.Array] | None = None,
 ) -> list[jax.Array]:
-    """A sort's results, from its indices and from the operands that a kernel has already moved."""
+    """Returns a sort's results, from its indices and the operands that a kernel has moved."""
     results = [
         done[i] if done and i in done else permute_exactly(operands[i], order, form.axis)
         for i in form.moved(range(len(operands)))
@@ -173,7 +173,7 @@ def order_in_stages(
     keys: Sequence[jax.Array],
     form: SortForm,
 ) -> jax.Array:
-    """The indices of a sort by more keys than `sort` takes, by stable sorts of a few at a time.
+    """Returns the order by more keys than `sort` takes, by stable sorts of a few at a time.
 
     It starts at the least significant. `fitting` says how many of some keys one sort takes.
     """
@@ -192,6 +192,6 @@ def order_in_stages(
 def top_k_by_rank(
     select: Callable[..., Sequence[jax.Array]], x: jax.Array, k: Any, axis: int
 ) -> list[jax.Array]:
-    """The top `k` of `x` and their indices, by a `select` that sees only unsigned integers."""
+    """Returns the top `k` and their indices, by a `select` that sees only unsigned integers."""
     _, indices = select(total_order(x), k=k, axis=axis)
     return [permute_exactly(x, indices, axis), indices]

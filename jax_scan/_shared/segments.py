@@ -16,7 +16,7 @@ from jax_scan._shared.shards import Shards
 
 
 def delay(x: jax.Array, form: Traversal, fill: Any = 0) -> jax.Array:
-    """Each element's predecessor in the direction of travel, or `fill` for the first.
+    """Returns each element's predecessor in the direction of travel, or `fill` for the first.
 
     An operand that is broadcast along the axis comes back as it is: right for all but the first.
     Along a sharded axis no operand is broadcast, as its one step could differ between shards.
@@ -35,7 +35,7 @@ def previous(y: jax.Array, init: jax.Array | None, starts: jax.Array, form: Trav
 
 
 def segment_starts(x: jax.Array, boundaries: jax.Array | None, form: Traversal) -> jax.Array:
-    """Where a scan of `x` starts afresh. The result broadcasts against `x`."""
+    """Finds where a scan of `x` starts afresh. The result broadcasts against `x`."""
     line = tuple(size if i == form.axis else 1 for i, size in enumerate(x.shape))
     local = dataclasses.replace(form, shards=())
     first = delay(jnp.zeros(line, bool), local, True) | (line[form.axis] == 1)

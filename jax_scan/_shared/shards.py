@@ -11,7 +11,7 @@ from jax_scan._shared.arrays import shift_in, unshard, vary_together
 
 
 def _pick(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
-    """The step at `index`, or the nearest. By halving, as vmap cannot shard such a gather."""
+    """Takes the step at `index`, or the nearest. It halves, as vmap cannot shard such a gather."""
     while (n := x.shape[axis]) > 1:
         is_late = index >= n - n // 2
         late, early = (lax.slice_in_dim(x, i, i + n - n // 2, axis=axis) for i in (n // 2, 0))

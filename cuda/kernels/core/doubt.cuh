@@ -3,7 +3,8 @@
 //
 // Such a total is doubtful, and so is every fold that holds it. A sequence with a doubtful total is
 // scanned again in order (device_scan.cuh). The tests here pass ordinary data, and pass a NaN,
-// which spreads through any grouping as it does through a loop. xla_scan.py makes the same tests.
+// which spreads through any grouping as it does through a loop. _shared/doubt.py makes the same
+// tests.
 #pragma once
 
 #include "core/numerics.cuh"

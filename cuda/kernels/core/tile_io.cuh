@@ -1,5 +1,5 @@
 // Moves a box of an [outer, n, inner] array between global and shared memory, whatever the box's
-// alignment. The array must start on a 16-byte boundary. scan_tile.py mirrors the sizes here.
+// alignment. The array must start on a 16-byte boundary. scan/tile.py mirrors the sizes here.
 #pragma once
 
 #include "core/common.cuh"

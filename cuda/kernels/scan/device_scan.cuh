@@ -10,7 +10,7 @@
 //
 // Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
 // Boundaries, Init, State), the variant (kBoundaryKind, kExclusive, kReverse, kAdjoint, kHasResult,
-// kBare) and the fields of ScanTuning in scan_tile.py. An exclusive scan always has an init.
+// kBare) and the fields of ScanTuning in scan/tile.py. An exclusive scan always has an init.
 #pragma once
 
 #include "core/operators.cuh"

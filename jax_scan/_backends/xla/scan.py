@@ -19,7 +19,7 @@ _CUMULATIVE = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max": 
 
 
 def advance(form: ScanForm, state: jax.Array, x: jax.Array, gate: jax.Array | None) -> jax.Array:
-    """One step of a named scan or a recurrence. The arrays broadcast."""
+    """Takes one step of a named scan or a recurrence. The arrays broadcast."""
     if gate is None:
         return NAMED[form.op].combine(*jnp.broadcast_arrays(state, x))
     if form.keeps_zero:
@@ -28,7 +28,7 @@ def advance(form: ScanForm, state: jax.Array, x: jax.Array, gate: jax.Array | No
 
 
 def in_order(form: ScanForm, x: jax.Array, gate: jax.Array | None, starts: jax.Array) -> jax.Array:
-    """An inclusive scan along axis 0, one step at a time. Its first step is a start."""
+    """Scans inclusively along axis 0, one step at a time. The first step must be a start."""
 
     def step(state: jax.Array, item: Any) -> tuple[jax.Array, jax.Array]:
         x, gate, is_start = item
@@ -53,7 +53,7 @@ def _by_halving(function: Callable[..., Any], tree: Any, axis: int) -> Any:
         return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, stride, axis), tree)
 
     def interleave(first: jax.Array, odd: jax.Array, even: jax.Array) -> jax.Array:
-        """The first step, then pairs of an odd and an even one, then any last odd one."""
+        """Joins the first step, pairs of an odd and an even one, and any last odd one."""
         count = even.shape[axis]
         pairs = jnp.stack([part(odd, 0, count), even], axis + 1)
         steps = lax.collapse(pairs, axis, axis + 2)
@@ -67,7 +67,7 @@ def _by_halving(function: Callable[..., Any], tree: Any, axis: int) -> Any:
 
 
 def _by_doubling(function: Callable[..., Any], tree: Any, axis: int) -> Any:
-    """Takes a symbolic length, in O(n log n)."""
+    """Scans along an axis of symbolic length, in O(n log n)."""
     n = jax.tree.leaves(tree)[0].shape[axis]
 
     def double(tree: Any, gap: jax.Array) -> Any:
@@ -122,15 +122,13 @@ def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> ja
         y = _CUMULATIVE[form.op](x, axis, form.reverse)
     else:
         steps = _Span(x, gate, starts, jnp.zeros_like(x, bool) if multiplies else None)
-        y, _, _, doubts = _associative_scan(
-            functools.partial(_join, form), steps, form.reverse, axis
-        )
+        join = functools.partial(_join, form)
+        y, _, _, doubts = _associative_scan(join, steps, form.reverse, axis)
     if not form.can_mislead:
         return y
     if form.op == "add":
-        doubts = doubt.may_overflow_a_sum(x, x.shape[axis]) & (~jnp.isfinite(y)).any(
-            axis, keepdims=True
-        )
+        has_overflowed = (~jnp.isfinite(y)).any(axis, keepdims=True)
+        doubts = doubt.may_overflow_a_sum(x, x.shape[axis]) & has_overflowed
     rows = doubts.any(axis, keepdims=True)
 
     def again() -> jax.Array:
@@ -182,7 +180,7 @@ def scan_leaves(
     axes: Sequence[int],
     reverse: bool,
 ) -> list[jax.Array]:
-    """As lax.associative_scan, but each leaf has an axis of its own."""
+    """Scans as lax.associative_scan does, but each leaf along an axis of its own."""
 
     def moved(xs: Sequence[jax.Array], way: int) -> list[jax.Array]:
         return [jnp.moveaxis(x, *(own, min(axes))[::way]) for x, own in zip(xs, axes, strict=True)]

@@ -24,7 +24,7 @@ _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
 
 
 def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm) -> jax.Array:
-    """The stable order by `less`, which takes the scalars of two keys.
+    """Returns the stable order by `less`, which takes the scalars of two keys.
 
     It is a bitonic network, which permutes its input whatever `less` says. Every exchange puts the
     lesser item first, so the places past the end of a row need not exist.
@@ -56,7 +56,7 @@ def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm
 
 
 def _carrier(x: jax.Array) -> jax.Array:
-    """`x` as a sort must move it. XLA widens these floats to sort them, which rewrites NaNs.
+    """Returns `x` as a sort can move it. XLA widens narrow floats, which rewrites their NaNs.
 
     It garbles 2-bit integers.
     """

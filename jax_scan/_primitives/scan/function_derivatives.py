@@ -35,7 +35,7 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Any], *flat: Any, op: Traced, form: FunctionScanForm
 ) -> list[Any]:
-    """An operator may be linear in some leaves, as JAX's own scan then is."""
+    """Transposes an operator that is linear in some leaves, as JAX's own scan allows."""
     linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
     scan = with_others(functools.partial(function_scan_p.bind, op=op, form=form), flat)
     zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}

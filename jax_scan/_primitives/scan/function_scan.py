@@ -60,7 +60,7 @@ def prepare(function: Combine, leaves: Leaves, axes: Sequence[int]) -> tuple[Tra
 def bind_function_scan(
     function: Combine, leaves: Leaves, form: FunctionScanForm, starts: Sequence[int] = ()
 ) -> Leaves:
-    """Scans with `function`, which takes any number of steps. `starts` lists flag leaves."""
+    """Scans with `function`. The leaves numbered in `starts` say where segments start."""
     try:
         op, flat = prepare(function, leaves, form.axes)
     except Unsupported as obstacle:

@@ -30,7 +30,7 @@ adjoint_p = new_scan_primitive("jax_scan_adjoint", multiple_results=True)
 
 
 def bind_tangent(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> jax.Array:
-    """The tangent of h, which `primals` holds in place of x. The gate must have a tangent."""
+    """Returns the tangent of h, which `primals` has in place of x. The gate must have a tangent."""
     if form.shards:  # the fused forms know only one device
         form = dataclasses.replace(form, operands=primals.names())
         flat = *primals.present(), *tangents.present()
@@ -39,7 +39,7 @@ def bind_tangent(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
 
 
 def _times_previous(factor: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
-    """factor[i] * h[i - 1]. Where a segment starts without an init, the gate plays no part.
+    """Returns factor[i] * h[i - 1], which is zero where a segment starts without an init.
 
     The product has the accumulator's type.
     """
@@ -64,7 +64,7 @@ def tangent_by_parts(*flat: jax.Array, form: ScanForm, moving: Sequence[str]) ->
 
 
 def adjoint_by_parts(*flat: jax.Array, form: ScanForm, has_result: bool) -> list[jax.Array]:
-    """The cotangent of x if `has_result`, then that of the gate if there is a state.
+    """Returns the cotangent of x if `has_result`, then that of the gate if there is a state.
 
     `form` is the recurrence's, backward. Going back from i + 1 to i passes through gate[i + 1].
     """
@@ -80,7 +80,7 @@ def adjoint_by_parts(*flat: jax.Array, form: ScanForm, has_result: bool) -> list
 
 
 def _init_cotangent(result: jax.Array, primals: ScanOperands, form: ScanForm) -> jax.Array:
-    """What reaches init from each start of a segment, before summing."""
+    """Returns what reaches init from each start of a segment, before summing."""
     gate, result = widened(primals.gate, form.dtype), widened(result, form.dtype)
     if primals.boundaries is not None or form.shards:
         return times(gate, jnp.where(segment_starts(result, primals.boundaries, form), result, 0))
@@ -91,7 +91,7 @@ def _init_cotangent(result: jax.Array, primals: ScanOperands, form: ScanForm) ->
 def pull_back(
     cotangent: jax.Array, primals: ScanOperands, wanted: ScanOperands, form: ScanForm
 ) -> ScanOperands:
-    """The cotangents of the operands whose types are in `wanted`. Only the gate's needs h."""
+    """Returns the cotangents of the operands that have types in `wanted`. The gate's needs h."""
     h, gate, boundaries, init, _ = primals
     # A gate that was broadcast or cast needs XLA's reduction anyway, and that can form the product.
     fuses = (
@@ -118,7 +118,7 @@ def pull_back(
 
 
 def undefined_types(operands: ScanOperands) -> ScanOperands:
-    """The types of the operands that a transposition must give cotangents for."""
+    """Returns the types of the operands that a transposition must give cotangents for."""
     return ScanOperands(*(x.aval if ad.is_undefined_primal(x) else None for x in operands))
 
 

@@ -47,7 +47,7 @@ def batch_scan(
 
 
 def new_scan_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
-    """A primitive with a ScanForm, whose other operands broadcast against the first."""
+    """Returns a primitive with a ScanForm, whose other operands broadcast against the first."""
     primitive = new_primitive(name, multiple_results=multiple_results)
     batching.fancy_primitive_batchers[primitive] = functools.partial(batch_scan, primitive)
     return primitive

@@ -65,7 +65,7 @@ def _extreme_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) 
 
 
 def _weight(x: jax.Array, level: jax.Array) -> jax.Array:
-    """exp(x - level). An infinity that is the level has weight 1, so equal ones share evenly."""
+    """Returns exp(x - level), and 1 for an infinite level itself, so equal ones share evenly."""
     is_tied = jnp.isinf(level) & (x.real == level)
     gap = jnp.where(is_tied, 0, x) - jnp.where(is_tied, 0, level)
     return guarded(lambda gap: [jnp.exp(gap)], gap)[0]
@@ -156,7 +156,7 @@ def _in_accumulator(operands: ScanOperands, form: ScanForm) -> ScanOperands:
 def _jvp(flat: Sequence[jax.Array], flat_tangents: Sequence[Any], *, form: ScanForm) -> Any:
     primals = form.unpack(flat)
     moved = map(moving(flat, flat_tangents).get, range(len(flat)))
-    tangents = form.unpack(list(moved))._replace(boundaries=None)  # keys only choose a piece
+    tangents = form.unpack(list(moved))._replace(boundaries=None)  # they have no derivative
     if not jnp.issubdtype(form.dtype, jnp.inexact) or not tangents.present() or flat[0].size == 0:
         y = bind_scan(primals, form)
         return y, zero_tangent(y)

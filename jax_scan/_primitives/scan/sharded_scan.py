@@ -75,7 +75,7 @@ class _Shard:
         return shards.previous(jnp.moveaxis(states, 0, axis), axis), grows
 
     def in_order(self, y: jax.Array) -> jax.Array:
-        """Each round gives one more shard the true last state of the one before it."""
+        """Scans shard after shard: each round gives one more the true state that precedes it."""
 
         def next_round(_: Any, y: jax.Array) -> jax.Array:
             return self.scan(self.shards.edge(y, self.form.axis))
@@ -84,7 +84,7 @@ class _Shard:
 
 
 def _add_carry(shard: _Shard, carry: jax.Array, alone: jax.Array) -> jax.Array:
-    """A carry is bit for bit the previous shard's last result, which keeps a sum monotone."""
+    """Adds the carry. It is exactly the previous shard's last result, so a sum stays monotone."""
     form, has_start = shard.form, shard.shards.is_first
     if form.boundary_kind:
         either = ScanForm(form.axis, "or", shard.starts.dtype, reverse=form.reverse)

@@ -22,7 +22,7 @@ top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
 
 
 def bind_top_k(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
-    """The values, and their indices."""
+    """Returns the values, and their indices."""
     if is_sharded(jax.typeof(x), axis):  # older JAX raises an error, whose type is not public
         jax.eval_shape(lambda x: lax.top_k(x, k, axis=axis), x)
     return top_k_p.bind(unshard(x, [axis]), k=k, axis=axis)
@@ -48,7 +48,7 @@ def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, k: Any, axis: in
 
 
 def _for_any_dtype(select: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """The kernels lack 8-bit floats, and XLA too the types of under a byte. Those go by rank."""
+    """Extends `select` to the types that the kernels lack, by selecting among their ranks."""
 
     def top_k(*arguments: Any, k: Any, axis: int) -> list[jax.Array]:
         x, own = arguments[-1], functools.partial(select, *arguments[:-1])  # with any context

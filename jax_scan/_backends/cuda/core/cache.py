@@ -16,7 +16,7 @@ _FAULTS = OSError, RuntimeError  # the second is a user without a home folder
 
 
 def directory() -> Path:
-    """A folder of this user's within the chosen one, which others may share."""
+    """Returns a folder of this user's within the chosen one, which others may share."""
     chosen = os.environ.get("JAX_SCAN_CACHE_DIR")
     chosen = chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_scan")
     return Path(chosen).expanduser() / f"jax_scan_kernels_{os.geteuid()}"
@@ -42,7 +42,7 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def _private_folder() -> Iterator[int]:
-    """Entries are code that will run, so nobody else may supply one.
+    """Opens the cache's folder. Entries are code that will run, so nobody else may supply one.
 
     Files are opened through the descriptor, so the folder cannot be swapped after its check.
     """

@@ -114,7 +114,7 @@ def _identity() -> bytes:
 
 
 def every_architecture() -> list[int | None]:
-    """Those whose code between them runs on any supported GPU, newest first, then None for PTX.
+    """Lists enough architectures to serve any supported GPU, newest first, then None for PTX.
 
     PTX alone would need a driver as new as NVRTC, and would lack the later instructions.
     """
@@ -124,7 +124,7 @@ def every_architecture() -> list[int | None]:
 
 @functools.lru_cache(maxsize=256)
 def compile_image(source: str, architecture: int | None) -> bytes:
-    """A cubin for `architecture`, or PTX where that is None or newer than NVRTC."""
+    """Returns a cubin for `architecture`, or PTX where that is None or newer than NVRTC."""
     known = _call("nvrtcGetSupportedArchs")
     if architecture in known:
         output, name = "CUBIN", f"sm_{architecture}"

@@ -143,7 +143,7 @@ def call(
     given += [Buffer.row_major(array.ravel()) for array in captured]
     shape = shape if length is None else (*shape[:-1], length)
     results = [Buffer(jax.ShapeDtypeStruct(shape, dtype), layout(result_axis)) for dtype in dtypes]
-    # Beside a lone batch axis, a captured array would be split as if it had that axis.
+    # With one batch axis, XLA would take a flattened array's only axis for it, and split that.
     batch_axes = 0 if captured and len(shape) <= 2 else None
     outputs = emit(context, plan, given, results, shape[:-1], batch_axes)
     return [jnp.moveaxis(y, -1, result_axis) for y in outputs]

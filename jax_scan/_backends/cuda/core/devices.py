@@ -17,7 +17,7 @@ class UnsupportedGpu(RuntimeError):
 
 
 def _ordinals() -> list[int]:
-    """CUDA's numbers for the GPUs that JAX uses, which may be only some of this machine's."""
+    """Returns CUDA's numbers for the GPUs that JAX uses, which may not be all of the machine's."""
     try:
         return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
     except RuntimeError:  # JAX has no CUDA back end
@@ -26,7 +26,7 @@ def _ordinals() -> list[int]:
 
 @functools.cache
 def visible() -> Target:
-    """This process's GPUs. JAX does not tell a lowering which of them will run it."""
+    """Returns the least of this process's GPUs, as JAX does not say which will run a call."""
     found = list(map(_launcher.describe_device, _ordinals()))
     usable = [device for device in found if device[0] >= OLDEST_ARCHITECTURE]
     if found and not usable:

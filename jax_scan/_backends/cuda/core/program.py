@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -36,47 +36,31 @@ class Opcode(enum.IntEnum):
     REPEAT = 17
 
 
+def _binary(opcode: Opcode) -> Callable[[Value, Value | int], Value]:
+    return lambda *operands: Value((*_push(operands), opcode))
+
+
 @dataclasses.dataclass(frozen=True)
 class Value:
     """A 64-bit integer that is known at launch, as the code that pushes it."""
 
     code: tuple[int, ...]
 
-    def __add__(self, other: Value | int) -> Value:
-        return _apply(Opcode.ADD, self, other)
-
-    def __sub__(self, other: Value | int) -> Value:
-        return _apply(Opcode.SUBTRACT, self, other)
-
-    def __mul__(self, other: Value | int) -> Value:
-        return _apply(Opcode.MULTIPLY, self, other)
-
-    def __floordiv__(self, other: Value | int) -> Value:
-        return _apply(Opcode.DIVIDE, self, other)
-
-    def __mod__(self, other: Value | int) -> Value:
-        return _apply(Opcode.REMAINDER, self, other)
-
-    def __lshift__(self, other: Value | int) -> Value:
-        return _apply(Opcode.SHIFT_LEFT, self, other)
-
-    def __le__(self, other: Value | int) -> Value:
-        """1 or 0."""
-        return _apply(Opcode.LESS_EQUAL, self, other)
-
-    def at_most(self, other: Value | int) -> Value:
-        return _apply(Opcode.MINIMUM, self, other)
+    __add__ = _binary(Opcode.ADD)
+    __sub__ = _binary(Opcode.SUBTRACT)
+    __mul__ = _binary(Opcode.MULTIPLY)
+    __floordiv__ = _binary(Opcode.DIVIDE)
+    __mod__ = _binary(Opcode.REMAINDER)
+    __lshift__ = _binary(Opcode.SHIFT_LEFT)
+    __le__ = _binary(Opcode.LESS_EQUAL)  # it gives 1 or 0
+    at_most = _binary(Opcode.MINIMUM)
 
     def ceil_log2(self) -> Value:
-        return _apply(Opcode.CEIL_LOG2, self)
+        return Value((*self.code, Opcode.CEIL_LOG2))
 
 
 def _push(values: Sequence[Value | int]) -> tuple[int, ...]:
     return tuple(word for v in values for word in (constant(v) if isinstance(v, int) else v).code)
-
-
-def _apply(opcode: Opcode, *operands: Value | int) -> Value:
-    return Value((*_push(operands), opcode))
 
 
 def constant(value: int) -> Value:
@@ -133,7 +117,7 @@ class Program:
     def launch(
         self, entry: Entry, blocks: Value | int, shared_bytes: int, arguments: Sequence[Value | int]
     ) -> None:
-        """`arguments` are the fields of the kernel's one struct."""
+        """Launches `entry`, with `arguments` as the fields of its one struct."""
         self.entries[entry.name] = entry
         self.words += _push([blocks, entry.threads, shared_bytes, *arguments])
         self.words += [Opcode.LAUNCH, list(self.entries).index(entry.name), len(arguments)]

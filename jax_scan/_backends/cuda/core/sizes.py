@@ -55,12 +55,12 @@ class Expected(NamedTuple):
 
 
 def product(buffer: int, axes: Iterable[int]) -> Value:
-    """Of a buffer's sizes on `axes`, at launch."""
+    """Multiplies a buffer's sizes on `axes`, at launch."""
     return math.prod((dimension(buffer, i) for i in axes), start=constant(1))
 
 
 def volume(buffer: int, axes: range, axis: int, rank: int) -> Value:
-    """The same, for an array whose `axis` the call presents last."""
+    """Multiplies those sizes for an array whose `axis` the call presents last."""
     return product(buffer, (rank - 1 if i == axis else i - (i > axis) for i in axes))
 
 

@@ -13,7 +13,7 @@ from jax_scan._backends.cuda.scan.tile import Stage
 def _axis_groups(
     shape: Sequence[Any], full: Sequence[Any], axes: range
 ) -> tuple[list[range], bool]:
-    """The groups of adjacent `axes` along which an operand varies, and whether they are all."""
+    """Returns the groups of adjacent `axes` along which an operand varies, and if those are all."""
     real = [i for i in axes if full[i] != 1]
     groups = [list(group) for _, group in itertools.groupby(real, lambda i: shape[i] == 1)]
     varying = [range(group[0], group[-1] + 1) for group in groups if shape[group[0]] != 1]
@@ -43,7 +43,7 @@ class Access:
         *,
         stages: bool,
     ) -> "Access":
-        """For elements of `size` bytes, whose `shape` broadcasts to `full`."""
+        """Chooses the way to elements of `size` bytes, whose `shape` broadcasts to `full`."""
         rank = len(full)
         outer, has_outer = _axis_groups(shape, full, range(axis))
         inner, has_inner = _axis_groups(shape, full, range(axis + 1, rank))
@@ -62,7 +62,7 @@ class Access:
         return f"{kind}<{self.c_type}, {facts.lower()}>"
 
     def arguments(self, buffer: int) -> list[Value]:
-        """The fields of the kernel's Argument for this operand. Buffer 0 has the full shape."""
+        """Returns the fields of this operand's Argument. Buffer 0 has the full shape."""
 
         def size(of: int, start: int, stop: int) -> Value:
             return volume(of, range(start, stop), self.axis, self.rank)

@@ -34,7 +34,7 @@ def function_scan(
     """Implements the function scan primitive, for one of the operator's groups of leaves."""
     (leaves, values), analysis = split_captured(flat, op), op.analysis
     lanes = analysis.leaves[form.wanted[0]].lanes
-    # Those that are not written follow, the ones with more lanes first.
+    # The leaves that are only read follow the written ones, in descending order of their lanes.
     others = [i for i in analysis.carried(form.wanted) if i not in form.wanted]
     state = [*form.wanted, *sorted(others, key=lambda i: -len(analysis.leaves[i].lanes))]
     captured = analysis.captured_by(state)

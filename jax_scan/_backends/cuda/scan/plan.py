@@ -94,7 +94,7 @@ def _functor(job: ScanJob) -> str:
 
 
 def plan(context: Context, operands: ScanOperands, job: ScanJob) -> Plan:
-    """Needs only the operands' shapes and dtypes."""
+    """Plans the scan, from only the operands' shapes and dtypes."""
     form, shape = job.form, operands.x.shape
 
     def access_to(name: str) -> Access:

@@ -39,7 +39,7 @@ class Footprint:
         return self.stages[0].size
 
     def step_bytes(self, columns: int, piece: int = 1) -> int:
-        """The shared memory of one step of one slice, with room to align pieces of that size."""
+        """Returns the shared memory of one step of one slice, with room to align each `piece`."""
         return sum(
             size * columns + max(piece - size, 0) if has_inner else size
             for size, _, has_inner in self.stages
@@ -79,7 +79,7 @@ class ScanTuning:
 
 
 def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
-    """A bound on the kernel's shared memory, which the kernel checks as it compiles."""
+    """Returns a bound on the kernel's shared memory, which the kernel checks as it compiles."""
     steps = tuning.steps + footprint.has_halos
 
     def stage_bytes(size: int, has_outer: bool, has_inner: bool) -> int:
@@ -103,12 +103,12 @@ def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
 
 
 def stretch(footprint: Footprint) -> int:
-    """The most tiles of a group that one thread folds."""
+    """Returns the most tiles of a group that one thread folds."""
     return max(32 // footprint.state, 2)
 
 
 def scratch_bytes(tuning: ScanTuning, footprint: Footprint, senders: Any) -> list[Any]:
-    """A sequence's slots for groups, tiles and last results. All links but the last are senders."""
+    """Returns a sequence's bytes for groups, tiles and last results. The last link sends none."""
 
     def spaced(slot: int) -> int:
         return slot * ceil_div(LINE_BYTES, slot * tuning.columns)
@@ -122,12 +122,12 @@ def scratch_bytes(tuning: ScanTuning, footprint: Footprint, senders: Any) -> lis
 
 
 def most_threads(footprint: Footprint) -> int:
-    """In a block, so that a thread has enough registers."""
+    """Returns the largest block that leaves each thread enough registers."""
     return 1024 if footprint.carry <= 8 else 512 if footprint.carry <= 16 else 256
 
 
 def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) -> int:
-    """How many blocks a multiprocessor should hold, while leaving a thread enough registers."""
+    """Returns the blocks that a multiprocessor should hold, leaving a thread enough registers."""
     by_memory = target.blocks_that_fit(shared_bytes(tuning, footprint))
     light = footprint.carry <= 8 and len(footprint.stages) <= 2
     threads = target.most_threads if light and not tuning.group else 1024
@@ -136,13 +136,10 @@ def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) ->
 
 
 def bank_conflicts(tuning: ScanTuning, size: int, n: int, inner: int) -> int:
-    """How many ways the first warp's reads of x conflict. This mirrors tile_io.cuh."""
+    """Counts the ways in which the first warp's reads of x conflict. This mirrors tile_io.cuh."""
     vector = VECTOR_BYTES // size
-    step_pitch = (
-        inner
-        if tuning.spans
-        else tuning.columns + (inner - tuning.columns) % max(tuning.piece // size, 1)
-    )
+    padding = (inner - tuning.columns) % max(tuning.piece // size, 1)
+    step_pitch = inner if tuning.spans else tuning.columns + padding
     slice_pitch = min(n, tuning.steps) * step_pitch
     if (
         tuning.spans

@@ -26,7 +26,7 @@ def _faster(layout: Layout, axis: int) -> Layout:
 
 
 def _strides(job: FunctionScanJob, buffer: int, layout: Layout) -> list[Value | int]:
-    """In bytes, for each lane, a step and a field. A broadcast axis has none."""
+    """Returns the strides in bytes of each lane, a step and a field. A broadcast axis has 0."""
     size = constant(job.arrays[buffer].dtype.itemsize)
     strides: list[Value | int] = [
         math.prod((dimension(buffer, i) for i in _faster(layout, axis)), start=size)
@@ -83,7 +83,7 @@ def _tune(context: Context, job: FunctionScanJob) -> TreeTuning:
 
 
 def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
-    """Also returns each operand's layout: a leaf's own, and fields last for a captured array."""
+    """Returns the plan and each operand's layout: a leaf's own, or else with its fields last."""
     count, starts = len(job.leaves), functor.first_words(job.leaves)
     layouts = [view.layout for view in job.views[:count]]
     layouts += [tuple(range(view.rank)) for view in job.views[count:]]

@@ -22,7 +22,7 @@ class TreeBudget:
     # An operator within both of these runs on the named operators' kernel instead.
     light_state_bytes: int = 32
     light_cost: int = 64
-    # There one beyond both of these is called, which runs a tenth slower but compiles sooner.
+    # On that kernel one beyond both of these is not inlined: a tenth slower, but compiled sooner.
     inlined_state_bytes: int = 16
     inlined_cost: int = 16
     tile_bytes: int = 64 * KIB
@@ -77,7 +77,7 @@ def tune(
 
 
 def resident_blocks(tile: TreeTuning, words: int, target: Target) -> int:
-    """How many blocks a multiprocessor should hold, while a thread has registers for two states."""
+    """Returns the blocks that a multiprocessor should hold, leaving registers for two states."""
     registers = min(max(2 * words + 48, 64), 255)
     by_registers = 65536 // (registers * tile.threads)
     return max(1, min(target.blocks_that_fit(tile.shared_bytes), by_registers, 16))

@@ -104,11 +104,11 @@ class _Tuner:
         return self.footprint.step_bytes(columns, self.shaped(1, 1, columns, 1, 1).piece)
 
     def strip_bytes(self, columns: int) -> float:
-        """The size of a tile that would hold `columns` whole sequences."""
+        """Returns the size of a tile that would hold `columns` whole sequences."""
         return self.sizes.n * self.step_bytes(columns) if self.sizes.exact_n else math.inf
 
     def columns(self, width_bytes: int) -> int:
-        """About `width_bytes` of columns, adjusted so that the last tile across is not thin."""
+        """Returns about `width_bytes` of columns, such that the last tile across is not thin."""
         inner, size = self.sizes.inner, self.footprint.size
         usual = max(width_bytes // size, 2)
         if not self.sizes.exact_inner or round_up(inner, usual) <= inner * 9 // 8:
@@ -117,7 +117,7 @@ class _Tuner:
         return inner if tiles <= 1 else round_up(ceil_div(inner, tiles), VECTOR_BYTES // size)
 
     def finished(self, tile: ScanTuning) -> ScanTuning:
-        """`tile`, with a few more items if that spares bank conflicts, and their best batch."""
+        """Adds a few items to `tile` if that spares bank conflicts, and chooses their batch."""
         size, (_, n, inner, *_) = self.footprint.size, self.sizes
         extras = range(max(8 // size, 2) if tile.parts > 1 else 1)
         options = (dataclasses.replace(tile, items=tile.items + extra) for extra in extras)
@@ -134,7 +134,7 @@ class _Tuner:
         return dataclasses.replace(tile, batch=batch)
 
     def whole(self, columns: int) -> ScanTuning:
-        """A tile of as many whole sequences as its budget allows, and at least `columns`."""
+        """Returns a tile of as many whole sequences as the budget allows, at least `columns`."""
         outer, n, inner, *_ = self.sizes
         tile_bytes, threads = min(self.share, self.budget.whole_bytes), self.budget.whole_threads
         element = self.step_bytes(columns) / columns
@@ -167,7 +167,7 @@ class _Tuner:
         return self.finished(self.shaped(threads, slices, columns, parts, ceil_div(n, parts)))
 
     def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
-        """One of the equal tiles, of about `steps`, that a strip of `columns` is cut into."""
+        """Cuts a strip of `columns` into equal tiles of about `steps`, and returns one."""
         threads = min(threads * 4 // 3, most_threads(self.footprint))  # parts round it down
         threads = min(threads, max(steps * columns // self.budget.fewest_items, 64))
         parts = floor_power_of_two(threads // columns)
@@ -177,7 +177,7 @@ class _Tuner:
         return self.finished(self.shaped(threads, 1, columns, parts, items))
 
     def clustered(self) -> ScanTuning | None:
-        """A small input is bound by latency, and a cluster spreads its sequences most cheaply."""
+        """Returns a cluster's tile for a small input, whose latency a cluster hides best."""
         most = min(self.budget.cluster, self.target.cluster)
         if most < 2 or self.input_bytes > self.budget.clustered_input_bytes:
             return None
@@ -195,7 +195,7 @@ class _Tuner:
         return dataclasses.replace(tile, cluster=ceil_div(self.sizes.n, tile.steps))
 
     def grouped(self, tile: ScanTuning) -> ScanTuning:
-        """`tile`, with the way it looks back."""
+        """Chooses how `tile` looks back: its group, its window and how far it prefetches."""
         (outer, n, inner, *_), footprint = self.sizes, self.footprint
         chains, links = outer * ceil_div(inner, tile.columns), ceil_div(n, tile.steps)
         group = self.budget.in_flight // (self.budget.window * chains)
@@ -238,26 +238,22 @@ class _Tuner:
             steps -= tile.parts
 
     def chained(self) -> ScanTuning:
-        """The widest tile that looks back with a scratch of under 1% of a large input."""
+        """Returns the widest tile that looks back with a scratch of under 1% of a large input."""
         (_, n, inner, *_), footprint = self.sizes, self.footprint
         is_large = self.share >= self.largest_link(2)
         widens = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
         widest = (
             self.budget.ragged_chained_width_bytes if widens else self.budget.chained_width_bytes
         )
-        widest = min(
-            widest,
-            (512 if widens else 256) // footprint.state * footprint.size,
-        )
+        widest = min(widest, (512 if widens else 256) // footprint.state * footprint.size)
+        allowed = footprint.scratch_share * n * footprint.step_bytes(inner)
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
             least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
             for scale in range(least, (self.budget.ragged_scale if widens else least) + 1):
                 tile = self.looking_back(columns, scale)
                 scratch = inner * sum(scratch_bytes(tile, footprint, (n - 1) // tile.steps))
-                if not is_large or scratch < footprint.scratch_share * n * footprint.step_bytes(
-                    inner
-                ):
+                if not is_large or scratch < allowed:
                     return tile
         return tile
 
@@ -274,7 +270,7 @@ class _Tuner:
 
 
 def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
-    """The tile for a scan of `sizes`, or of any smaller ones."""
+    """Returns the tile for a scan of `sizes`, or of any smaller ones."""
     target, ceiling = context.target, context.target.shared_bytes
     while True:
         tile = _Tuner(sizes, footprint, target, context.budget(ScanBudget), ceiling).tile()

@@ -55,7 +55,7 @@ def _carrying_captured(job: FunctionScanJob) -> dict[int, tuple[Scalar, ...]]:
 
 
 def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
-    """Also returns each operand's layout, which is the first one's."""
+    """Returns the plan and each operand's layout, which is the first one's."""
     rank = len(job.rows) + 1
     axis = [i for i in job.views[0].layout if i < rank].index(rank - 1)
     layout = (*range(axis), rank - 1, *range(axis, rank - 1), rank)

@@ -41,7 +41,7 @@ def _plan(context: Context, x: jax.Array, form: CompactForm) -> Plan:
     tile = (tuning.threads if tuning.group else WARP) * tuning.rounds * unit
 
     def lines(tiles: Any) -> tuple[Any, Any]:
-        """Of a row's slots for tiles, and for groups."""
+        """Counts the cache lines of a row's slots for tiles, and of those for groups."""
         return tiles - 1, (tiles - 1) // tuning.group
 
     rows, n = product(0, range(first)), product(0, range(first, x.ndim))

@@ -34,7 +34,7 @@ class CompactTuning:
 
 
 def tune(context: Context, sizes: Expected, unit: int) -> CompactTuning:
-    """For rows of `sizes`, of which a thread takes `unit` items at a time."""
+    """Returns the tile for rows of `sizes`, of which a thread takes `unit` items at a time."""
     budget = context.budget(CompactBudget)
     units, threads, most = ceil_div(sizes.n, unit), budget.compact_threads, budget.compact_rounds
     multiprocessors, group, ahead = context.target.multiprocessors, budget.compact_group, 0

@@ -40,8 +40,8 @@ def search(
         return jnp.zeros_like(queries, form.dtype)
     tables, queries = as_native(tables), as_native(queries)
     rows, shape = tables.shape[:-1], queries.shape
-    # XLA splits no axis of a result's last, and no operand that has fewer axes than the batch. So
-    # beside a lone table, two more axes let it split all of the queries' own.
+    # XLA never splits a call's last axis, nor an operand of lower rank than the batch. So the
+    # queries get a last axis of size 1, and beside a lone table a first one, to outrank it.
     added = [queries.ndim] if rows else [0, queries.ndim + 1]
     queries = lax.expand_dims(queries, added)
     result = jax.ShapeDtypeStruct(queries.shape, form.dtype)
@@ -52,7 +52,7 @@ def search(
 
 
 def _index_items(n: Any) -> Any:
-    """Enough for each level of a row's index, and whole nodes. It works on launch values too."""
+    """Bounds the items in all levels of a row's index, in whole nodes. `n` may be a Value."""
     return (n // 256 + 1) * 40
 
 
@@ -102,7 +102,7 @@ def _plan(context: Context, tables: jax.Array, queries: jax.Array, form: SearchF
 
 
 def _pieces(tuning: SearchTuning, groups: Value, count: Value) -> Value:
-    """The blocks for each group of rows. Each plants a tree, so there are no more than needed."""
+    """Counts the blocks for each group of rows. Each must build a tree, so they are few."""
     tiles = ceil_div(count, tuning.team * tuning.items)
     if not tuning.blocks:
         return tiles

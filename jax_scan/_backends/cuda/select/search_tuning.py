@@ -47,7 +47,7 @@ class SearchTuning:
 def _levels(
     budget: SearchBudget, sizes: Expected, count: int, load: int, room: int
 ) -> tuple[int, bool]:
-    """The levels of a tree of at most `room` keys, and whether an index supplies the others."""
+    """Returns the levels of a tree of at most `room` keys, and whether an index has the rest."""
     bits, served = (sizes.n - 1).bit_length(), min(load, count)
     levels = min(bits, min(room, served * budget.tree_keys_per_query).bit_length() - 1)
     if levels == bits or 2**bits <= min(budget.small_table_keys, room, 8 * count):
@@ -62,7 +62,7 @@ def _levels(
 
 
 def tune(context: Context, sizes: Expected, count: int, size: int) -> SearchTuning:
-    """For tables of `sizes` and keys of `size` bytes, with `count` queries each."""
+    """Returns the tile for tables of `sizes` and keys of `size` bytes, with `count` queries."""
     budget, target = context.budget(SearchBudget), context.target
     load = ceil_div(sizes.outer * count, target.multiprocessors)  # queries per multiprocessor
     key_bytes, most = max(size, 4), budget.search_resident_threads

@@ -75,7 +75,7 @@ def _sorted(context: Context, x: jax.Array, k: Any, axis: int) -> list[jax.Array
 
 
 def _by_sorting(context: Context, x: jax.Array, k: int, axis: int) -> list[jax.Array]:
-    """If k is still a small share, only the groups with the k best maxima are sorted.
+    """Sorts the row, or if k is still a small share, only the groups with the k best maxima.
 
     device_tree_top_k.cuh says why that is enough.
     """
@@ -108,7 +108,7 @@ class _TopKJob:
     sizes: Expected
 
     def _begin(self) -> tuple[Program, Value, Value, list[Value | int]]:
-        """A program, the number and length of the rows, and the fields of TopKArrays."""
+        """Returns a program, the number and length of the rows, and the fields of TopKArrays."""
         (outer, n, inner), program = Actual.of(len(self.shape), self.axis), Program()
         longest = self.sizes.n if self.sizes.exact_n else top_k_tuning.LONGEST
         program.require(n <= longest, "the axis is longer than its plan allows")

@@ -86,7 +86,7 @@ class _Tuner:
 
     @property
     def rows(self) -> float:
-        """Per multiprocessor."""
+        """This many rows fall to each multiprocessor."""
         return self.sizes.outer * self.sizes.inner / self.context.target.multiprocessors
 
     @property
@@ -98,7 +98,7 @@ class _Tuner:
         return self.rows * self.sizes.n * self.size / 21e3
 
     def issuing(self, instructions: float) -> float:
-        """The time of so many instructions of single threads, on one multiprocessor."""
+        """Estimates the time of so many instructions of single threads, on one multiprocessor."""
         return instructions / 115e3
 
     def network(self) -> Iterator[Choice]:
@@ -127,7 +127,7 @@ class _Tuner:
         return self.k + self.k * self.budget.spare_percent // 100 + 4
 
     def block(self, count: int, group: int) -> TreeTopKTuning | None:
-        """The tuning whose block holds `count` items, if one does."""
+        """Returns the tuning whose block holds `count` items, if one does."""
         is_lone, most = self.rows <= 1, self.budget.most_select_threads
         counts = self.listed <= (
             self.budget.most_lone_counted if is_lone else self.budget.most_counted
@@ -151,7 +151,7 @@ class _Tuner:
         )
 
     def selecting(self, tile: TreeTopKTuning, levels: int) -> float:
-        """The time of the blocks, which go through `levels` above the row's own."""
+        """Estimates the time of the blocks, which go through `levels` above the row's own."""
         count, chosen = tile.threads * tile.items, tile.sorters * tile.sort_items
         choosing = count * (20 if levels else 13) + tile.threads * 90 + 3000
         sorting = tile.sorters * math.log2(tile.sorters) * (50 + 15 * tile.sort_items)

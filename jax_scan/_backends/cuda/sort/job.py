@@ -46,7 +46,7 @@ class SortJob:
         return dataclasses.replace(self, form=dataclasses.replace(self.form, axis=axis))
 
     def result_buffer(self, index: int) -> int:
-        """The number of a result among the call's buffers. The scratch follows the last."""
+        """Returns a result's number among the call's buffers. The scratch follows the last."""
         captured = self.less.captured_by([0]) if self.less else []
         return len(self.keys + self.payloads) + len(captured) + index
 
@@ -54,7 +54,7 @@ class SortJob:
         return "_".join(["sort", method, *(key.name for key in self.keys)])
 
     def types(self) -> dict[str, str]:
-        """What every sort kernel's Config names."""
+        """Returns the types that every sort kernel's Config names."""
         pairs = zip(self.keys, self.form.descending, strict=True)
         spelling = "Key<TotallyOrdered<{}>, {}>" if self.total_order else "Key<{}, {}>"
         keys = (spelling.format(C_TYPES[key.name], str(down).lower()) for key, down in pairs)

@@ -23,7 +23,7 @@ from jax_scan._shared.arrays import unshard
 from jax_scan._shared.forms import Arrays, SortForm, split_captured
 from jax_scan._shared.order import as_native, in_order, index_dtype, order_in_stages
 
-# Of the keys, and of the payloads, in one call. Wider ones would make its tiles too small.
+# These limit one call's keys, and its payloads. Wider ones would make its tiles too small.
 _MOST_BYTES, _MOST_ARRAYS = 16, 8
 
 
@@ -62,7 +62,7 @@ def sort(
 
 
 def _fitting(arrays: Sequence[jax.Array]) -> int:
-    """How many of `arrays`, from the first, one call takes."""
+    """Counts how many of `arrays`, from the first, one call takes."""
     totals = itertools.accumulate(x.dtype.itemsize for x in arrays[:_MOST_ARRAYS])
     return sum(total <= _MOST_BYTES for total in totals)
 

@@ -32,7 +32,7 @@ class _Scratch:
 def _columns(
     job: SortJob, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: _Scratch
 ) -> list[Value | int]:
-    """The fields of the kernels' `columns`."""
+    """Returns the fields of the kernels' `columns`."""
     operands = len(job.keys + job.payloads)
     results = job.moved + [operands] * job.has_indices
     fields: list[Value | int] = []
@@ -65,7 +65,7 @@ def radix(
     *,
     owns_operands: bool,
 ) -> Plan:
-    """The sorted axis is the last of any size, and indices are at least as wide as positions.
+    """Plans a sort of contiguous rows, whose indices are at least as wide as its positions.
 
     If the operands are copies made for this call, keys without a result serve as their own scratch.
     """

@@ -22,7 +22,7 @@ _SPLITS_BYTES = 24  # a block's two splits, and what aligns the records after th
 
 
 def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | int]:
-    """The fields of SortArrays. The kernel writes the first `skipped` results in some other way."""
+    """Returns the fields of SortArrays, but for `skipped` results that the kernel writes itself."""
     outer, n, inner = actual
     fields: list[Value | int] = [outer * inner, n, inner, *map(address, range(len(job.keys)))]
     fields.append(address(job.result_buffer(len(job.moved))) if job.has_indices else 0)
@@ -77,13 +77,13 @@ class Merges:
         self.scratch_bytes = self.passes.at_most(self.arrays) * self.array_bytes
 
     def _records_after(self, passes: Value) -> Value | int:
-        """Where the records lie after so many merges; null after the last."""
+        """Returns the records' address after so many merges, which is null after the last."""
         if not self.arrays:
             return 0
         return (address(self.scratch) + passes % 2 * self.array_bytes) * (passes + 1 <= self.passes)
 
     def launch(self, fields: list[Value | int], thread_bytes: int = 0) -> None:
-        """`fields` follow run, source and target. Each thread takes `thread_bytes` more memory."""
+        """Adds the launches. `fields` follow the records' own. A thread has `thread_bytes` more."""
         job, tuning, program, (outer, n, inner) = self.job, self.tuning, self.program, self.actual
         teams, record_bytes = tuning.threads // tuning.team, 4 * tuning.record_words
         if tuning.length:

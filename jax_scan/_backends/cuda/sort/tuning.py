@@ -105,30 +105,30 @@ def position_bytes(n: int) -> int:
 
 
 def count_bytes(n: int) -> int:
-    """A radix sort's counts leave two bits for flags."""
+    """Returns the size of a radix sort's counts, which leave two bits for flags."""
     return 4 if n < 2**30 else 8
 
 
 def radix_columns(job: SortJob, n: int) -> list[int]:
-    """The element sizes of what a radix sort moves."""
+    """Returns the element sizes of what a radix sort moves."""
     sizes = [dtype.itemsize for dtype in job.keys + job.payloads]
     return sizes + [position_bytes(n)] * job.has_indices
 
 
 def resident_blocks(threads: int, shared_bytes: int, target: Target) -> int:
-    """How many blocks a multiprocessor should hold, while leaving a thread 64 registers."""
+    """Returns the blocks that a multiprocessor should hold, leaving a thread 64 registers."""
     return max(1, min(target.blocks_that_fit(shared_bytes), 1024 // threads))
 
 
 def merge_blocks(tuning: MergeTuning, shared_bytes: int, target: Target) -> int:
-    """As many as registers allow: a block that searches for its splits has no loads in flight."""
+    """Returns all the blocks that fit, as one that looks for its splits has no loads in flight."""
     registers = round_up(tuning.items * tuning.record_words + _MERGE_REGISTERS, 8)
     threads = min(65536 // registers, target.most_threads)
     return max(1, min(target.blocks_that_fit(shared_bytes), threads // tuning.merge_threads, 16))
 
 
 def _counter_bytes(threads: int) -> int:
-    """A bound on DigitSort's storage."""
+    """Returns a bound on DigitSort's storage."""
     return threads // WARP * (4 * (RADIX + WARP) + 8) + 16
 
 
@@ -153,17 +153,17 @@ class _Tuner:
         return ceil_div(blocks, self.target.multiprocessors)
 
     def moving(self, item_bytes: float) -> float:
-        """The time to read or write so many bytes of each item."""
+        """Estimates the time to read or write so many bytes of each item."""
         return self.load * item_bytes / 21e3
 
     def striding(self, adjacent_rows: int) -> float:
-        """The extra time of strided rows, which take a request to L2 for each step of a tile."""
+        """Estimates the extra time of strided rows, each step of which is a request to L2."""
         arrays = len(self.job.keys) + len(self.job.moved) + len(self.job.results)
         lines = 1 / min(adjacent_rows, WARP) * min(self.sizes.inner / 8, 1)
         return (self.sizes.inner > 1) * self.load * arrays * lines / 600
 
     def spanning_threads(self, team: int, most: int) -> int:
-        """A block whose teams hold whole slices with few to spare, or 0 if there is none."""
+        """Returns a block size whose teams hold whole slices with few to spare, or else 0."""
         inner, size = self.sizes.inner, self.job.keys[0].itemsize
         if not self.sizes.exact_inner or not size < inner * size <= self.budget.spanned_bytes:
             return 0
@@ -171,7 +171,7 @@ class _Tuner:
         return next((t for t in blocks if 8 * (t % (team * inner)) <= t), 0)
 
     def record_words(self) -> int:
-        """Of what a mergesort moves."""
+        """Returns the words in each record that a mergesort moves."""
         job, last = self.job, (self.sizes.n if self.sizes.exact_n else LONGEST_SYMBOLIC) - 1
         if not job.less:
             return ceil_div(job.digits + ceil_div(max(last, 1).bit_length(), 8), 4)
@@ -256,16 +256,10 @@ class _Tuner:
         # Pairs need two arrays of their own, which with the transposed ones is too much scratch.
         tile, paired = threads * items, columns == [4, 4] and not self.is_transposed
         ahead = self.budget.radix_prefetch_bytes // (tile * sum(columns))
-        tuning = RadixTuning(
-            threads,
-            items,
-            tile * slot_bytes + fixed,
-            paired,
-            self.budget.window,
-            ahead if self.waves(self.rows * tiles) > blocks else 0,
-            self.budget.count_threads,
-            self.budget.count_items,
-        )
+        ahead *= self.waves(self.rows * tiles) > blocks
+        counting = self.budget.count_threads, self.budget.count_items
+        shared_bytes, window = tile * slot_bytes + fixed, self.budget.window
+        tuning = RadixTuning(threads, items, shared_bytes, paired, window, ahead, *counting)
         one_pass = 3.8 + self.moving(2 * sum(columns) + (2 if paired else 5)) * (1 + 400 / tile)
         return Choice(4 + self.job.digits * one_pass, tuning)
 
