@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify, jet
+from jax.extend.backend import get_default_device
 from jax.sharding import PartitionSpec as P
 from meshes import mesh_of
 from reference import assert_close, assert_equal
 
 import jax_scan
 from benchmarks.plain import STOCK, affine
-from jax_scan._backends.lowering import default_platform
 
 JAX = types.SimpleNamespace(
     **vars(STOCK), cummax=lax.cummax, flatnonzero=jnp.flatnonzero, sort_key_val=lax.sort_key_val
@@ -233,7 +233,8 @@ def test_symbolic_sizes(backend):
         return everything(jax_scan, x), gradients(jax_scan, x), jax_scan.searchsorted(x[1:], X)
 
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
-    options = {"platforms": [default_platform()], "disabled_checks": jax_scan.export_checks()}
+    platform = {"gpu": "cuda", "cpu": "cpu"}[get_default_device().platform]
+    options = {"platforms": [platform], "disabled_checks": jax_scan.export_checks()}
     exported = jax.export.export(jax.jit(both), **options)(spec)
     for x in np.sort(X), X[:1]:
         want = jax.jit(lambda x: (everything(JAX, x), gradients(JAX, x)))(x)

@@ -103,7 +103,7 @@ def test_nvrtc_works_if_another_library_opened_it(cold_cache):
     program = f"""
 import ctypes
 ctypes.CDLL({load_nvidia_dynamic_lib("nvrtc").abs_path!r})
-from jax_scan._backends.cuda import compiler
+from jax_scan._backends.cuda.core import compiler
 assert compiler.compile_image({TRIVIAL!r}, 90)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -31,8 +31,9 @@ def choose(context: Context, n: Any, bands: dict[int, Build], otherwise: Build) 
     Once the length is known XLA drops the other branches, with their scratch.
     """
     passed = sum((jnp.asarray(n) > longest).astype(int) for longest in bands)
-    branches = [functools.partial(build, context) for build in (*bands.values(), otherwise)]
-    return lax.switch(passed, branches) if bands else otherwise(context)
+    builds = [*bands.values(), otherwise]
+    branches = {build: functools.partial(build, context) for build in builds}  # each traced once
+    return lax.switch(passed, [branches[x] for x in builds]) if bands else otherwise(context)
 
 
 def short(context: Context, shape: Sequence[Any], axis: int, build: Build) -> dict[int, Build]:
