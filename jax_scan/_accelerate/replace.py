@@ -23,7 +23,7 @@ _CUMULATIVE = {
 
 
 def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
-    """Returns what stands for `equation`, with the same types. `makers` has each variable's."""
+    """Returns equations of the same types. `makers` maps each variable to the one that makes it."""
     primitive, params = equation.primitive, equation.params
     if primitive in _CUMULATIVE:
         return _replace_cumulative(equation)

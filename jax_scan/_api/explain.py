@@ -87,6 +87,9 @@ def _paths(equation: Any) -> Iterator[str]:
     if equation.primitive is fallback_p:
         yield f"plain XLA, because {params['reason']}"
         return
+    if any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
+        yield "nothing runs, because it is empty"
+        return
     if equation.primitive is scan_p:
         params["form"] = dataclasses.replace(params["form"], shards=())
     whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
@@ -94,9 +97,6 @@ def _paths(equation: Any) -> Iterator[str]:
         lowered = trace_kernels(equation.primitive, default_platform(), whole, params).jaxpr
     except Unsupported as obstacle:
         yield f"plain XLA, because {obstacle}"
-        return
-    if any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
-        yield "nothing runs, because it is empty"
         return
     calls = (own.params["call"] for own in equations_in(lowered) if own.primitive is ffi.call_p)
     yield from (f"kernel {call.plan.describe()}" for call in calls)

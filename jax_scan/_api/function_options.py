@@ -1,4 +1,4 @@
-"""Gives a scan by a function its options. Its kernels only scan inclusively, without segments."""
+"""Implements a scan's options for a function as the operator, whose kernels have none of them."""
 
 from collections.abc import Sequence
 from typing import Any

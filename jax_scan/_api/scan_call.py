@@ -1,4 +1,4 @@
-"""The one way into a scan: every public function describes its work as a ScanCall, and runs it.
+"""The one way into a scan: every public scan describes its work as a ScanCall, and runs it.
 
 A call is recognised, normalised, sharded and bound, in that order.
 """
@@ -80,7 +80,9 @@ def _recognise(call: ScanCall, function: Combine) -> dict[int, ScanCall]:
 
     Without options that is left to the primitive, which scans a recurrence and its gates at once.
     """
-    if not (call.inits or call.boundaries or call.shards or meshes.splitting_axes(call.placed())):
+    has_options = call.inits or call.boundaries or call.shards
+    is_empty = call.leaves[0].shape[call.axes[0]] == 0
+    if is_empty or not (has_options or meshes.splitting_axes(call.placed())):
         return {}
     try:
         op, _ = prepare(function, call.leaves, call.axes)
@@ -99,7 +101,7 @@ def _normalise(call: ScanCall) -> ScanCall:
     leaves, gate = call.leaves, call.gate
     if convert := call.convert:
         leaves, gate = jax.tree.map(lambda x: convert(x, call.dtypes[0]), (leaves, gate))
-    if gate is not None:
+    if convert and gate is not None:  # a recognised gate suits its leaf already
         rank = max(gate.ndim, leaves[0].ndim)
         gate, x = (lax.broadcast_to_rank(y, rank) for y in (gate, *leaves))
         leaves = [jnp.broadcast_arrays(gate, x)[1]]
@@ -127,7 +129,10 @@ def _shard(call: ScanCall) -> Leaves:
         own = jax.tree.unflatten(jax.tree.structure(call), arrays)
         return _bind(dataclasses.replace(own, shards=call.shards + names))
 
-    on_each = meshes.on_each_piece if callable(call.op) else meshes.on_each_shard
+    # A function may capture sharded arrays, which only vmap takes. But inside a shard_map, JAX has
+    # no collectives over vmap's axis.
+    by_vmap = callable(call.op) and not jax.sharding.get_abstract_mesh().manual_axes
+    on_each = meshes.on_each_piece if by_vmap else meshes.on_each_shard
     return on_each(local, call.placed(), len(call.leaves))
 
 

@@ -178,15 +178,17 @@ def _leaves_with_inits(
     function: str, name: str, tree: Any, init: Any
 ) -> list[tuple[str, Any, Any]]:
     """Returns the path, the array and the init of each leaf. One init may serve a subtree."""
+    # jax.tree.broadcast would build the user's classes around inits, which they may refuse.
+    prefix: Any
+    starts, prefix = jax.tree.flatten(init, is_leaf=lambda start: start is None)
     try:
-        spread = jax.tree.broadcast(init, tree, is_leaf=lambda start: start is None)
+        served = zip(starts, prefix.flatten_up_to(tree), strict=True)
     except ValueError:
         raise TypeError(
             f"{function}: init must be an array, a scalar, or a pytree like {name}, but has the "
             f"structure {jax.tree.structure(init)}; give it {jax.tree.structure(tree)}"
         ) from None
-    structure: Any = jax.tree.structure(tree)
-    found, inits = [], structure.flatten_up_to(spread)
+    found, inits = [], [start for start, subtree in served for _ in jax.tree.leaves(subtree)]
     for (keys, x), start in zip(jax.tree.leaves_with_path(tree), inits, strict=True):
         path = jax.tree_util.keystr(keys)
         x = check_array(function, name + path, x)

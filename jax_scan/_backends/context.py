@@ -12,7 +12,7 @@ _RESERVED_BYTES = 1024  # the shared memory that a block costs beyond what it as
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """The least that any GPU offers which may run a plan."""
+    """The limits of the least GPU that may run a plan."""
 
     architectures: tuple[int, ...]  # none means any
     multiprocessors: int

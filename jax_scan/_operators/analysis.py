@@ -44,7 +44,7 @@ class Array:
 
 
 class Analysis:
-    """Its methods raise Unsupported if the function has no scalar expressions, or too many."""
+    """A function's lanes and expressions. Building it, or `results`, may raise Unsupported."""
 
     def __init__(self, flat: FlatFunction, signature: Signature) -> None:
         expand.check(flat)

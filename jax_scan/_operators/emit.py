@@ -1,6 +1,6 @@
 """Writes scalar expressions as C++, on top of cuda/kernels/core/arithmetic.cuh.
 
-Every name in it is from a table here or is numbered, so no text of the user's can reach it.
+Every name in it is from a list here or is numbered, so no text of the user's can reach it.
 """
 
 from collections.abc import Callable, Sequence

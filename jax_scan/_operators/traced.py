@@ -37,7 +37,7 @@ class Traced(Replayed):
     def route(self, wanted: Sequence[int]) -> Route:
         """Makes a float leaf builtin whenever it can be, for the guarantees and the derivatives.
 
-        An integer one is builtin only if all are, since it could otherwise share their kernel.
+        An integer one is builtin only if all are, since it can share a generated leaf's kernel.
         """
         found = {i: builtin for i in wanted if (builtin := recognise(self.analysis)[i])}
         if len(found) < len(wanted):

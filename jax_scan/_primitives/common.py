@@ -19,7 +19,7 @@ _PRIMITIVES: list[Primitive] = []
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """Compiles and runs a call. Its one function, if any, takes its numbers as last operands."""
+    """Compiles and runs a call. The constants of its function, if any, become its last operands."""
     constants: list[Any] = []
     for name, value in params.items():
         if isinstance(value, Replayed):
@@ -120,7 +120,7 @@ def jvp_of_moved(function: Callable[..., Any], flat: Sequence[Any], moved: dict[
 
 
 def in_parts(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a platform's kernels that bind other primitives, and so need no context."""
+    """Adapts a lowering that only binds other primitives, and so ignores the context."""
     return lambda _, *flat, **params: function(*flat, **params)
 
 

@@ -25,19 +25,22 @@ def splitting_axes(placed: Placed) -> Names:
     return names_of(next(filter(None, specs), None))
 
 
+def _mesh_of(placed: Placed) -> Any:
+    return next(s.mesh for s in (jax.typeof(x).sharding for x, _ in placed) if any(s.spec))
+
+
 def _split_alike(placed: Placed, count: int) -> tuple[Arrays, list[int | None]]:
     """Splits every scanned axis by `splitting_axes`, and returns those axes too.
 
     An array that follows the first `count` and has one step is broadcast, and so stays whole.
     """
     names, arrays, axes = splitting_axes(placed), Arrays(), list[int | None]()
-    mesh = next(s.mesh for s in (jax.typeof(x).sharding for x, _ in placed) if any(s.spec))
     for x, axis in placed:
         axis = None if axis is None or (x.shape[axis] == 1 and len(arrays) >= count) else axis
         entries = map(names_of, jax.typeof(x).sharding.spec)
         others = (tuple(name for name in entry if name not in names) for entry in entries)
         spec = [names if i == axis else entry or None for i, entry in enumerate(others)]
-        arrays.append(jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec))))
+        arrays.append(jax.sharding.reshard(x, jax.NamedSharding(_mesh_of(placed), jax.P(*spec))))
         axes.append(axis)
     return arrays, axes
 
@@ -46,24 +49,24 @@ def on_each_shard(function: Local, placed: Placed, count: int) -> Arrays:
     """Runs `function` in a shard_map. It has a result like each of the first `count` arrays."""
     (arrays, axes), names = _split_alike(placed, count), splitting_axes(placed)
     specs = [jax.P() if axis is None else jax.P(*[None] * axis, names) for axis in axes]
-    options = {"mesh": jax.typeof(arrays[0]).sharding.mesh, "axis_names": set(names)}
+    options = {"mesh": _mesh_of(placed), "axis_names": set(names)}
     mapped = jax.shard_map(in_specs=(specs,), out_specs=specs[:count], **options)
     return mapped(lambda arrays: function(arrays, names))(arrays)
 
 
 def on_each_piece(function: Local, placed: Placed, count: int) -> Arrays:
     """Does the same by vmap, under which `function` may capture sharded arrays."""
-    arrays, axes = _split_alike(placed, count)
-    mesh = jax.typeof(arrays[0]).sharding.mesh
-    # vmap needs a mesh, and only jit can do without devices.
+    # vmap and reshard need a mesh, and only jit can do without devices.
     if jax.sharding.get_abstract_mesh().empty:
+        given, along = zip(*placed, strict=True)
 
-        def in_mesh(arrays: Arrays) -> Arrays:
-            with jax.sharding.use_abstract_mesh(mesh):
-                return on_each_piece(function, list(zip(arrays, axes, strict=True)), count)
+        def in_mesh(*arrays: jax.Array) -> Arrays:
+            with jax.sharding.use_abstract_mesh(_mesh_of(placed)):
+                return on_each_piece(function, list(zip(arrays, along, strict=True)), count)
 
-        return jax.jit(in_mesh)(arrays)
-    pieces, name = math.prod(mesh.shape[n] for n in splitting_axes(placed)), "jax_scan_pieces"
+        return jax.jit(in_mesh)(*given)
+    (arrays, axes), name = _split_alike(placed, count), "jax_scan_pieces"
+    pieces = math.prod(_mesh_of(placed).shape[own] for own in splitting_axes(placed))
 
     def regrouped(x: jax.Array, axis: Any, old: int) -> jax.Array:
         """Parts one axis into pieces and their steps, or joins those two axes again."""

@@ -38,11 +38,14 @@ def widened(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return cast(x if is_precise else as_stored(x.astype(dtype)), accumulator(dtype))
 
 
+def explicit_sharding(x: jax.Array) -> Any:
+    """Returns the `out_sharding` for a result that is sharded as `x` is."""
+    return jax.typeof(x).sharding if any(jax.typeof(x).sharding.spec) else None
+
+
 def broadcast_like(value: Any, like: jax.Array) -> jax.Array:
     """Broadcasts `value` to `like`'s shape, sharded as `like` is."""
-    sharding = jax.typeof(like).sharding
-    explicit = any(axis is not None for axis in sharding.spec)
-    return jnp.broadcast_to(value, like.shape, out_sharding=sharding if explicit else None)
+    return jnp.broadcast_to(value, like.shape, out_sharding=explicit_sharding(like))
 
 
 def unshard(x: jax.Array, axes: Sequence[int]) -> jax.Array:

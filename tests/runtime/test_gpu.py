@@ -52,7 +52,10 @@ def test_large_inputs(tuned, rng, shape):
     assert_equal(jax_scan.cumsum(x, 1), sums)
     assert_equal(jax_scan.argsort(x, 1), np.argsort(x, 1, kind="stable").astype(np.int32))
 
-    keys, steps = reference.runs(rng, shape, 1, length=30000), np.arange(shape[1])[None, :, None]
+    keys, steps = (
+        reference.segment_keys(rng, shape, 1, length=30000),
+        np.arange(shape[1])[None, :, None],
+    )
     starts = np.maximum.accumulate(np.where(np.diff(keys, axis=1, prepend=-1), steps, 0), 1)
     want = sums - np.take_along_axis(sums - x, starts, 1)
     assert_equal(jax_scan.scan_by_key(keys, x, axis=1), want)

@@ -1,5 +1,7 @@
 """What the scans compute: operators, types and options."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,3 +166,18 @@ def test_empty(backend, shape):
     assert_equal(jax_scan.scan_by_key((x, x), x), x)
     gradient = jax.grad(lambda x: jax_scan.scan(x, "mul").sum())(x.astype(np.float32))
     assert gradient.shape == shape
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Checked:
+    x: jax.Array
+
+    def __post_init__(self):
+        assert self.x.ndim == 1
+
+
+@pytest.mark.parametrize("init", [None, 2.0])
+def test_a_users_class_is_built_only_around_arrays(native, init):
+    got = jax_scan.scan(Checked(np.ones(3, np.float32)), init=init)
+    assert got.x.tolist() == [i + (init or 0) for i in (1, 2, 3)]

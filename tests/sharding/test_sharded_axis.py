@@ -16,11 +16,12 @@ from meshes import COLLECTIVE, mesh_of, split
 from reference import assert_close, assert_equal
 
 import jax_scan
+from benchmarks.plain import affine
 
 pytestmark = pytest.mark.emulated
 
 N = 24
-# Runs that start and end on a border of the shards, that span a whole shard, and of one step.
+# Segments that start and end on a border of the shards, that span a whole shard, and of one step.
 KEYS = np.repeat([0, 1, 0, 2, 3, 4], [6, 2, 11, 1, 3, 1]).astype(np.int32)
 RESET = np.diff(KEYS, prepend=0) != 0
 
@@ -269,3 +270,39 @@ def test_symbolic_sizes_are_refused():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), "f4", sharding=sharding)
     with pytest.raises(ValueError, match="symbolic sizes"):
         jax.eval_shape(jax_scan.scan, spec)
+
+
+def fill_forward(earlier, later):
+    return jnp.where(later > 0, later, earlier)
+
+
+def filled_forward(x, starts=None):
+    fill = lambda p, q: (np.where(q[0] > 0, *q, *p),)  # noqa: E731
+    return np.float32(reference.serial(fill, (x,), 1, starts=starts, init=(np.float32(-1),))[0])
+
+
+@pytest.mark.parametrize("way", ["one device", "beside axis_name", "no mesh is set"])
+def test_a_function_with_options_on_an_unusual_mesh(without_native, rng, way):
+    x = np.float32(rng.integers(-9, 3, (4, N)))
+    mesh = mesh_of("explicit", (4, 1) if way == "one device" else (2, 2))
+    spec = P(None, ("a", "b")) if way == "beside axis_name" else P("a", "b")
+    scan = functools.partial(jax_scan.scan, op=fill_forward, init=-1.0)
+    placed, starts = jax.device_put(x, NamedSharding(mesh, spec)), None
+    if way == "no mesh is set":
+        got, starts = scan(placed, reset=RESET), RESET
+    else:
+        if way == "beside axis_name":
+            specs = {"in_specs": P(None, "a"), "out_specs": P(None, "a"), "axis_names": {"a"}}
+            scan = jax.shard_map(functools.partial(scan, axis_name="a"), mesh=mesh, **specs)
+        with jax.set_mesh(mesh):
+            got = jax.jit(scan)(placed)
+    assert_equal(got, filled_forward(x, starts))
+    assert got.sharding.is_equivalent_to(placed.sharding, 2)
+
+
+def test_a_recognised_gate_may_be_sharded_unlike_its_leaf(kernels, rng):
+    a, b = (np.float32(rng.integers(-1, 2, (rows, N))) for rows in (1, 4))
+    with jax.set_mesh(mesh_of("explicit")):
+        placed = jax.device_put((a, b), (P(None, "a"), P("a")))
+        got = jax.jit(lambda *xs: jax_scan.associative_scan(affine, xs, axis=1))(*placed)
+    assert_equal(got[1], reference.recurrence(a, b, axis=1))

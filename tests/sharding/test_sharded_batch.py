@@ -198,3 +198,12 @@ def test_a_replicated_operand_beside_a_split_one(backend, rng):
     with jax.set_mesh(mesh):
         got = run(jax.device_put(values, P()), jax.device_put(keys, P("rows")))
     jax.tree.map(assert_equal, got, want)
+
+
+def test_a_batch_of_one_on_a_mesh_axis_of_one(without_native, rng):
+    a, b = (reference.scan_input(rng, (1, 4, 9), "float32", op) for op in ("mul", "add"))
+    with jax.set_mesh(mesh_of("explicit", (1, 4))):
+        placed = jax.device_put((a, b), P("a", "b"))
+        got = jax.jit(jax_scan.linear_recurrence)(*placed)
+    assert jax.typeof(got) == jax.typeof(placed[0])
+    assert_equal(got, reference.recurrence(a, b))

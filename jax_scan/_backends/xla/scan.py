@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_scan._operators import NAMED, Traced
 from jax_scan._shared import doubt
-from jax_scan._shared.arrays import broadcast_like, widened
+from jax_scan._shared.arrays import broadcast_like, explicit_sharding, widened
 from jax_scan._shared.forms import FunctionScanForm, ScanForm, split_captured
 from jax_scan._shared.segments import previous, segment_starts
 
@@ -56,7 +56,9 @@ def _by_halving(function: Callable[..., Any], tree: Any, axis: int) -> Any:
         """Joins the first step, pairs of an odd and an even one, and any last odd one."""
         count = even.shape[axis]
         pairs = jnp.stack([part(odd, 0, count), even], axis + 1)
-        steps = lax.collapse(pairs, axis, axis + 2)
+        # JAX would drop the sharding of an axis of size 1.
+        shape = (*even.shape[:axis], 2 * count, *even.shape[axis + 1 :])
+        steps = lax.reshape(pairs, shape, out_sharding=explicit_sharding(first))
         return lax.concatenate([first, steps, part(odd, count, n // 2)], axis)
 
     odds = _by_halving(function, function(part(tree, 0, n - 1, 2), part(tree, 1, n, 2)), axis)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_scan._shared.arrays import explicit_sharding
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
@@ -55,14 +56,8 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     wanted = sort_keys(queries)
 
     def read(table: jax.Array, index: jax.Array) -> jax.Array:
-        sharding = jax.typeof(index).sharding
-        out_sharding = sharding if any(sharding.spec) else None
-        return gather_exactly(
-            table,
-            lambda x: x.at[index].get(
-                mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
-            ),
-        )
+        options: Any = {"wrap_negative_indices": False, "out_sharding": explicit_sharding(index)}
+        return gather_exactly(table, lambda x: x.at[index].get(mode="promise_in_bounds", **options))
 
     def add_bit(done: jax.Array, count: jax.Array) -> jax.Array:
         """Finds the next bit of the number of keys that precede each query."""

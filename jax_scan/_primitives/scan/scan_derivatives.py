@@ -2,8 +2,8 @@
 
 A sum is linear, and transposes to a sum in the other direction. The tangents of any other operator
 obey dy[i] = A[i] dy[i - 1] + B[i] dx[i], where A and B are its partial derivatives at that step: a
-linear recurrence. Nothing is divided by an input, and runs are cut by selection, so a NaN stays in
-its own segment. A cotangent of zero adds nothing, whatever it is multiplied by (guard.py).
+linear recurrence. Nothing is divided by an input, and segments are parted by selection, so a NaN
+stays in its own. A cotangent of zero adds nothing, whatever it is multiplied by (guard.py).
 """
 
 import dataclasses

@@ -46,7 +46,7 @@ class Plan:
     # a multiple of one needs an axis for its factor.
     scratch: tuple[Any, ...] = ()
     overwrites: tuple[int, ...] = ()  # operands; XLA copies any that is still needed
-    # `emit` gives it these.
+    # `emit` fills in the next two fields.
     rows: tuple[Any, ...] = ()
     architectures: tuple[int, ...] = ()
 

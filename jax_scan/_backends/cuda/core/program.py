@@ -103,7 +103,7 @@ class Program:
         self.messages.append(message)
 
     def require_aligned(self, buffers: Sequence[int]) -> None:
-        """Guards vector accesses. XLA aligns its own buffers, but an import may be a slice."""
+        """Guards vector accesses. XLA aligns its buffers, but an imported one may be a slice."""
         first, *others = (address(buffer) % 16 for buffer in buffers)
         message = "an array is not aligned to 16 bytes; pass a copy of it"
         self.require(sum(others, first) <= 0, message)

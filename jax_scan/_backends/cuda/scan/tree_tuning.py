@@ -19,7 +19,7 @@ _LONGEST_SYMBOLIC = 2**31
 class TreeBudget:
     """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
-    # An operator within both of these runs on the named operators' kernel instead.
+    # An operator within both of these runs on the builtin scans' kernel instead.
     light_state_bytes: int = 32
     light_cost: int = 64
     # On that kernel one beyond both of these is not inlined: a tenth slower, but compiled sooner.

@@ -1,4 +1,4 @@
-"""Runs a user's light operator on the named operators' kernel. See scan_tuple.cuh."""
+"""Runs a user's light operator on the builtin scans' kernel. See scan_tuple.cuh."""
 
 import dataclasses
 

@@ -237,7 +237,7 @@ class _Tuner:
             return None
         n, target = self.sizes.n, self.target
         columns = radix_columns(self.job, n)
-        # Larger tiles write longer runs, and a second block works while the first waits.
+        # Larger tiles write longer stretches, and a second block works while the first waits.
         threads, blocks = self.budget.radix_threads, 2
         if self.load <= 8192:
             threads = self.budget.small_radix_threads
