@@ -2,16 +2,20 @@
 
 import collections
 import fnmatch
+import re
 import zlib
 
 import jax
 
-# The fixtures whose parameter chooses a back end or a kernel. Each choice keeps some cases.
-_PATHS = "backend", "without_native", "each_sort", "each_method", "each_kernel"
+# These fixtures' parameters choose a kernel or a back end. Each choice keeps some cases.
+_KERNELS, _BACK_ENDS = ("each_sort", "each_method", "each_kernel"), ("backend", "without_native")
 
-# How much a file's tests can differ between versions of JAX. The rest are in between.
-_MOST = "*/api/*", "*/operators/*", "*/sharding/*", "*_derivatives.py", "*_drop_ins.py"
-_NOT_AT_ALL = "*/project/*", "*_tiles.py", "*_cache.py", "*_compiler.py", "*_stress.py"
+# On another version of JAX, the first files run whole, the second with one case on each back end,
+# and the third not at all. The rest run one case of each test.
+_WHOLE = "*_errors.py", "*_drop_ins.py", "*_accelerate.py", "*/test_transformations.py"
+_EACH_BACK_END = "*/api/*", "*/operators/*", "*/sharding/*", "*_derivatives.py"
+_UNAFFECTED = "*/project/*", "*_tiles.py", "*_cache.py", "*_compiler.py", "*_stress.py"
+_OF_ML_DTYPES = re.compile("bfloat16|float8|int4")
 
 
 def pytest_addoption(parser):
@@ -23,26 +27,35 @@ def _is_among(item, patterns):
     return any(fnmatch.fnmatch(item.nodeid.partition("::")[0], pattern) for pattern in patterns)
 
 
-def _kept(config, item, path, count):
-    """Returns how many to keep of the `count` cases that a test has on one path."""
-    is_sampled = item.get_closest_marker("sampled")
-    if config.getoption("compatibility"):
-        if _is_among(item, _NOT_AT_ALL):
-            return 0
-        return count if _is_among(item, _MOST) and not is_sampled else 1
-    is_cheap = jax.default_backend() == "gpu" or "native" in path
-    return count if config.getoption("all") or is_cheap or not is_sampled else (count + 2) // 3
+def _groups(items, fixtures_of):
+    """Returns the cases that each test has on one path, in the same order on every run."""
+    groups = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        path = tuple(params[name] for name in fixtures_of(item) if name in params)
+        groups[item.nodeid.partition("[")[0], path].append(item)
+    return ((path, cases) for (_, path), cases in groups.items())
+
+
+def _a_third(items):
+    for path, cases in _groups(items, lambda _: _KERNELS + _BACK_ENDS):
+        is_costly = cases[0].get_closest_marker("sampled") and "native" not in path
+        yield from cases[: (len(cases) + 2) // 3] if is_costly else cases
+
+
+def _for_compatibility(items):
+    items = [item for item in items if not _is_among(item, _UNAFFECTED)]
+    for _, cases in _groups(items, lambda x: _KERNELS + _BACK_ENDS * _is_among(x, _EACH_BACK_END)):
+        yield from cases if _is_among(cases[0], _WHOLE) else cases[:1]
+        if not cases[0].get_closest_marker("sampled"):
+            yield from (item for item in cases if _OF_ML_DTYPES.search(item.name))
 
 
 def pytest_collection_modifyitems(config, items):
-    groups = collections.defaultdict(list)
-    for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        path = tuple(params[name] for name in _PATHS if name in params)
-        groups[item.nodeid.partition("[")[0], path].append(item)
-    dropped = set()
-    for (_, path), cases in groups.items():
-        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))  # the same ones on every run
-        dropped.update(cases[_kept(config, cases[0], path, len(cases)) :])
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    if config.getoption("compatibility"):
+        kept = set(_for_compatibility(items))
+    else:
+        is_whole = config.getoption("all") or jax.default_backend() == "gpu"
+        kept = set(items if is_whole else _a_third(items))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
