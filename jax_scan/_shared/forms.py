@@ -15,11 +15,7 @@ Arrays = list[jax.Array]
 # In the direction of travel, a segment starts where the keys change, at each true one of the
 # starts, or after each true one of the ends.
 BoundaryKind = Literal["keys", "starts", "ends"]
-_MIRRORED: dict[BoundaryKind | None, BoundaryKind] = {
-    "keys": "keys",
-    "starts": "ends",
-    "ends": "starts",
-}
+_MIRRORED: dict[Any, BoundaryKind] = {"keys": "keys", "starts": "ends", "ends": "starts"}
 
 
 class ScanOperands(NamedTuple):

@@ -67,7 +67,7 @@ def test_tuple_keys_and_any_values(without_native, x64, rng):
     jax.tree.map(assert_equal, jax_scan.mergesort(keys, values, less=less), want)
 
 
-def test_closed_over_tables_under_vmap(without_native, rng):
+def test_captured_arrays_under_vmap(without_native, rng):
     keys, tables = rng.integers(0, 5000, (3, 400), np.int32), np.float32(rng.random((3, 5000)))
 
     def sort(keys, table):

@@ -35,7 +35,7 @@ inline unsigned shuffle_word(unsigned word, int warp_lane) {
   return __shfl_sync(~0u, word, warp_lane);
 }
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
-// Written out, because the compiler spends twice the instructions on it.
+// This is PTX because the compiler would spend twice the instructions on it.
 inline unsigned warp_lanes_that_agree(unsigned nonzero) {
   unsigned warp_lanes;
   asm volatile(
@@ -62,7 +62,7 @@ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
   wait_for_cluster();
 }
-// The same place in the shared memory of another block of the cluster.
+// Returns the same place in the shared memory of another block of the cluster.
 template <class T>
 T* in_block(unsigned rank, T* shared) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
@@ -135,7 +135,7 @@ inline void wait_for_copies() {
 #endif
 }
 
-// The same pointer, which the compiler may not compute again for each conditional use.
+// Returns its argument, and stops the compiler from computing that again at each use.
 template <class T>
 T* pin_global(T* global) {
   size_t address = __cvta_generic_to_global(global);
@@ -165,7 +165,7 @@ inline void store_streaming(void* global, const unsigned (&words)[4]) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-// XLA's division on a GPU, within two roundings. Unlike the exact one it has no branch.
+// Divides as XLA does on a GPU, within two roundings. Unlike the exact one it has no branch.
 inline float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

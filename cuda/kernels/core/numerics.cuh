@@ -60,7 +60,7 @@ auto widen(T value) {
 template <class T>
 using Wide = decltype(widen(T{}));
 
-// Only for the casts that forms.fuses_cast allows.
+// This serves only the casts that forms.fuses_cast allows.
 template <class To, class From>
 To convert(From value) {
   if constexpr (kSame<To, From>) {

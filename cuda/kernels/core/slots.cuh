@@ -5,7 +5,7 @@
 
 namespace jax_scan {
 
-// A closed value needs nothing that precedes it.
+// A closed value is complete: its reader needs nothing that precedes it.
 enum Status : u32 { kPending = 0, kOpen = 1, kClosed = 2 };
 
 // One message. Every 8-byte word holds 4 bytes of the value beside the status, so no fence is
@@ -26,7 +26,7 @@ class Slot {
     }
   }
 
-  // A message that needs no waiting for.
+  // Returns a message that counts as published already.
   static Slot settled() {
     Slot slot;
 #pragma unroll
@@ -131,7 +131,7 @@ class Watch {
     }
   }
 
-  // Until all are published, and the first has at least that status.
+  // Waits until all are published, and the first has at least that status.
   void wait(Status of_first) {
     const auto lacks = [&](int i) { return seen_[i].status() < (i ? kOpen : of_first); };
     while (true) {

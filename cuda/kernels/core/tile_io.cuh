@@ -83,7 +83,8 @@ class Slab {
       return;
     }
 
-    // Unrolled, a thread's pieces differ only in the instructions' constant offsets.
+    // Once the loop is unrolled, a thread's pieces differ only in the instructions' constant
+    // offsets.
     constexpr int kStride = kThreads * kVector;
     const Stretch<kVector> stretch = whole_stretch();
     const int first = thread * kVector - int(start_ & (kLine - 1));
@@ -158,7 +159,8 @@ class Panel {
 #pragma unroll 1
     for (int row = first_row; row < rows_; row += kRowStep) {
       const int first = kRagged ? own - int(phase % kLine) : own + int(-phase % kPiece);
-      // Pinned, a thread's pieces of a row differ only in the instructions' constant offsets.
+      // With the addresses pinned, a thread's pieces of a row differ only in the instructions'
+      // constant offsets.
       const Pointer from = pin_global(global + first);
       T* to = pin_shared(shared + first);
 #pragma unroll

@@ -143,7 +143,7 @@ class Operand<Config, Direct<T, kOuterGroups, kHasSteps, kInnerGroups>, kReach> 
   const Box box_;
 };
 
-// Reads as zeros.
+// An absent operand reads as zeros.
 template <class Config, Reach kReach>
 class Operand<Config, Absent, kReach> {
  public:

@@ -7,8 +7,8 @@
 
 namespace jax_scan {
 
-// One copy of an operator in place of dozens, which would take long to compile. States pass in
-// registers.
+// Keeps one copy of an operator in place of dozens, which would take long to compile. States pass
+// in registers.
 template <class Function, class State = typename Function::Result>
 struct OutOfLine : GeneratedOperator<Function> {
   JAX_SCAN_NOINLINE static State combine(State a, State b) {

@@ -64,7 +64,7 @@ class BlockSelect {
   }
 
  private:
-  // The slots form at least kWanted sets. That many are no worse than the worst of the sets' bests.
+  // The slots form at least kWanted sets, so the worst of their best items bounds the kWanted-th.
   Range<Rank> first_range(const Rank (&ranks)[kItems]) const {
     constexpr int kSets = (kWanted + kThreads - 1) / kThreads;  // of each thread
     Rank least = ~Rank(0), greatest = 0;
@@ -88,7 +88,7 @@ class BlockSelect {
     return {least, Rank(~least_in_warp(~storage_.greatest[warp]) - least)};
   }
 
-  // Until at most `capacity` items lie in or before the range, which it then says, or the range is
+  // Narrows until at most `capacity` items lie in or before the range, and says so, or until it is
   // one value. `before` counts the items that precede the range.
   template <class ValueOf, class Value>
   bool narrow(ValueOf value_of, Range<Value>& range, u32& before, u32 capacity) const {

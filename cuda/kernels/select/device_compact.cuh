@@ -101,8 +101,8 @@ class DeviceCompact {
     return {row, i64(tile) * kTile + (kChained ? warp * kShare : 0) - row * args_.n % kUnit, tile};
   }
 
-  // The row's nonzero items before this thread's, taking each thread's to be adjacent. That is so
-  // at the borders of warps.
+  // Counts the row's nonzero items before this thread's, as if each thread's were adjacent. It is
+  // exact at the borders of warps.
   Count count_before(Count own) const {
     Prefix<Add<Count>, Block::kLevels + Chain::kLevels> prefix;
     const auto total = Block::scan({own, false}, thread_index(), true, prefix, storage_.block);
@@ -123,7 +123,7 @@ class DeviceCompact {
   void read(u32 (&masks)[kRounds]) const {
     const i64 offset = share_.row * args_.n + share_.first;
     const Value* x = args_.x + offset;
-    // From the warp's first item: where the row begins and ends, and where the array does.
+    // These count from the warp's first item to where the row, and the array, begin and end.
     const int begin = clamp(-share_.first, kShare), end = clamp(args_.n - share_.first, kShare);
     const int room = clamp(args_.rows * args_.n - offset, kShare);
     const auto unit_start = [](int round) {

@@ -69,7 +69,7 @@ class DeviceNetworkTopK {
   }
 
  private:
-  // The best of this member's vectors, which are every kTeam-th of the row's.
+  // Finds the best of this member's vectors, which are every kTeam-th of the row's.
   void gather(i64 row, int member, Item (&best)[kKept]) const {
     const u32 n = row < arrays_.rows ? arrays_.n : 0;
     const Bits* x = arrays_.x + arrays_.start(row, arrays_.n);

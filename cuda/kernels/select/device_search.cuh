@@ -81,8 +81,8 @@ class DeviceSearch {
     Position n;
 
     Position length(int shift) const { return n >> shift; }
-    // The level with every 2^shift-th key. Higher levels come first, and fit before it for any n
-    // that has them, since kLevels is at least 8.
+    // Returns the level with every 2^shift-th key. Higher levels come first, and fit before it for
+    // any n that has them, since kLevels is at least 8.
     Key* level(int shift) const { return index + (n >> shift >> 2 & -Position(kNode)); }
     Wide<Key> at(Position position) const { return widen(keys[lesser(position, n - 1)]); }
   };

@@ -182,9 +182,9 @@ class DeviceComparatorSort {
     }
   }
 
-  // Results `diagonal` onwards of merging two runs that lie one after the other: `total` items, of
-  // which the first has `from_a`. Says whether the next thread goes on from where this one stopped.
-  // It ends after `sync`, from when the runs may be overwritten.
+  // Makes the results from `diagonal` on of merging two runs that lie one after the other: `total`
+  // items, of which the first has `from_a`. Says whether the next thread goes on from where this
+  // one stopped. It ends after `sync`, from when the runs may be overwritten.
   template <class Sync>
   bool merge(const Item* runs, int from_a, int total, int diagonal, Item (&results)[kItems],
              int* splits, Sync sync) const {

@@ -25,7 +25,7 @@ struct RadixSortArguments {
   i64 rows, n;
   i64 pieces, piece_size;  // how this kernel splits a row among blocks
   i64 digit;
-  // All zeroed, but for the second half of `slots`.
+  // These start zeroed, but for the second half of `slots`.
   u32* varying;       // [rows]: a bit for each digit that differs within the row
   Count* histograms;  // [rows, digits, kRadix]
   Count* slots;       // [2, rows, pieces, kRadix]: a pass uses one half, and clears the other
@@ -62,7 +62,7 @@ class DeviceRadixSort {
   };
   static_assert(sizeof(Storage) <= Config::kSharedBytes);
 
-  // A block's part in one pass.
+  // This is what one block does in one pass.
   struct Pass {
     i64 row_start, first;
     int size;
@@ -184,7 +184,7 @@ class DeviceRadixSort {
     return Config::kWritesIndices && column == Columns::kCount - 1;
   }
 
-  // Where `size` items of a column are staged, that start at `offset` in its array.
+  // Returns where to stage the `size` items of a column that start at `offset` in its array.
   template <class T>
   static Stage<T> stage(int column, i64 offset, int size) {
     char* memory = shared_storage<Storage>().stages;
@@ -204,8 +204,8 @@ class DeviceRadixSort {
     return stage<T>(column, offset, pass.size).placement().origin;
   }
 
-  // Where a column lies between a row's passes. Its first buffer may be its result, so it ends
-  // there. Or that may be its input, if it has no result, so it starts there.
+  // Returns where a column lies between passes. If its first buffer is its result it must end
+  // there. If that is its input, for want of a result, it must start there.
   void* array(int index, int done, int left) const {
     const auto& column = args_.columns[index];
     if (done == 0 || left == 0) return done == 0 ? column.input : column.result;

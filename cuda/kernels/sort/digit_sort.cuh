@@ -114,7 +114,7 @@ class DigitSort {
   }
 
  private:
-  // One instruction an item, which takes as long as the most threads that share a digit.
+  // Ranks by one atomic an item. Its time grows with the threads that share a digit.
   void rank_by_turns(u32 (&digits)[kItems]) const {
 #pragma unroll
     for (u32& digit : digits) digit = take_turn(own_counters() + digit);

@@ -10,9 +10,9 @@
 
 namespace jax_scan {
 
-// The split of two runs that lie one after the other in global memory. A warp makes 32 probes at a
-// time, which takes a fifth of the round trips of bisection. Far probes fall on the ends of tiles,
-// so all blocks share them in L2.
+// Finds the split of two runs that lie one after the other in global memory. A warp makes 32 probes
+// at a time, which takes a fifth of the round trips of bisection. Far probes fall on the ends of
+// tiles, so all blocks share them in L2.
 template <int kTile, class T, class Less>
 i64 split_by_warp(const T* a, i64 a_count, i64 b_count, i64 diagonal, Less less) {
   i64 low = greater<i64>(0, diagonal - b_count), high = lesser(diagonal, a_count);
@@ -38,7 +38,8 @@ struct BlockMerge {
   const T *a, *b;  // the stretches to merge
   const T* own;    // the items now at the results' places
 
-  // Every thread calls it, of at least two warps. `splits` is in shared memory.
+  // Every thread of the block calls it, and there are at least two warps. `splits` is in shared
+  // memory.
   template <class Less>
   static BlockMerge find(const T* source, u32 rows, i64 n, i64 run, i64* splits, Less less) {
     const u32 row = block_index() % rows, index = block_index() / rows;
@@ -62,7 +63,7 @@ struct BlockMerge {
   }
 };
 
-// Results `diagonal` to `diagonal` + kItems - 1 of merging a peak: `size` items, of which the first
+// Makes kItems results, from `diagonal` on, of merging a peak: `size` items, of which the first
 // `rising` are a, and the rest are b backwards. The merge eats the peak from both ends. An end that
 // runs out meets the other run's greatest items, so no bound needs checking.
 template <class T, int kItems>

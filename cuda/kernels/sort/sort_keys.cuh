@@ -18,7 +18,7 @@ Bits float_order(Bits bits, Bits infinity) {
   return bits & kSign ? kSign - magnitude : kSign + magnitude;
 }
 
-// An unsigned integer of the key's size that orders as a real key does.
+// Returns an unsigned integer of the key's size that orders as a real key does.
 template <class T, class Bits = Unsigned<sizeof(T)>>
 Bits key_order(T key) {
   if constexpr (kSame<T, Half>) {
@@ -62,7 +62,7 @@ struct Key {
   static constexpr int kBytes = sizeof(T);
   static constexpr int kPartBytes = kIsComplex<T> ? kBytes / 2 : kBytes;
 
-  // The key's digits from `digit` up: at most four, and those of one part of a complex key.
+  // Returns up to four digits from `digit` up, all from one part if the key is complex.
   static u32 digits(T key, int digit) {
     Unsigned<kPartBytes> order;
     if constexpr (kIsComplex<T>) {

@@ -35,7 +35,7 @@ class Record {
     return record;
   }
 
-  // No real record follows it.
+  // Padding sorts last, so no real record follows it.
   static Record padding() {
     Record record;
 #pragma unroll
@@ -52,7 +52,7 @@ class Record {
     }
   }
 
-  // The digits of a lone real key.
+  // Returns the digits of a record that has one real key.
   auto order() const {
     using Order = Unsigned<Keys::kDigits>;
     if constexpr (sizeof(Order) == 8) {

@@ -36,10 +36,10 @@ class SortTile {
  public:
   static constexpr int kRun = kThreads / kRows * kItems;
   static constexpr int kLength = kRows > 1 ? kRowLength : kRun;
-  // Odd where adjacent threads work on adjacent rows, so that those differ in bank.
+  // The pitch is odd where adjacent threads take adjacent rows, so that those differ in bank.
   static constexpr int kPitch = kRun | (kAcross || kSpans || kRows == kThreads);
 
-  // The first row and step of this block's tile, when a kernel has one for each run of each row.
+  // Returns the first row and step of this block's tile, where each run of each row has a tile.
   struct Origin {
     i64 row, first;
   };
