@@ -20,7 +20,7 @@ import lowered
 import numpy as np
 import pytest
 import small_tiles
-from overrides import change_budget, override
+from overrides import H100, change_budget, override
 
 from jax_scan import _cpu
 from jax_scan._backends.context import OVERRIDE, Override
@@ -113,6 +113,19 @@ def kernels(request, monkeypatch):
 def tuned(request, monkeypatch):
     """The kernels, with the tiles that users get."""
     yield from _run_on("tuned", request, monkeypatch)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The plans that the test lowers for an H100. None of them is compiled."""
+    plans = []
+    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
+    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
+    override(target=H100)
+    jax.clear_caches()
+    with lowered.watching(plans.append):
+        yield plans
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from affine_maps import assert_all_equal, kernel_names, maps, mirrored
+from affine_maps import assert_all_equal, maps, mirrored
 from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
+from lowered import kernel_names
 from reference import assert_close, assert_equal
 
 import jax_scan

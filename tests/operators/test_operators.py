@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from affine_maps import assert_all_equal, kernel_names, maps, mirrored
+from affine_maps import assert_all_equal, maps, mirrored
 from jax import lax
+from lowered import kernel_names
 from overrides import change_budget
 from reference import assert_close, assert_equal
 

@@ -6,13 +6,11 @@ import re
 from pathlib import Path
 
 import jax
-import lowered
 import pytest
-from overrides import H100, override
+from lowered import lower_for_cuda
 
 import jax_scan
 from benchmarks import chart
-from jax_scan._backends.cuda.core import custom_call
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -46,15 +44,10 @@ def test_the_reference_gives_each_function_a_signature_or_a_model():
     assert sorted([*models, *signatures_in(text), "lax"]) == sorted(jax_scan.__all__)
 
 
-def test_the_architecture_shows_real_source(monkeypatch):
-    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
-    override(target=H100)
-    plans, x = [], jax.ShapeDtypeStruct((64, 131072), "float32")
-    with lowered.watching(plans.append):
-        jax.jit(lambda x: jax_scan.cumsum(x, 1)).trace(x).lower(lowering_platforms=("cuda",))
+def test_the_architecture_shows_real_source(planned):
+    lower_for_cuda(lambda x: jax_scan.cumsum(x, 1), jax.ShapeDtypeStruct((64, 131072), "float32"))
     (shown,) = re.findall(r"```cpp\n(.*?)```", PAGES[ROOT / "docs" / "architecture.md"], re.S)
-    assert set(shown.splitlines()) - set(plans[0].source.splitlines()) == {"  ..."}
+    assert set(shown.splitlines()) - set(planned[0].source.splitlines()) == {"  ..."}
 
 
 def test_commands_exist():

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from kernel_sample import SAMPLE
+from lowered import lower_for_cuda
 from overrides import H100, override
 
 import jax_scan
@@ -38,10 +39,6 @@ def with_kernels(monkeypatch):
 def cold_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_SCAN_CACHE_DIR", str(tmp_path / "cache"))
     compiler.compile_image.cache_clear()
-
-
-def lower_for_cuda(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -11,13 +11,12 @@ import tempfile
 from pathlib import Path
 
 import jax
-import lowered
 import numpy as np
 import pytest
 from kernel_sample import SAMPLE
-from overrides import H100, override
+from lowered import kernel_names, lower_for_cuda
 
-from jax_scan._backends.cuda.core import compiler, custom_call
+from jax_scan._backends.cuda.core import compiler
 
 SUPPORT = Path(__file__).parents[1] / "support"
 PREFIXES = "scan_", "sort_", "top_k_", "nonzero_", "search_"  # of every kernel's name
@@ -41,17 +40,11 @@ def run(*command, **environment):
     return printed
 
 
-def test_the_sample_reaches_every_kernel(monkeypatch, x64):
-    plans = []
-    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
-    override(target=H100)
-    with lowered.watching(plans.append):
-        for make in SAMPLE.values():
-            call = make(np.random.default_rng(0))
-            jax.jit(call.function).trace(*call.arguments).lower(lowering_platforms=("cuda",))
-    jax.clear_caches()
-    sources = "".join(plan.source for plan in plans)
+def test_the_sample_reaches_every_kernel(planned, x64):
+    for make in SAMPLE.values():
+        call = make(np.random.default_rng(0))
+        lower_for_cuda(call.function, *call.arguments)
+    sources = "".join(plan.source for plan in planned)
     launched = set(re.findall(r"(Device\w+)<Config>\(arguments\)\.(\w+)", sources))
     headers = "".join(path.read_text() for path in compiler.KERNEL_DIR.glob("*/*.cuh"))
     classes = re.findall(r"^class (Device\w+)(.*?)^ private:", headers, re.M | re.S)
@@ -59,7 +52,7 @@ def test_the_sample_reaches_every_kernel(monkeypatch, x64):
     assert launched == {
         (c, m) for c, public in classes for m in re.findall(r"void (\w+)\(", public)
     }
-    assert all(name.startswith(PREFIXES) for plan in plans for name in plan.program.entries)
+    assert all(name.startswith(PREFIXES) for name in kernel_names(planned))
 
 
 @pytest.mark.gpu

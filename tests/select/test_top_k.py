@@ -57,7 +57,7 @@ def test_patterns(each_method, rng, n, k):
 
 
 @pytest.mark.parametrize(("n", "k"), [(384, 200), (385, 1), (6145, 70), (20000, 30)])
-def test_trees_of_each_height(kernels, monkeypatch, rng, n, k):
+def test_trees_of_each_height(kernels, rng, n, k):
     use("tree")
     check(patterns(rng, n), k)
     assert (kernels[0].tuning.group > 1) == (n > 384)

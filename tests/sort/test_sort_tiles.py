@@ -5,18 +5,16 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import lowered
 import numpy as np
 import pytest
 import reference
-from affine_maps import kernel_names
+from lowered import kernel_names, lower_for_cuda
 from orders import check_mergesort
-from overrides import H100, override
+from overrides import H100
 from reference import assert_equal
 
 import jax_scan
 from jax_scan._backends.context import Context
-from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
@@ -197,15 +195,9 @@ def test_a_plan_suits_fewer_rows(each_sort, rng):
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
 @pytest.mark.parametrize("function", [jax_scan.sort, jax_scan.argsort])
-def test_scratch_is_about_twice_the_keys_and_payload(monkeypatch, function, dtype):
-    plans = []
-    monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
-    monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
-    override(target=H100)
-    with jax.enable_x64(dtype == "int64"), lowered.watching(plans.append):
+def test_scratch_is_about_twice_the_keys_and_payload(planned, function, dtype):
+    with jax.enable_x64(dtype == "int64"):
         for shape in itertools.product((1, 20, 1000), (100, 12000, 32000, 2**16, 2**20, 2**26)):
-            traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
-            traced.lower(lowering_platforms=("cuda",))
+            lower_for_cuda(function, jax.ShapeDtypeStruct(shape, dtype))
             item_bytes = jnp.dtype(dtype).itemsize + 4 * (function is jax_scan.argsort)
-            assert plans.pop().scratch_bytes <= 2.2 * shape[0] * shape[1] * item_bytes, shape
-    jax.clear_caches()
+            assert planned.pop().scratch_bytes <= 2.2 * shape[0] * shape[1] * item_bytes, shape

@@ -17,7 +17,3 @@ def maps(rng, shape):
 def assert_all_equal(got, want):
     for x, y in zip(got, want, strict=True):
         assert_equal(x, y)
-
-
-def kernel_names(plans):
-    return [name for plan in plans for name in plan.program.entries]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 
+import jax
 from jax.interpreters import mlir
 
 from jax_scan._backends import ffi
@@ -38,6 +39,14 @@ def watching(watcher):
         yield
     finally:
         _watchers.pop()
+
+
+def lower_for_cuda(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernel_names(plans):
+    return [name for plan in plans for name in plan.program.entries]
 
 
 mlir.register_lowering(ffi.call_p, _lower)
