@@ -1,0 +1,291 @@
+"""Times whole programs in plain JAX, with jax_scan's imports, and under `accelerate`.
+
+Times are in microseconds, by the wall clock for a stream of calls, so the gaps between a loop's
+launches count. Under 200 that would measure dispatch, so such calls get the device's own clock.
+The floor is a device copy of the inputs' and the results' bytes.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import precompile
+from benchmarks.programs import CASES
+from benchmarks.programs.program import Case, Function, Program, kernels_in, matching
+from benchmarks.wall_clock import seconds_per_call
+
+SHORT_MICROSECONDS = 200
+SLOW_SECONDS = 0.01  # a slower call is timed three times alone, and not in streams
+MOST_ERROR = 0.02
+MOST_OVERHEAD = 1.02  # in time and in scratch, of a loop that stays with JAX
+
+COLUMNS = (
+    *("program", "floor", "JAX's fastest", "JAX's plain loop", "import", "accelerate", "around"),
+    *("speed-up", "around over loop", "floors", "scratch, MiB", "JAX's scratch", "error", "flags"),
+)
+
+
+@dataclasses.dataclass
+class Cell:
+    """What is known of one contender."""
+
+    microseconds: float | None = None
+    error: float = 0
+    scratch_mib: float = 0
+    kernels: list[str] = dataclasses.field(default_factory=list)
+    has_while: bool = False
+    failure: str = ""
+
+
+@dataclasses.dataclass
+class Row:
+    """One program's contenders, the reference first. Those that lower alike share a cell."""
+
+    cells: dict[str, Cell] = dataclasses.field(default_factory=dict)
+    moved_bytes: int = 0
+    floor: float | None = None
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@jax.jit
+def relative_error(want: list[jax.Array], got: list[jax.Array]) -> jax.Array:
+    """The worst array's mean error over its mean size, which a few flipped spikes barely move."""
+    errors = []
+    for a, b in zip(want, got, strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            raise TypeError(f"a result is {b.dtype}{b.shape}, and JAX's is {a.dtype}{a.shape}")
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        errors.append(abs(a - b).sum() / (abs(a).sum() + 1e-30))
+    return jnp.nan_to_num(jnp.stack(errors), nan=jnp.inf, posinf=jnp.inf).max()
+
+
+def chosen_contenders(program: Program, pattern: str) -> dict[str, Function]:
+    """Those that match, after the reference, which is always needed."""
+    numbered = enumerate(program.contenders().items())
+    return {label: f for i, (label, f) in numbered if i == 0 or re.search(pattern, label)}
+
+
+def compilations(programs: dict[str, Program], pattern: str) -> dict[Any, Callable[[], object]]:
+    """All that `measure` will compile, by program and contender."""
+
+    def contender(function: Function, program: Program) -> None:
+        jax.jit(function).lower(*program.specs).compile()
+
+    def inputs_and_check(program: Program) -> None:
+        program.arrays()
+        results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in program.results()]
+        relative_error.lower(results, results).compile()
+
+    jobs = {
+        (name, label): partial(contender, function, program)
+        for name, program in programs.items()
+        for label, function in chosen_contenders(program, pattern).items()
+    }
+    return jobs | {(name, None): partial(inputs_and_check, p) for name, p in programs.items()}
+
+
+def wall_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Each of `calls` must have run before."""
+
+    def alone(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        return time.perf_counter() - start
+
+    slow = {
+        label: statistics.median([once, alone(call), alone(call)])
+        for label, call in calls.items()
+        if (once := alone(call)) > SLOW_SECONDS
+    }
+    quick = seconds_per_call({label: call for label, call in calls.items() if label not in slow})
+    return {label: 1e6 * seconds for label, seconds in (slow | quick).items()}
+
+
+def measure(
+    program: Program, pattern: str, failures: dict[str, str]
+) -> tuple[Row, dict[str, Function]]:
+    """Returns the program's row, and the executables that are too short for the wall clock."""
+    arrays, row, want = program.arrays(), Row(), None
+    by_text: dict[str, str] = {}
+    runs, timed = {}, {}
+    for label, function in chosen_contenders(program, pattern).items():
+        try:
+            if label in failures:
+                raise RuntimeError(f"in a worker: {failures[label]}")
+            lowered = jax.jit(function).lower(*program.specs)
+            text = lowered.as_text().partition("\n")[2]  # the first line names the function
+            if text not in by_text:
+                run = runs[label] = lowered.compile()
+                got = jax.block_until_ready(jax.tree.leaves(run(*arrays)))
+                want = got if want is None else want
+                row.cells[label] = Cell(
+                    error=float(relative_error(want, got)),
+                    scratch_mib=run.memory_analysis().temp_size_in_bytes / 2**20,
+                    kernels=kernels_in(text),
+                    has_while="stablehlo.while" in text,
+                )
+                by_text[text] = label
+            first = by_text[text]
+            row.cells[label] = row.cells[first]
+            if re.search(pattern, label):
+                timed[first] = partial(runs[first], *arrays)
+        except Exception as failure:
+            row.cells[label] = Cell(failure=precompile.describe(failure))
+            if want is None:  # without the reference, nothing can be checked
+                return row, {}
+    row.moved_bytes = sum(x.nbytes for x in (*arrays, *arrays[: program.primals], *want))
+    times = wall_microseconds(timed)
+    for label, microseconds in times.items():
+        row.cells[label].microseconds = microseconds
+    return row, {label: runs[label] for label in times if times[label] < SHORT_MICROSECONDS}
+
+
+def use_the_device_clock(program: Program, row: Row, short: dict[str, Function]) -> None:
+    """Times the floor and the short calls. The profiler slows all later launches, so it is last."""
+    from benchmarks import clock  # it needs PyTorch, which the workers do without
+
+    def wait_for(run: Function) -> None:
+        jax.block_until_ready(run(*arrays))
+
+    arrays = program.arrays() if short else []
+    for label, run in short.items():
+        row.cells[label].microseconds = clock.device_microseconds(partial(wait_for, run))
+    row.floor = clock.copy_microseconds(row.moved_bytes // 32 * 32 + 32)  # in whole 16-byte words
+
+
+def flags(program: Program, row: Row) -> Iterable[str]:
+    reference = next(iter(row.cells.values()))
+    for label, cell in row.cells.items():
+        if cell.failure:
+            yield f"{label}: FAILED"
+            continue
+        found = {"WRONG": cell.error > MOST_ERROR}
+        is_ours = not label.startswith("jax")
+        if is_ours and program.stays_with_jax:
+            ours, theirs = cell.microseconds, reference.microseconds
+            found["lowers as JAX does"] = cell is reference
+            found["kernels"] = bool(cell.kernels)
+            found["slower"] = bool(ours and theirs and ours > MOST_OVERHEAD * theirs)
+            found["more scratch"] = cell.scratch_mib > MOST_OVERHEAD * reference.scratch_mib
+        elif is_ours:
+            found |= {"no kernel": not cell.kernels, "while": cell.has_while}
+        if any(found.values()):
+            yield f"{label}: {', '.join(flag for flag, holds in found.items() if holds)}"
+
+
+def table_line(name: str, program: Program, row: Row) -> str:
+    """Speed-up, floors and scratch are those of the worse of the import and `accelerate`."""
+
+    def fastest(kind: str) -> Cell | None:
+        cells = [c for label, c in row.cells.items() if label.startswith(kind) and c.microseconds]
+        return min(cells, key=lambda cell: cell.microseconds, default=None)
+
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:,.{int(value < 100)}f}"
+
+    def ratio(above: float | None, below: float | None) -> str:
+        return f"{above / below:,.2f}" if above and below else ""
+
+    cells = [fastest(kind) for kind in ("jax", "jax loop", "import", "accelerate", "around")]
+    times = best, loop, _, _, around = [cell and cell.microseconds for cell in cells]
+    ours = [cell for cell in cells[2:4] if cell]
+    worse = max((cell.microseconds for cell in ours), default=None)
+    reference = next(iter(row.cells.values()))
+    texts = (
+        name,
+        *map(figure, (row.floor, *times)),
+        *(ratio(best, worse), ratio(loop, around), ratio(worse, row.floor)),
+        figure(max((cell.scratch_mib for cell in ours), default=None)),
+        figure(None if reference.failure else reference.scratch_mib),
+        f"{max(cell.error for cell in row.cells.values()):.0e}",
+        "; ".join(flags(program, row)),
+    )
+    return f"| {' | '.join(texts)} |"
+
+
+def parse_options(command: str, description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m {command}", description=description)
+    add = parser.add_argument
+    add("patterns", nargs="*", metavar="REGEX", help="time only the programs whose names match")
+    add("--contenders", default="", metavar="REGEX", help="time only these, as in 'import|around'")
+    add("--json", type=Path, metavar="FILE", help="write all figures here, after each program")
+    add("--workers", type=int, default=14, help="how many processes compile first; 0 for none")
+    add("--compile-seconds", type=int, default=120, help="a worker's limit for each contender")
+    add("--claims", type=Path, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def main(
+    cases: list[Case] = CASES, command: str = "benchmarks.whole", description: str | None = __doc__
+) -> None:
+    options, start = parse_options(command, description), time.perf_counter()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not jax.config.jax_compilation_cache_dir:
+        folder = Path.home() / ".cache" / "jax_scan_benchmarks"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+
+    chosen = matching(cases, options.patterns)
+    if not chosen:
+        sys.exit("No program's name matches.")
+    programs = {name: build(*sizes) for name, (build, *sizes) in chosen.items()}
+    jobs = compilations(programs, options.contenders)
+    if options.claims:
+        return precompile.work(list(jobs.values()), options.claims, options.compile_seconds)
+    failed = precompile.run_workers(len(jobs), options.workers)
+    failures = {job: failed[number] for number, job in enumerate(jobs) if number in failed}
+    note(f"[{time.perf_counter() - start:.0f} s] The workers have finished.")
+
+    rows: dict[str, Row] = {}
+    short: dict[str, dict[str, Function]] = {}
+
+    def save() -> None:
+        if options.json:
+            options.json.write_text(json.dumps(rows, default=dataclasses.asdict, indent=1))
+
+    for name, program in programs.items():
+        own = {label: why for (owner, label), why in failures.items() if owner == name}
+        try:
+            rows[name], short[name] = measure(program, options.contenders, own)
+        except Exception as failure:
+            rows[name] = Row({"all": Cell(failure=precompile.describe(failure))})
+        cells = rows[name].cells.items()
+        times = (f"{label} {c.microseconds:,.0f}" for label, c in cells if c.microseconds)
+        summary = "; ".join([", ".join(times), *flags(program, rows[name])])
+        note(f"[{time.perf_counter() - start:.0f} s] {name}: {summary}")
+        for label, cell in cells:
+            if cell.failure:
+                note(f"  {label}: {cell.failure}")
+        save()
+    for name, row in rows.items():
+        if row.moved_bytes and jax.default_backend() == "gpu":
+            try:
+                use_the_device_clock(programs[name], row, short[name])
+            except Exception as failure:
+                note(f"{name} keeps its wall times: {precompile.describe(failure)}")
+    save()
+
+    print(f"{jax.devices()[0].device_kind}; JAX {jax.__version__}.\n")
+    print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 2)}---|")
+    for name, row in rows.items():
+        print(table_line(name, programs[name], row))
+
+
+if __name__ == "__main__":
+    main()
