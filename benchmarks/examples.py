@@ -21,9 +21,11 @@ from benchmarks.wall_clock import seconds_per_call
 from examples import (
     advantages,
     kalman_filter,
+    mamba_layer,
     moe_routing,
     recurrent_layer,
     resampling,
+    spiking_network,
     top_p,
     volume_rendering,
 )
@@ -67,6 +69,13 @@ def _render(rays: Any, counts: Any, thickness: Any, colours: Any, *, scatters: b
     return jnp.where(counts[:, None] > 0, sums[jnp.cumsum(counts) - 1], 0)
 
 
+def _all_states_at_once(x: Any, dt: Any, b: Any, c: Any, rates: Any) -> jax.Array:
+    """Mamba's selective scan by `associative_scan`, which stores every step's state."""
+    decay = jnp.exp(-dt[..., None] * rates[None, None])
+    states = plain.linear_recurrence(decay, (dt * x)[..., None] * b[:, :, None], axis=1)
+    return (states * c[:, :, None]).sum(-1)
+
+
 def _searching_by(method: str) -> Any:
     search = partial(jnp.searchsorted, method=method)
     return types.SimpleNamespace(cumsum=jnp.cumsum, argsort=jnp.argsort, searchsorted=search)
@@ -85,6 +94,11 @@ def _same_survivors(want: Any, got: Any) -> bool:
 
 
 _SOLVERS = {"associative_scan": plain.linear_recurrence, "scan": _loop}
+_LOOPS = {"scan": lax.scan, "unrolled scan": partial(lax.scan, unroll=8)}
+_SELECTIVE_SCANS = {
+    "associative_scan": _all_states_at_once,
+    **{name: partial(mamba_layer.selective_scan, scan=scan) for name, scan in _LOOPS.items()},
+}
 _SEARCHES = {method: _searching_by(method) for method in ("scan_unrolled", "sort")}
 _with_tf32 = partial(plain.agrees, tolerance=1e-2)  # JAX's default for matrix products on a GPU
 
@@ -109,6 +123,18 @@ EXAMPLES = {
         recurrent_layer.train_step,
         recurrent_layer.inputs,
         {name: partial(recurrent_layer.train_step, recurrence=f) for name, f in _SOLVERS.items()},
+    ),
+    "mamba_layer": Example(
+        mamba_layer.train_step,
+        mamba_layer.inputs,
+        {name: partial(mamba_layer.train_step, mix=f) for name, f in _SELECTIVE_SCANS.items()},
+        _with_tf32,
+    ),
+    "spiking_network": Example(
+        spiking_network.train_step,
+        spiking_network.inputs,
+        {name: partial(spiking_network.train_step, scan=scan) for name, scan in _LOOPS.items()},
+        _with_tf32,
     ),
     "kalman_filter": Example(
         kalman_filter.track,

@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_scan._accelerate.replace import replace
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array, check_callable
+from jax_scan._primitives.loop.lowering import adopt
 
 # The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
 _ENTERED = {
@@ -91,6 +93,8 @@ def _rewrite(jaxpr: Any) -> Any:
 def _visit(equation: Any, makers: dict[Any, Any]) -> list[Any]:
     if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
         return [equation]
+    if equation.primitive is lax.scan_p and (loop := adopt(equation)):
+        return [loop]
     if equation.primitive.name not in _ENTERED:
         return replace(equation, makers)
     params = {name: _RULES.get(name, _within)(value) for name, value in equation.params.items()}

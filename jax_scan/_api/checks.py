@@ -1,13 +1,17 @@
 """Argument checks. Each error names the function, the argument, its value and the remedy."""
 
+import functools
 import operator
 import reprlib
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 ARRAYS = (jax.Array, np.ndarray)
 PYTHON_SCALARS = (bool, int, float, complex)
@@ -113,3 +117,18 @@ def check_dtype(function: str, dtype: Any) -> np.dtype:
 def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def not_to_be_confused_with(is_mistake: Callable[..., bool], message: str) -> Callable[[F], F]:
+    """Raises a TypeError for arguments that are meant for another function of the same name."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if is_mistake(*args, **kwargs):
+                raise TypeError(message)
+            return function(*args, **kwargs)
+
+        return cast(F, checked)
+
+    return decorate

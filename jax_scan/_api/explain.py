@@ -1,10 +1,12 @@
-"""Reports how each scan, sort and selection in a function will run."""
+"""Reports how each scan, loop, sort and selection in a function will run."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -16,6 +18,9 @@ from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.guard import guard_p
+from jax_scan._primitives.loop.derivatives import tangent_p as loop_tangent_p
+from jax_scan._primitives.loop.loop import loop_p
+from jax_scan._primitives.loop.lowering import from_jax, obstacle
 from jax_scan._primitives.scan.function_scan import function_scan_p
 from jax_scan._primitives.scan.recurrence import adjoint_p, tangent_p
 from jax_scan._primitives.scan.scan import scan_p, sharded_scan_p
@@ -26,7 +31,7 @@ from jax_scan._primitives.sort import sort_p
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Says, for each scan, sort or selection in `fun`, which kernels run, or why plain XLA does.
+    """Says, for each scan, loop, sort or selection in `fun`, which kernels run, or why none does.
 
     It traces `fun(*args, **kwargs)`, and neither compiles nor runs it. Arguments that are arrays or
     `jax.ShapeDtypeStruct`s are traced, and all others are passed as they are. The text is for
@@ -44,7 +49,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):
         jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    calls = ["\n  ".join([_title(call), *_paths(call)]) for call in _our_equations(jaxpr)]
+    calls = [
+        "\n  ".join([_title(call), *_paths(call), *_remarks(call)])
+        for call in _our_equations(jaxpr)
+    ]
     return "\n".join(calls) or "No scan, sort or selection of jax_scan's will run."
 
 
@@ -59,6 +67,7 @@ def _our_equations(jaxpr: Any) -> Iterator[Any]:
         elif equation.primitive.name == "custom_linear_solve":  # its other functions do not run
             yield from _our_equations(equation.params["jaxprs"].solve.jaxpr)
         else:
+            yield from [equation] * (equation.primitive is lax.scan_p)
             for inner in jaxprs_in_params(equation.params):
                 yield from _our_equations(inner)
 
@@ -68,6 +77,8 @@ def _title(equation: Any) -> str:
     types = ", ".join(f"{x.aval.dtype}{list(x.aval.shape)}" for x in equation.invars)
     if primitive is fallback_p:
         return f"call that gives {types}"
+    if primitive in (lax.scan_p, loop_p, loop_tangent_p):
+        return _loop_title(equation, types)
     if primitive is function_scan_p:
         return f"scan of {types} along axis {form.axes[0]}, by a function"
     if primitive is sort_p:
@@ -82,22 +93,54 @@ def _title(equation: Any) -> str:
     return f"{what} of {types} along axis {form.axis}, by {form.op}"
 
 
+def _loop_title(equation: Any, types: str) -> str:
+    if equation.primitive is lax.scan_p:
+        what, form = "JAX's own loop", from_jax(equation)[2]
+    elif equation.primitive is loop_tangent_p:
+        what, form = "tangent loop", equation.params["passes"].form
+    else:
+        form = equation.params["form"]
+        what = "backward loop" if form.is_backward else "loop"
+    line = source_info_util.summarize(equation.source_info)
+    return f"{what} of {form.length} steps over {types}" + f", at {line}" * bool(line)
+
+
+def _why_left_to_jax(equation: Any) -> str:
+    operands, body, form = from_jax(equation)
+    reason = obstacle([x.aval for x in operands], body, form)
+    return reason or "it is not jax_scan's; call jax_scan.lax.scan, or use accelerate"
+
+
+def _remarks(equation: Any) -> list[str]:
+    form = equation.params.get("form")
+    if equation.primitive is loop_p and form.is_backward and not form.every:
+        return [
+            "JAX made this backward pass, which stores every step; accelerate the model, and not its gradient, to recompute them"
+        ]
+    return []
+
+
 def _paths(equation: Any) -> Iterator[str]:
     params, avals = dict(equation.params), [x.aval for x in equation.invars]
     if equation.primitive is fallback_p:
         yield f"plain XLA, because {params['reason']}"
         return
-    if any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
+    if equation.primitive is lax.scan_p:
+        yield f"plain XLA, because {_why_left_to_jax(equation)}"
+        return
+    is_loop = equation.primitive in (loop_p, loop_tangent_p)
+    if not is_loop and any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
         return
     if equation.primitive is scan_p:
         params["form"] = dataclasses.replace(params["form"], shards=())
-    whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
+    whole = avals if is_loop else [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
     try:
         lowered = trace_kernels(equation.primitive, default_platform(), whole, params).jaxpr
-    except Unsupported as obstacle:
-        yield f"plain XLA, because {obstacle}"
+    except Unsupported as reason:
+        yield f"plain XLA, because {reason}"
         return
     calls = (own.params["call"] for own in equations_in(lowered) if own.primitive is ffi.call_p)
     yield from (f"kernel {call.plan.describe()}" for call in calls)
-    yield from (path for inner in _our_equations(lowered) for path in _paths(inner))
+    inner = (own for own in _our_equations(lowered) if own.primitive is not lax.scan_p)
+    yield from (path for own in inner for path in _paths(own))

@@ -17,6 +17,7 @@ from jax_scan._api.checks import (
     check_dtype,
     check_flag,
     is_weak,
+    not_to_be_confused_with,
 )
 from jax_scan._api.dispatch import dispatched
 from jax_scan._api.promotion import holds, is_known_integer
@@ -44,7 +45,20 @@ def _keeps_init(*given: Any, init: Any = None, dtype: Any = None, **_: Any) -> b
     return {x.dtype for x in given if hasattr(x, "dtype")} == {init.dtype}
 
 
+def _runs_a_loop(*args: Any, **kwargs: Any) -> bool:
+    """A callable pytree of arrays is something to scan, unless a loop's other arguments follow."""
+    if not args or not callable(args[0]):
+        return "f" in kwargs
+    return (
+        len(args) > 2 or bool({"xs", "length"} & set(kwargs)) or jax.tree_util.all_leaves(args[:1])
+    )
+
+
 @dispatched("x", "init", "reset", keeps=_keeps_init)
+@not_to_be_confused_with(
+    _runs_a_loop,
+    "scan: x must hold arrays, but got a function; to run a loop, call jax_scan.lax.scan",
+)
 def scan(
     x: Any,
     op: str | Callable[[Any, Any], Any] = "add",

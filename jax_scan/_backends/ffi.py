@@ -61,7 +61,14 @@ def call(
     return call_p.bind(*(x.array for x in operands), call=described)
 
 
-def _abstract_eval(first: Any, *_: Any, call: Call) -> list[Any]:
+def _leader(operands: Sequence[Any], batch_axes: int) -> Any:
+    """Returns the first operand that has the batch axes."""
+    return next(x for x in operands if x.ndim >= batch_axes)
+
+
+def _abstract_eval(*operands: Any, call: Call) -> list[Any]:
+    first = _leader(operands, call.batch_axes) if operands else jax.typeof(0)
+
     def result(y: Any) -> Any:
         batch = first.sharding.spec[: call.batch_axes] if y.ndim >= call.batch_axes else ()
         sharding = first.sharding.update(spec=jax.P(*batch))
@@ -73,7 +80,7 @@ def _abstract_eval(first: Any, *_: Any, call: Call) -> list[Any]:
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_axes: int) -> str:
     """Tells Shardy that the buffers share their batch axes, and no others."""
     names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
-    sizes = {next(names): size for size in operands[0].shape[:batch_axes]}
+    sizes = {next(names): size for size in _leader(operands, batch_axes).shape[:batch_axes]}
     batch = list(sizes)
 
     def factors(x: Any) -> str:

@@ -16,6 +16,7 @@ from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.cuda.core.custom_call import compile_ahead
 from jax_scan._operators import Unsupported
+from jax_scan._operators.flatten import SPELLINGS
 from jax_scan._operators.replay import equations_in
 from jax_scan._shared.settings import for_types_of
 
@@ -95,18 +96,34 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
             compile_ahead(_plans_in(closed, None))
 
 
+def _order_in_memory(value: Any) -> tuple[int, ...]:
+    """Returns a lowered array's axes from major to minor, if the transposes that made it are free."""
+    maker = getattr(value.owner, "operation", None)  # an argument's owner is a block
+    if maker is None or maker.name != "stablehlo.transpose":
+        return tuple(range(value.type.rank))
+    permutation = list(maker.attributes["permutation"])
+    return tuple(map(permutation.index, _order_in_memory(maker.operands[0])))
+
+
 def register_lowering(
-    primitive: Primitive, fallback: Callable[..., Any], **kernels: Callable[..., Any]
+    primitive: Primitive,
+    fallback: Callable[..., Any],
+    sees_orders: bool = False,
+    **kernels: Callable[..., Any],
 ) -> None:
-    """Lowers `primitive` to a platform's `kernels` if they cover the call, or else `fallback`."""
+    """Lowers `primitive` to a platform's `kernels` if they cover the call, or else `fallback`.
+
+    If it `sees_orders`, they are also told how each operand lies in memory.
+    """
 
     def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
         function = functools.partial(fallback, **params)
         is_list, module = primitive.multiple_results, ctx.module_context
         if kernels and platform:
             platform = OVERRIDE.value.platform or platform
+            seen = {"orders": tuple(map(_order_in_memory, operands))} if sees_orders else {}
             with contextlib.suppress(Unsupported):
-                closed = trace_kernels(primitive, platform, ctx.avals_in, params, module)
+                closed = trace_kernels(primitive, platform, ctx.avals_in, params | seen, module)
                 if platform == "cuda":  # this thread compiles the first plan as it lowers it
                     compile_ahead(list(_plans_in(closed, module))[1:])
                 function, is_list = jaxpr_as_fun(closed), True
@@ -115,5 +132,7 @@ def register_lowering(
 
     if kernels:
         KERNELS[primitive] = kernels
+    SPELLINGS[primitive.name] = fallback
     for platform in None, "cuda", "cpu":
-        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+        own = functools.partial(rule, platform)
+        mlir.register_lowering(primitive, own, platform=platform, cacheable=not sees_orders)

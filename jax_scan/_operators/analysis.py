@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -30,6 +29,17 @@ class Array:
     splits: tuple[Split, ...]
     content: np.ndarray | None = None  # of a constant
 
+    @classmethod
+    def of(cls, x: Value, splits: tuple[Split, ...], data: bytes | None = None) -> "Array":
+        content = None if data is None else np.frombuffer(data, x.dtype).reshape(x.shape)
+        return cls(x.dtype, splits, content)
+
+    def in_memory(self, builder: Builder, number: int, op: str = "load") -> Captured:
+        if self.fields > _MOST_CAPTURED_ELEMENTS:
+            raise Unsupported(f"it indexes an array of {self.fields} elements")
+        content = None if self.lanes else self.content
+        return Captured(builder, number, expand.pieces(self.splits), self.dtype, content, op)
+
     @property
     def fields(self) -> int:
         return math.prod(expand.pieces(self.splits))
@@ -43,6 +53,11 @@ class Array:
         return [split.axis_class for split in self.splits if split.grain != 1]
 
 
+def captured_values(flat: FlatFunction, signature: Signature) -> dict[Value, bytes | None]:
+    """Returns the captured arrays: the further arguments, and then the constants with their data."""
+    return dict.fromkeys(flat.inputs[signature.arity :]) | dict(flat.constants)
+
+
 class Analysis:
     """A function's lanes and expressions. Building it, or `results`, may raise Unsupported."""
 
@@ -50,18 +65,13 @@ class Analysis:
         expand.check(flat)
         self.flat, self.signature, self._builder = flat, signature, Builder()
         self._inputs = grouped(signature.inputs, flat.inputs)
-        values = self._inputs | grouped(signature.outputs, flat.outputs)
-        alike = (zip(*(values[name] for name in names), strict=True) for names in signature.alike)
-        self._splits = split_axes(flat, itertools.chain.from_iterable(alike))
-        # The captured arrays are the further arguments, and then the constants.
-        self._captured: dict[Value, bytes | None] = dict.fromkeys(flat.inputs[signature.arity :])
-        self._captured.update(flat.constants)
-        self.captured = [self._array(x, data) for x, data in self._captured.items()]
-        self.leaves = list(map(self._array, values[signature.inputs[0][0]]))  # the first group's
+        self._splits = split_axes(flat, signature.alike_values(flat))
+        self._captured = captured_values(flat, signature)
+        self.captured = [Array.of(x, self._splits[x], data) for x, data in self._captured.items()]
+        self.leaves = list(map(self._array, self._inputs[signature.inputs[0][0]]))  # of one group
 
-    def _array(self, x: Value, data: bytes | None = None) -> Array:
-        content = None if data is None else np.frombuffer(data, x.dtype).reshape(x.shape)
-        return Array(x.dtype, self._splits[x], content)
+    def _array(self, x: Value) -> Array:
+        return Array.of(x, self._splits[x])
 
     def fields(self, group: str, leaf: int) -> list[Scalar]:
         """Returns the scalars of one input."""
@@ -78,10 +88,7 @@ class Analysis:
             for leaf, x in enumerate(values)
         }
         for number, (x, array) in enumerate(zip(self._captured, self.captured, strict=True)):
-            if array.fields > _MOST_CAPTURED_ELEMENTS:
-                raise Unsupported(f"it indexes an array of {array.fields} elements")
-            shape, content = expand.pieces(array.splits), None if array.lanes else array.content
-            given[x] = Captured(self._builder, number, shape, array.dtype, content)
+            given[x] = array.in_memory(self._builder, number)
         return [tuple(y.flat) for y in expand.expand(self.flat, self._splits, given, self._builder)]
 
     def scalars(self, results: Iterable[int]) -> list[Scalar]:

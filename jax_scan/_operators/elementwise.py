@@ -20,12 +20,12 @@ C_MATH = {
 _ARITHMETIC = {
     *("add", "sub", "mul", "div", "rem", "neg", "sign", "min", "max", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
-    *COMPARISONS,
+    *("erf_inv", "threefry", *COMPARISONS),
 }
 _ON_COMPLEX = {
     *("add", "add_any", "sub", "mul", "div", "neg", "min", "max", "eq", "ne", "exp", "log", "abs"),
     *("real", "imag", "conj", "square", "integer_pow", "select_n", "convert_element_type"),
-    "opaque",
+    *("opaque", "one_minus_square"),
 }
 
 
@@ -95,12 +95,27 @@ def _round(equation: Equation, x: Scalar) -> Scalar:
     return x.apply("rint" if to_even else "round")
 
 
+def _total_order(op: str) -> Callable[..., Scalar]:
+    """Returns the rule of a comparison in which floats lie in the order of their bits."""
+
+    def rank(x: Scalar) -> Scalar:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        bits = x.builder.make("bitcast", np.dtype(f"i{x.dtype.itemsize}"), x)
+        return bits.apply("lt", 0).select(bits.apply("xor", np.iinfo(bits.dtype).max), bits)
+
+    return lambda _, a, b: rank(a).apply(op, rank(b))
+
+
 _EXPANDED: dict[str, Callable[..., Scalar]] = {
     **{op: _typed(op) for op in ("abs", "real", "imag")},
+    **{f"{op}_to": _total_order(op) for op in ("eq", "lt", "le")},
     "complex": _complex,
     "add_any": lambda _, a, b: a + b,
     "mul": lambda equation, a, b: a.to(equation.outputs[0].dtype) * b.to(equation.outputs[0].dtype),
     "square": lambda _, x: x * x,
+    "one_minus_square": lambda _, x: (x.like(1) - x) * (x + 1),
+    "fmuladd": lambda _, a, b, c: a * b + c,
     "integer_pow": _integer_pow,
     "pow": lambda _, x, y: x.apply("pow", y.to(x.dtype)),
     "rsqrt": lambda _, x: x.like(1) / x.apply("sqrt"),

@@ -3,7 +3,7 @@
 Every name in it is from a list here or is numbered, so no text of the user's can reach it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +23,9 @@ _FORMS = {
     "over_real": "{{{0}.re / {1}, {0}.im / {1}}}",
 }
 _FREE = {"constant", "input", "opaque", "real", "imag", "complex", "bitcast", "neg"}
+_COSTS = {**dict.fromkeys(_LIBRARY, 16), "erf_inv": 40, "threefry": 36}
+# What these mean depends on the kernel, which spells them.
+_ACCESSES = {"input", "load", "read", "write", "lane", "member", "from_member", "exchange"}
 
 
 def held(dtype: np.dtype) -> np.dtype:
@@ -55,40 +58,42 @@ def _expression(x: Scalar, arguments: list[str]) -> str:
 
 
 def statements(
-    results: Sequence[Scalar], read: Callable[[Scalar, str], str]
+    results: Sequence[Scalar], spell: Callable[..., str], given: Container[Scalar] = ()
 ) -> tuple[list[str], list[str]]:
-    """Returns lines that compute `results`, and their names. `read` spells an input or a load.
+    """Returns lines that compute `results`, and their names.
 
-    An input is read just before its first use, which spares registers.
+    `spell` takes an access and its arguments' names, or one of the scalars that are `given`. An
+    input is read just before its first use, which spares registers.
     """
     names: dict[Scalar, str] = {}
     lines = []
 
     def name(x: Scalar) -> str:
         if x not in names:
-            arguments = list(map(name, x.args))
-            reads = x.op in ("input", "load")
-            value = read(x, "".join(arguments)) if reads else _expression(x, arguments)
+            arguments = [] if x in given else list(map(name, x.args))
+            is_spelled = x in given or x.op in _ACCESSES
+            value = spell(x, *arguments) if is_spelled else _expression(x, arguments)
             names[x] = f"v{len(names)}"
-            lines.append(f"const {C_TYPES[held(x.dtype).name]} {names[x]} = {value};")
+            declared = f"const {C_TYPES[held(x.dtype).name]} {names[x]} = " * (x.op != "write")
+            lines.append(f"{declared}{value};")
         return names[x]
 
-    for x in reachable(results):
-        if x.op not in ("input", "constant", "load") or (x.args and x.args[0].op != "constant"):
+    for x in reachable(results, given):
+        is_read = x.op in ("load", "read") and x.args[0].op == "constant"
+        if x.args and not is_read and x not in given:
             name(x)
     return lines, list(map(name, results))
 
 
-def cost(results: Sequence[Scalar]) -> int:
+def cost(results: Sequence[Scalar], given: Container[Scalar] = ()) -> int:
     """Estimates the instructions that computing `results` takes."""
 
     def of(x: Scalar) -> int:
-        if x.op in _FREE:
+        if x.op in _FREE or x in given:
             return 0
-        divides = x.op in ("div", "rem")
-        base = 16 if x.op in _LIBRARY else 1
-        if divides:
+        base = _COSTS.get(x.op, 1)
+        if x.op in ("div", "rem"):
             base = 24 if x.dtype.kind in "iu" and x.args[1].op != "constant" else 8
         return base * max(x.dtype.itemsize // 4, 1)
 
-    return sum(map(of, reachable(results)))
+    return sum(map(of, reachable(results, given)))

@@ -15,18 +15,27 @@ from jax_scan._operators import elementwise, indexing, linalg
 from jax_scan._operators.dtypes import C_TYPES
 from jax_scan._operators.flatten import Equation, FlatFunction, Value
 from jax_scan._operators.indexing import Captured
-from jax_scan._operators.ir import Builder, Scalar, Unsupported, each, fold, tabulate
+from jax_scan._operators.ir import (
+    INDEX,
+    MOST_SCALARS,
+    Builder,
+    Scalar,
+    Unsupported,
+    each,
+    fold,
+    tabulate,
+)
 from jax_scan._operators.lanes import Split
 
 _MOST_ELEMENTS = 4096  # of one value
 
-_REDUCTIONS = {"sum": "add", "prod": "mul", **{op: op for op in ("min", "max", "and", "or", "xor")}}
-_CUMULATIVE = {f"cum{name}": _REDUCTIONS[name] for name in ("sum", "prod", "min", "max")}
+REDUCTIONS = {"sum": "add", "prod": "mul", **{op: op for op in ("min", "max", "and", "or", "xor")}}
+_CUMULATIVE = {f"cum{name}": REDUCTIONS[name] for name in ("sum", "prod", "min", "max")}
 _ARG_EXTREMES = {"argmin": "lt", "argmax": "gt"}
 _SUPPORTED = {
     *("broadcast_in_dim", "reshape", "transpose", "slice", "concatenate", "pad", "rev", "iota"),
     *("empty", "dot_general", "gather", "dynamic_slice", "dynamic_update_slice", "sort"),
-    *(f"reduce_{name}" for name in _REDUCTIONS),
+    *(f"reduce_{name}" for name in REDUCTIONS),
     *(*_CUMULATIVE, *_ARG_EXTREMES, *indexing.SCATTERS, *linalg.RULES, *elementwise.ELEMENTWISE),
 }
 
@@ -75,6 +84,8 @@ def _dot(equation: Equation, shape: tuple[int, ...], *xs: np.ndarray) -> np.ndar
         sizes = [math.prod(x.shape[i] for i in axes) for axes in (shared, free, summed)]
         x = each(lambda scalar: scalar.to(equation.outputs[0].dtype), x)
         matrices.append(x.transpose(*shared, *free, *summed).reshape(sizes))
+    if (count := matrices[0].size * matrices[1].shape[1]) > MOST_SCALARS // 2:
+        raise Unsupported(f"it has a matrix product of {count} multiplications")
     plus, times = ("or", "and") if equation.outputs[0].dtype == np.bool_ else ("add", "mul")
     terms = each(lambda a, b: a.apply(times, b), matrices[0][:, :, None], matrices[1][:, None])
     return _reduce([3], functools.partial(fold, plus), terms).reshape(shape)
@@ -94,6 +105,17 @@ def _pad(
         return x[tuple(source)]
 
     return tabulate(pieces(splits), element)
+
+
+def lane_index(builder: Builder, axis_class: int) -> Scalar:
+    return builder.make("lane", INDEX, value=axis_class)
+
+
+def _position(builder: Builder, split: Split, piece: int, dtype: np.dtype) -> Scalar:
+    if split.grain == 1:
+        return builder.constant(piece, dtype)
+    lane = lane_index(builder, split.axis_class)
+    return (lane + piece * split.grain if piece else lane).to(dtype)
 
 
 def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: Any) -> np.ndarray:
@@ -122,9 +144,8 @@ def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: 
         case "rev":
             return np.flip(xs[0], equation.param("dimensions"))
         case "iota":
-            return tabulate(
-                shape, lambda at: builder.constant(at[equation.param("dimension")], dtype)
-            )
+            axis = equation.param("dimension")
+            return tabulate(shape, lambda at: _position(builder, splits[axis], at[axis], dtype))
         case "empty":
             return tabulate(shape, lambda _: builder.constant(0, dtype))
         case "dot_general":
@@ -148,7 +169,7 @@ def _single(equation: Equation, splits: Sequence[Split], builder: Builder, *xs: 
                 return [list(sums)[way]]
 
             return _along(equation.param("axis"), running, *xs)[0]
-    op = _REDUCTIONS[name.removeprefix("reduce_")]
+    op = REDUCTIONS[name.removeprefix("reduce_")]
     return _reduce(equation.param("axes"), functools.partial(fold, op), *xs)
 
 
@@ -157,15 +178,38 @@ def pieces(splits: Sequence[Split]) -> tuple[int, ...]:
     return tuple(split.pieces for split in splits)
 
 
-def in_registers(splits: Sequence[Split], element: Callable[..., Scalar]) -> np.ndarray:
-    """Tabulates a value of one lane, or raises Unsupported if that is too large."""
-    _check_size(splits)
-    return tabulate(pieces(splits), element)
-
-
-def _check_size(splits: Sequence[Split]) -> None:
-    if not 0 < (size := math.prod(pieces(splits))) <= _MOST_ELEMENTS:
+def _check_size(shape: tuple[int, ...]) -> None:
+    if not 0 < (size := math.prod(shape)) <= _MOST_ELEMENTS:
         raise Unsupported(f"it couples {size} elements of one array")
+
+
+def as_scalars(x: np.ndarray | Captured) -> np.ndarray:
+    """Loads `x` if it lies in memory."""
+    if not isinstance(x, Captured):
+        return x
+    _check_size(x.shape)
+    return tabulate(x.shape, x.load)
+
+
+def apply(
+    equation: Equation,
+    splits: Sequence[Sequence[Split]],
+    operands: Sequence[np.ndarray | Captured],
+    builder: Builder,
+) -> list[np.ndarray]:
+    """Expands one equation, whose results have those `splits`."""
+    looks_up = equation.name in ("gather", "dynamic_slice")
+    xs: list[Any] = [x if looks_up and i == 0 else as_scalars(x) for i, x in enumerate(operands)]
+    for own in splits:
+        _check_size(pieces(own))
+    if equation.name in linalg.RULES:
+        ys = _batched(functools.partial(linalg.RULES[equation.name], equation), 2, *xs)
+    elif equation.name == "sort":
+        sort = functools.partial(indexing.sort, equation.param("num_keys"))
+        ys = _along(equation.param("dimension"), sort, *xs)
+    else:
+        ys = [_single(equation, splits[0], builder, *xs)]
+    return [np.asarray(y, object) for y in ys]
 
 
 def expand(
@@ -176,24 +220,7 @@ def expand(
 ) -> list[np.ndarray]:
     """Returns the outputs' scalars, from the `given` inputs and constants."""
     values = dict(given)
-
-    def read(value: Value, *, by_index: bool = False) -> Any:
-        x = values[value]
-        return (
-            in_registers(splits[value], x.load) if isinstance(x, Captured) and not by_index else x
-        )
-
     for equation in flat.equations:
-        looks_up = equation.name in ("gather", "dynamic_slice")
-        xs = [read(x, by_index=looks_up and i == 0) for i, x in enumerate(equation.inputs)]
-        for y in equation.outputs:
-            _check_size(splits[y])
-        if equation.name in linalg.RULES:
-            ys = _batched(functools.partial(linalg.RULES[equation.name], equation), 2, *xs)
-        elif equation.name == "sort":
-            sort = functools.partial(indexing.sort, equation.param("num_keys"))
-            ys = _along(equation.param("dimension"), sort, *xs)
-        else:
-            ys = [_single(equation, splits[equation.outputs[0]], builder, *xs)]
-        values.update(zip(equation.outputs, (np.asarray(y, object) for y in ys), strict=True))
-    return list(map(read, flat.outputs))
+        own, xs = [splits[y] for y in equation.outputs], [values[x] for x in equation.inputs]
+        values.update(zip(equation.outputs, apply(equation, own, xs, builder), strict=True))
+    return [as_scalars(values[y]) for y in flat.outputs]

@@ -7,19 +7,27 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.interpreters import partial_eval
 
+from jax_scan._operators import keys
 from jax_scan._operators.ir import MOST_ATTEMPTS, MOST_SCALARS, Unsupported
 
 HEAVY_SCOPE = "jax_scan_heavy"
 
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
-_IDENTITIES = {"copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"}
+_IDENTITIES = {
+    *("copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"),
+    "jax_scan_fallback",
+}
+# For each of jax_scan's own primitives, by name, a function that computes it with JAX's.
+SPELLINGS: dict[str, Callable[..., Any]] = {}
 
 
 class Value(NamedTuple):
@@ -50,15 +58,28 @@ class FlatFunction:
     depends_on_platform: bool  # if so, these are a GPU's equations
 
 
-class _Flattener:
-    def __init__(self) -> None:
-        self.numbers, self.attempts = itertools.count(), 0
+def loop_counts(params: Any) -> tuple[int, int]:
+    """Returns how many arrays one of JAX's `scan` equations captures, and how many it carries."""
+    if "ft_in" not in params:  # before JAX 0.11
+        return params["num_consts"], params["num_carry"]
+    captured, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
+    return captured, carried
+
+
+def _keeps_precision(dtype: np.dtype, exponent_bits: int, mantissa_bits: int) -> bool:
+    info = jax.dtypes.finfo(dtype)
+    return exponent_bits >= info.nexp and mantissa_bits >= info.nmant
+
+
+class Flattener:
+    def __init__(self, most_steps: int) -> None:
+        self.numbers, self.attempts, self.most_steps = itertools.count(), 0, most_steps
         self.constants: dict[Value, bytes] = {}
         self.equations: list[Equation] = []
         self.is_heavy = self.depends_on_platform = False
 
-    def new(self, shape: Sequence[Any], dtype: np.dtype) -> Value:
-        return Value(next(self.numbers), tuple(shape), dtype)
+    def new(self, shape: Sequence[Any], dtype: Any) -> Value:
+        return Value(next(self.numbers), tuple(shape), keys.held_as(dtype))
 
     def constant(self, content: Any, aval: Any) -> Value:
         if not isinstance(aval.dtype, np.dtype):
@@ -67,9 +88,16 @@ class _Flattener:
         self.constants[value] = np.asarray(content).astype(aval.dtype).tobytes()
         return value
 
-    def add(self, name: str, inputs: Sequence[Value], shape: Sequence[Any], **params: Any) -> Value:
-        """Adds an equation with one result, of its last input's type."""
-        result = self.new(shape, inputs[-1].dtype)
+    def add(
+        self,
+        name: str,
+        inputs: Sequence[Value],
+        shape: Sequence[Any],
+        dtype: Any = None,
+        **params: Any,
+    ) -> Value:
+        """Adds an equation with one result, by default of its last input's type."""
+        result = self.new(shape, inputs[-1].dtype if dtype is None else np.dtype(dtype))
         self.equations.append(Equation(name, tuple(inputs), (result,), tuple(params.items())))
         return result
 
@@ -125,6 +153,13 @@ class _Flattener:
             lengths = params["const_lengths"]
             own = xs[lengths.matvec + lengths.vecmat :][: lengths.solve]
             return self.call(params["jaxprs"].solve, own + xs[sum(lengths) :])
+        if name in SPELLINGS:
+            types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+            spelling = functools.partial(SPELLINGS[name], **params)
+            return self.call(jax.make_jaxpr(spelling)(*types), xs)
+        if name in keys.RULES:
+            keys.held_as(avals[0].dtype)  # this refuses another generator
+            return [keys.RULES[name](self, avals[0], *xs)]
         if name == "cond":
             return self.branch(params, xs[0], xs[1:])
         if name == "scan":
@@ -142,6 +177,10 @@ class _Flattener:
             if name == "reshape" and (order := params["dimensions"]) is not None:
                 x = self.add("transpose", [x], [x.shape[i] for i in order], permutation=order)
             return [self.add("reshape", [x], avals[0].shape)]
+        if name == "concatenate" and (filled := [x for x in xs if 0 not in x.shape]):
+            return [self.join(filled, params["dimension"])]
+        if name == "reduce_precision" and _keeps_precision(xs[0].dtype, **params):
+            return xs
         if name == "stack":
             return [self.stack(xs, axis)]
         if name == "unstack":
@@ -165,12 +204,8 @@ class _Flattener:
         return [self.add("select_n", [index, *cases], cases[0].shape) for cases in results]
 
     def unroll(self, params: Any, xs: list[Value]) -> list[Value]:
-        if "ft_in" in params:  # from JAX 0.11
-            fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
-        else:
-            fixed, carried = params["num_consts"], params["num_carry"]
-        length = params["length"]
-        if not isinstance(length, int) or not 0 < length <= MOST_SCALARS:
+        (fixed, carried), length = loop_counts(params), params["length"]
+        if not isinstance(length, int) or not 0 < length <= self.most_steps:
             raise Unsupported(f"it has a loop of {length} steps")
         carry, ys = xs[fixed : fixed + carried], {}
         rows = [self.unstack(x, 0) for x in xs[fixed + carried :]]
@@ -181,11 +216,13 @@ class _Flattener:
         return carry + [self.stack(column, 0) for column in columns]
 
 
-def flatten(closed: Any) -> FlatFunction:
-    """Returns the equations that the results of the jaxpr `closed` need."""
+def flatten(closed: Any, most_steps: int = MOST_SCALARS) -> FlatFunction:
+    """Returns the equations that a jaxpr's results need. It unrolls loops of up to `most_steps`."""
     if closed.effects:
         raise Unsupported("it has side effects or names a mesh axis")
-    flattener = _Flattener()
+    if getattr(closed, "is_high", False):  # from JAX 0.11, it has primitives that stand for others
+        closed = partial_eval.lower_jaxpr2(closed)
+    flattener = Flattener(most_steps)
     inputs = tuple(flattener.new(aval.shape, aval.dtype) for aval in closed.in_avals)
     outputs = tuple(flattener.call(closed, inputs))
     needed, equations = set(outputs), []

@@ -16,7 +16,14 @@ from jax_scan._operators.flatten import Equation
 from jax_scan._operators.ir import BOOL, INDEX, Builder, Scalar, fold, tabulate
 
 Shape = tuple[int, ...]
-SCATTERS = {"scatter": None, **{f"scatter-{op}": op for op in ("add", "mul", "min", "max")}}
+SCATTERS = {"scatter": None, **{f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")}}
+
+
+def flat_index(builder: Builder, position: Sequence[Scalar | int], shape: Shape) -> Scalar:
+    offset = builder.constant(0, INDEX)
+    for index, size in zip(position, shape, strict=True):
+        offset = offset * size + index
+    return offset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +35,13 @@ class Captured:
     shape: Shape
     dtype: np.dtype
     content: np.ndarray | None  # if it is the same in every lane and call
+    op: str = "load"  # or "read", for one step of a loop's stream
 
-    def load(self, position: Sequence[Scalar | int]) -> Scalar:
-        offset = self.builder.constant(0, INDEX)
-        for index, size in zip(position, self.shape, strict=True):
-            offset = offset * size + index
+    def load(self, position: Sequence[Any]) -> Scalar:
+        offset = flat_index(self.builder, position, self.shape)
         if offset.op == "constant" and self.content is not None:
             return self.builder.constant(self.content.flat[offset.constant_value], self.dtype)
-        return self.builder.make("load", self.dtype, offset, value=self.number)
+        return self.builder.make(self.op, self.dtype, offset, value=self.number)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,17 @@ class Scalar:
     select     `args[1]` if `args[0]`, else `args[2]`
     times_real a complex number times a real one; likewise the others in elementwise.py
     opaque     `args[0]`, but with a derivative of the user's own
+    threefry   the 64 random bits for the key `args[0]` and the counter `args[1]`
+
+    These occur only in a loop's body:
+
+    read       element `args[0]` of this step of the stream number `value`
+    write      stores `args[1]` at `args[0]` in the place that `value` names, if `args[2]`
+    lane       the lane's index along the class of axes `value`
+    member     the thread's index in its team
+    from_member, exchange   `args[0]` as member `args[1]` has it, or the one whose index differs
+                            from this one's in those bits
+    product    a multiplication that is rounded, and never fused into a sum
     """
 
     builder: Builder
@@ -115,13 +126,13 @@ class Builder:
         return self.make("constant", dtype, value=np.asarray(value).astype(dtype).tobytes())
 
 
-def reachable(results: Iterable[Scalar]) -> list[Scalar]:
-    """Lists `results` and all that they are computed from, each after its arguments."""
+def reachable(results: Iterable[Scalar], given: Container[Scalar] = ()) -> list[Scalar]:
+    """Lists `results` and what they are computed from, as far back as `given`, in their order."""
     seen, pending = set(), list(results)
     while pending:
         if (scalar := pending.pop()) not in seen:
             seen.add(scalar)
-            pending += scalar.args
+            pending += () if scalar in given else scalar.args
     return sorted(seen, key=lambda scalar: scalar.number)
 
 

@@ -4,10 +4,13 @@ Axes that an equation maps to one another are tied into a class. Each class has 
 greatest divisor of all its sizes and slice offsets. An axis then splits into coupled pieces of
 `grain` independent lanes. An elementwise axis is one piece, and (4 * P,) sliced into quarters is
 four pieces of P lanes. A class that some equation mixes has a grain of 1.
+
+A loop's lanes know their index, and may be summed over (shares.py). So there neither an iota nor a
+sum mixes its axis.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,7 +80,7 @@ def _indexing_ties(equation: Equation) -> Iterator[Tie]:
             yield [(windows, own), (indices, axis)]
 
 
-def _ties(equation: Equation) -> Iterable[Tie]:
+def ties(equation: Equation) -> Iterable[Tie]:
     """Returns the axes that may hold lanes. The equation mixes all its others."""
     name, values, y = equation.name, (*equation.inputs, *equation.outputs), equation.outputs[0]
     x, axes = values[0], range(len(equation.outputs[0].shape))
@@ -106,14 +109,30 @@ def _ties(equation: Equation) -> Iterable[Tie]:
         along = equation.param("dimension"), equation.param("axis")
         return _across(values, (i for i in axes if i not in along))
     if name in ("dynamic_slice", "dynamic_update_slice"):  # a start clamps to 0 on a whole axis
-        ties = _across(values, axes)
-        return (tie for tie in ties if all(v.shape[i] == y.shape[i] for v, i in tie))
+        return (
+            tie for tie in _across(values, axes) if all(v.shape[i] == y.shape[i] for v, i in tie)
+        )
     if name.startswith(("reduce_", "arg")):
         kept_axes = (i for i in range(len(x.shape)) if i not in equation.param("axes"))
         return ([(y, i), (x, own)] for i, own in enumerate(kept_axes))
     if name in _MATRIX_OPERATIONS:
         return _across(values, range(len(x.shape) - 2))
     return _dot_ties(equation) if name == "dot_general" else _indexing_ties(equation)
+
+
+def summed_ties(equation: Equation) -> list[Tie]:
+    """Returns the axes that the equation sums over."""
+    if equation.name == "reduce_sum":
+        return [[(equation.inputs[0], axis)] for axis in equation.param("axes")]
+    if equation.name != "dot_general":
+        return []
+    pairs = zip(*equation.param("dimension_numbers")[0], strict=True)
+    return [list(zip(equation.inputs, axes, strict=True)) for axes in pairs]
+
+
+def _loop_ties(equation: Equation) -> list[Tie]:
+    counted = [[(equation.outputs[0], equation.param("dimension"))]] * (equation.name == "iota")
+    return counted + summed_ties(equation)
 
 
 def _offsets(equation: Equation) -> Iterable[tuple[int, Any]]:
@@ -133,7 +152,7 @@ def _grain(sizes: list[Any]) -> Any:
 
 
 def split_axes(
-    flat: FlatFunction, alike: Iterable[Sequence[Value]]
+    flat: FlatFunction, alike: Iterable[Sequence[Value]], *, is_loop: bool = False
 ) -> dict[Value, tuple[Split, ...]]:
     """Splits each axis of each value. The values in each group of `alike` are one leaf."""
     parents: dict[Axis, Axis] = {}
@@ -143,17 +162,17 @@ def split_axes(
             parents[axis] = axis = parents[parent]
         return axis
 
-    ties = [tie for group in alike for tie in _across(group, range(len(group[0].shape)))]
+    every = [tie for group in alike for tie in _across(group, range(len(group[0].shape)))]
     divisors: list[tuple[Axis, Any]] = []
     for equation in flat.equations:
-        own = list(_ties(equation))
-        ties += own
+        own = [*ties(equation), *(_loop_ties(equation) if is_loop else ())]
+        every += own
         # Counted by use, as one value may be both operands of an equation, in different roles.
         uses = [(v, i) for v in (*equation.inputs, *equation.outputs) for i in range(len(v.shape))]
         tied = [axis for tie in own for axis in tie]
         divisors += [(axis, 1) for axis in uses if tied.count(axis) < uses.count(axis)]
         divisors += [((equation.outputs[0], i), offset) for i, offset in _offsets(equation)]
-    for first, *others in ties:
+    for first, *others in every:
         for other in others:
             parents[root(other)] = root(first)
 
@@ -172,3 +191,18 @@ def split_axes(
         return Split(axis_class, int(value.shape[axis] // grain), grain)
 
     return {v: tuple(split(v, i) for i in range(len(v.shape))) for v in values}
+
+
+def couple(
+    splits: Mapping[Value, Sequence[Split]], classes: Container[int]
+) -> dict[Value, tuple[Split, ...]]:
+    """Returns the splits with no lanes in those classes."""
+
+    def split(own: Split, size: Any) -> Split:
+        if own.axis_class not in classes:
+            return own
+        if jax.export.is_symbolic_dim(size):
+            raise Unsupported("it mixes the elements along an axis of symbolic size")
+        return Split(own.axis_class, size, 1)
+
+    return {value: tuple(map(split, own, value.shape)) for value, own in splits.items()}

@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jax_scan._operators.ir import COMPARISONS, Unsupported
@@ -64,7 +65,7 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
 def bind_as_it_is(equation: Any, *operands: Any) -> list[Any]:
     """Applies one equation to other operands."""
     params = equation.primitive.get_bind_params(equation.params)
-    with equation.ctx.manager:
+    with equation.ctx.manager, source_info_util.user_context(equation.source_info.traceback):
         results = equation.primitive.bind(*operands, **params)
     return list(results) if equation.primitive.multiple_results else [results]
 

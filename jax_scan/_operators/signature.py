@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -25,6 +25,18 @@ class Signature(NamedTuple):
     @classmethod
     def comparator(cls, keys: int) -> "Signature":
         return cls((("a", keys), ("b", keys)), (("verdict", 1),), (("a", "b"),))
+
+    @classmethod
+    def loop(cls, replayed: int, carries: int, xs: int, ys: int) -> "Signature":
+        inputs = ("replayed", replayed), ("carry", carries), ("x", xs)
+        outputs = ("next_replayed", replayed), ("next_carry", carries), ("y", ys)
+        return cls(inputs, outputs, (("replayed", "next_replayed"), ("carry", "next_carry")))
+
+    def alike_values(self, flat: Any) -> list[tuple[Any, ...]]:
+        """Returns the sets of a flat function's values that are one array."""
+        values = grouped(self.inputs, flat.inputs) | grouped(self.outputs, flat.outputs)
+        sets = (zip(*(values[name] for name in names), strict=True) for names in self.alike)
+        return list(itertools.chain.from_iterable(sets))
 
     @property
     def arity(self) -> int:

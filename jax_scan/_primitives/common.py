@@ -119,6 +119,16 @@ def jvp_of_moved(function: Callable[..., Any], flat: Sequence[Any], moved: dict[
     return jax.jvp(with_others(function, flat), ({i: flat[i] for i in moved},), (moved,))
 
 
+def transpose_by_vjp(primitive: Primitive, cotangents: Any, *flat: Any, **params: Any) -> list[Any]:
+    """Transposes a call whose function is linear in some operands, as JAX's own scans allow."""
+    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
+    function = with_others(functools.partial(primitive.bind, **params), flat)
+    zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
+    _, pull_back = jax.vjp(function, zeros)
+    (found,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    return [found.get(i) for i in range(len(flat))]
+
+
 def in_parts(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adapts a lowering that only binds other primitives, and so ignores the context."""
     return lambda _, *flat, **params: function(*flat, **params)

@@ -1,11 +1,12 @@
 """Marks the results of a call that no kernel covers, so that `explain` can say why."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 fallback_p = Primitive("jax_scan_fallback")
 fallback_p.multiple_results = True
@@ -30,6 +31,15 @@ def _batch(_: Any, xs: Sequence[Any], dims: Sequence[int | None], *, reason: str
     return mark_fallback(xs, reason), dims
 
 
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # what precedes it depends on JAX's version
+    inputs, outputs = (
+        list(itertools.compress(own, used)) for own in (equation.invars, equation.outvars)
+    )
+    return list(used), equation.replace(invars=inputs, outvars=outputs) if outputs else None
+
+
+partial_eval.dce_rules[fallback_p] = _drop_unused
 fallback_p.def_impl(lambda *xs, reason: xs)
 fallback_p.def_abstract_eval(lambda *xs, reason: xs)
 ad.primitive_jvps[fallback_p] = _jvp

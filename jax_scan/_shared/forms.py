@@ -1,6 +1,7 @@
 """The strict forms in which the primitives hand their work to a back end."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -126,6 +127,56 @@ class FunctionScanForm:
     axes: tuple[int, ...]  # of each leaf
     reverse: bool
     wanted: tuple[int, ...]  # the leaves that have a result
+
+
+class LoopOperands(NamedTuple):
+    """A loop's operands, or something about each. The body takes one step of all but the first."""
+
+    saves: list[Any]  # of the replayed carries, which they only help to recompute
+    replayed: list[Any]
+    carry: list[Any]
+    xs: list[Any]
+    captured: list[Any]
+
+    def flat(self) -> list[Any]:
+        return [x for group in self for x in group]
+
+    def arguments(self) -> list[Any]:
+        return self.flat()[len(self.saves) :]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopForm:
+    """Everything about a `lax.scan` but its body and its arrays.
+
+    The body returns the next replayed carries, the next carry and the ys. The loop returns the last
+    carry, the stacked ys, and the `saved` carries as they were before each span of `every` steps.
+    A backward pass has `replayed` carries: those of the forward pass, which travel the other way.
+    """
+
+    length: Any
+    carries: int
+    xs: int
+    reverse: bool = False
+    unroll: int = 1  # only for JAX's own loop
+    is_simple: bool = False  # see jax_scan/_primitives/loop/simplify.py
+    every: int = 0
+    saved: tuple[int, ...] = ()
+    replayed: int = 0
+    is_backward: bool = False
+
+    @property
+    def spans(self) -> Any:
+        return (self.length + self.every - 1) // self.every
+
+    def unpack(self, flat: Sequence[Any]) -> LoopOperands:
+        ends = itertools.accumulate([0, self.replayed, self.replayed, self.carries, self.xs])
+        return LoopOperands(*(list(flat[a:b]) for a, b in itertools.pairwise([*ends, None])))
+
+    def parts(self, results: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns the loop's last carry, its ys and its saves."""
+        end = len(results) - len(self.saved)
+        return list(results[: self.carries]), list(results[self.carries : end]), list(results[end:])
 
 
 @dataclasses.dataclass(frozen=True)

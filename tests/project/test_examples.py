@@ -10,13 +10,23 @@ from reference import assert_close
 
 from benchmarks import plain
 from benchmarks.examples import EXAMPLES
-from examples import kalman_filter, moe_routing, resampling, top_p, volume_rendering
+from examples import (
+    kalman_filter,
+    mamba_layer,
+    moe_routing,
+    resampling,
+    spiking_network,
+    top_p,
+    volume_rendering,
+)
 
 SMALL = {
     "top_p": (4, 999),
     "moe_routing": (300, 8),
     "advantages": (150, 7),
     "recurrent_layer": (2, 150, 5, 6),
+    "mamba_layer": (2, 40, 3, 4),
+    "spiking_network": (40, 3, 8, 6, 3),
     "kalman_filter": (40,),
     "volume_rendering": (40, 30),
     "resampling": (999,),
@@ -77,6 +87,49 @@ def test_the_filter_is_the_serial_one(x64):
     got = jax.jit(model.track)(observations)
     for y, want in zip(got, zip(*steps, strict=True), strict=True):
         assert_close(y, np.stack(want), roundings=1000)
+
+
+def mamba_loss(weights, x, target):
+    def silu(z):
+        return z / (1 + np.exp(-z))
+
+    projected, gates, h, y = x @ weights["in"], silu(x @ weights["gate"]), 0, []
+    for t in range(x.shape[1]):
+        u = silu(sum(weights["taps"][-1 - k] * projected[:, t - k] for k in range(min(t + 1, 4))))
+        dt = np.logaddexp(0, u @ weights["dt_down"] @ weights["dt_up"] + weights["dt_bias"])
+        h = h * np.exp(-dt[..., None] * np.exp(weights["log_rates"]))
+        h += np.einsum("bw,bs->bws", dt * u, u @ weights["b"])
+        mixed = np.einsum("bws,bs->bw", h, u @ weights["c"]) + weights["skip"] * u
+        y.append((mixed * gates[:, t]) @ weights["out"])
+    return np.mean((np.stack(y, 1) - target) ** 2)
+
+
+def test_the_mamba_layer_descends_its_loss(x64, rng):
+    weights, x, target = jax.tree.map(np.float64, mamba_layer.inputs(2, 9, 3, 4))
+    stepped, loss = jax.jit(mamba_layer.train_step)(weights, x, target)
+    assert_close(loss, mamba_loss(weights, x, target))
+    for name, w in weights.items():
+        nudge = 1e-5 * rng.standard_normal(w.shape)
+        up, down = (mamba_loss(weights | {name: w + d}, x, target) for d in (nudge, -nudge))
+        np.testing.assert_allclose(np.vdot(w - stepped[name], nudge), (up - down) / 2, rtol=1e-4)
+
+
+def test_neurons_fire_and_learn_by_the_surrogate(x64, rng):
+    (currents, cotangents), decay = rng.standard_normal((2, 20, 3, 4)), rng.random(4)
+    kept, peaks = np.zeros((21, 3, 4)), np.zeros((20, 3, 4))  # voltages after and before a spike
+    for t, current in enumerate(currents):
+        peaks[t] = decay * kept[t] + current
+        kept[t + 1] = peaks[t] - (peaks[t] > 1)
+    of_currents, of_kept = np.zeros_like(currents), 0
+    for t in reversed(range(20)):
+        of_currents[t] = of_kept + (cotangents[t] - of_kept) / (1 + 10 * abs(peaks[t] - 1)) ** 2
+        of_kept = decay * of_currents[t]
+
+    spikes, pull = jax.vjp(spiking_network.fire, currents, decay)
+    assert spikes.any() and np.array_equal(spikes, peaks > 1)
+    wanted = of_currents, (of_currents * kept[:-1]).sum((0, 1))
+    for got, want in zip(pull(cotangents), wanted, strict=True):
+        assert_close(got, want)
 
 
 def test_a_sample_hides_those_behind_it(native):

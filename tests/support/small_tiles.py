@@ -2,6 +2,7 @@
 
 from jax_scan._backends.cuda.core.bands import BandBudget
 from jax_scan._backends.cuda.core.transpose_plan import TransposeBudget
+from jax_scan._backends.cuda.loop.tuning import LoopBudget
 from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._backends.cuda.scan.tuning import ScanBudget
 from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
@@ -64,4 +65,5 @@ SEARCH = SearchBudget(
 )
 TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
-BUDGETS = SCAN, SORT, TREE, TOP_K, COMPACT, SEARCH, TRANSPOSE, BandBudget(short_bands=())
+LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2)
+BUDGETS = LOOP, SCAN, SORT, TREE, TOP_K, COMPACT, SEARCH, TRANSPOSE, BandBudget(short_bands=())

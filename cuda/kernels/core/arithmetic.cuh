@@ -81,6 +81,10 @@ T mul(T a, T b) {
   return Mul<Wide<T>>::combine(a, b);
 }
 template <class T>
+T product(T a, T b) {
+  return rounded_product(a, b);
+}
+template <class T>
 T sub(T a, T b) {
   return Wrapping<Wide<T>>(a) - Wrapping<Wide<T>>(b);
 }
@@ -177,6 +181,48 @@ T clz(T a) {
   const u64 bits = Unsigned<sizeof(T)>(a);
   return kBits<T> - (bits >> 32 ? 32 + bit_width(bits >> 32) : bit_width(u32(bits)));
 }
+
+// Threefry-2x32 with 20 rounds (Salmon et al., 2011). Each pair of words has its first on top.
+inline u64 threefry(u64 key, u64 counter) {
+  const u32 keys[] = {u32(key >> 32), u32(key), u32(key >> 32) ^ u32(key) ^ 0x1bd11bdau};
+  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+  u32 first = u32(counter >> 32) + keys[0], second = u32(counter) + keys[1];
+#pragma unroll
+  for (int group = 1; group <= 5; ++group) {
+#pragma unroll
+    for (int round = 0; round < 4; ++round) {
+      const int bits = kRotations[(group - 1) % 2][round];
+      first += second;
+      second = (second << bits | second >> (32 - bits)) ^ first;
+    }
+    first += keys[group % 3];
+    second += keys[(group + 1) % 3] + group;
+  }
+  return u64(first) << 32 | second;
+}
+
+// The two polynomials of Giles (2010), which XLA uses too, so that normal numbers round as JAX's
+// do.
+inline float erf_inv(float a) {
+  constexpr float kCentre[] = {2.81022636e-08f,  3.43273939e-07f, -3.5233877e-06f,
+                               -4.39150654e-06f, 0.00021858087f,  -0.00125372503f,
+                               -0.00417768164f,  0.246640727f,    1.50140941f};
+  constexpr float kTail[] = {-0.000200214257f, 0.000100950558f, 0.00134934322f,
+                             -0.00367342844f,  0.00573950773f,  -0.0076224613f,
+                             0.00943887047f,   1.00167406f,     2.83297682f};
+  const float depth = -::log1p(product(a, -a));
+  const auto evaluate = [](const float (&coefficients)[9], float at) {
+    float sum = coefficients[0];
+#pragma unroll
+    for (int i = 1; i < 9; ++i) sum = fma(sum, at, coefficients[i]);
+    return sum;
+  };
+  float ratio = evaluate(kCentre, depth - 2.5f);
+  if (JAX_SCAN_RARELY(depth >= 5))
+    ratio = isinf(depth) ? depth : evaluate(kTail, ::sqrt(depth) - 3);
+  return ratio * a;
+}
+inline double erf_inv(double a) { return inverse_erf(a); }
 
 template <class T>
 T abs(Complex<T> a) {

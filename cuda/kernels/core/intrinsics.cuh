@@ -34,6 +34,11 @@ inline void sync_warp() { __syncwarp(); }
 inline unsigned shuffle_word(unsigned word, int warp_lane) {
   return __shfl_sync(~0u, word, warp_lane);
 }
+// A team is `members` adjacent threads, a power of two of them.
+inline unsigned shuffle_in_team(unsigned word, int member, int members) {
+  return __shfl_sync(~0u, word, member, members);
+}
+inline unsigned shuffle_across(unsigned word, int bits) { return __shfl_xor_sync(~0u, word, bits); }
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 // This is PTX because the compiler would spend twice the instructions on it.
 inline unsigned warp_lanes_that_agree(unsigned nonzero) {
@@ -135,6 +140,20 @@ inline void wait_for_copies() {
 #endif
 }
 
+// Closes a batch of this thread's copies, which may be empty.
+inline void end_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+// Waits for all batches but the last kLater.
+template <int kLater>
+void wait_for_batches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+#endif
+}
+
 // Returns its argument, and stops the compiler from computing that again at each use.
 template <class T>
 T* pin_global(T* global) {
@@ -170,6 +189,12 @@ inline float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+// The compiler never fuses these into a sum.
+inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+inline double inverse_erf(double a) { return erfinv(a); }
 
 // A NaN wins, and +0 is greater than -0.
 template <bool kGreatest>

@@ -132,15 +132,17 @@ def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> ja
         has_overflowed = (~jnp.isfinite(y)).any(axis, keepdims=True)
         doubts = doubt.may_overflow_a_sum(x, x.shape[axis]) & has_overflowed
     rows = doubts.any(axis, keepdims=True)
-
-    def again() -> jax.Array:
-        steps = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), (x, gate, starts))
-        return jnp.where(rows, jnp.moveaxis(in_order(form, *steps), 0, axis), y)
-
-    return lax.cond(rows.any(), again, lambda: y)
+    return lax.cond(
+        rows.any(), lambda: jnp.where(rows, _serially(x, gate, starts, form), y), lambda: y
+    )
 
 
-def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
+def _serially(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+    steps = jax.tree.map(lambda x: jnp.moveaxis(x, form.axis, 0), (x, gate, starts))
+    return jnp.moveaxis(in_order(form, *steps), 0, form.axis)
+
+
+def scan(*flat: jax.Array, form: ScanForm, is_serial: bool = False) -> jax.Array:
     """Implements the scan primitive."""
     x, gate, boundaries, init, _ = form.unpack(flat)
     if x.size == 0:
@@ -151,7 +153,7 @@ def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     if init is not None:
         init = broadcast_like(widened(init, form.dtype), x)
         x = jnp.where(starts, advance(form, init, x, gate), x)
-    y = _inclusive(x, gate, starts, form)
+    y = (_serially if is_serial else _inclusive)(x, gate, starts, form)
     if form.exclusive:
         y = previous(y, init, starts, form)
     return y.astype(form.dtype)

@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import Traced
-from jax_scan._primitives.common import jvp_of_moved, moving, with_others
+from jax_scan._primitives.common import jvp_of_moved, moving, transpose_by_vjp
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded_jvp
 from jax_scan._primitives.scan.function_scan import by_builtin_scans, function_scan_p
@@ -32,17 +32,5 @@ def _jvp(
     return function_scan_p.bind(*flat, op=op, form=form), mark_fallback(dys, reason)
 
 
-def _transpose(
-    cotangents: Sequence[Any], *flat: Any, op: Traced, form: FunctionScanForm
-) -> list[Any]:
-    """Transposes an operator that is linear in some leaves, as JAX's own scan allows."""
-    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
-    scan = with_others(functools.partial(function_scan_p.bind, op=op, form=form), flat)
-    zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
-    _, pull_back = jax.vjp(scan, zeros)
-    (found,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
-    return [found.get(i) for i in range(len(flat))]
-
-
 ad.primitive_jvps[function_scan_p] = _jvp
-ad.primitive_transposes[function_scan_p] = _transpose
+ad.primitive_transposes[function_scan_p] = functools.partial(transpose_by_vjp, function_scan_p)

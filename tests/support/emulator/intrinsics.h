@@ -20,6 +20,7 @@ namespace jax_scan {
 
 using emulator::arrive_in_cluster;
 using emulator::block_index;
+using emulator::end_batch;
 using emulator::shared_memory;
 using emulator::sync_block;
 using emulator::sync_block_any;
@@ -30,6 +31,12 @@ using emulator::wait_for_copies;
 inline void sync_warp() { emulator::exchange(0, 0); }
 inline unsigned shuffle_word(unsigned word, int warp_lane) {
   return emulator::exchange(1, word)[warp_lane & 31];
+}
+inline unsigned shuffle_in_team(unsigned word, int member, int members) {
+  return shuffle_word(word, thread_index() / members * members + member);
+}
+inline unsigned shuffle_across(unsigned word, int bits) {
+  return shuffle_word(word, thread_index() ^ bits);
 }
 inline unsigned ballot(bool vote) {
   const unsigned* votes = emulator::exchange(2, vote);
@@ -99,6 +106,11 @@ void copy_async(T* shared, const T* global) {
   emulator::copy_async(shared, global, sizeof(T));
 }
 
+template <int kLater>
+void wait_for_batches() {
+  emulator::wait_for_batches(kLater);
+}
+
 template <class T>
 T* pin_global(T* global) {
   return global;
@@ -118,6 +130,22 @@ inline void store_streaming(void* global, const unsigned (&words)[4]) {
 }
 
 inline float divide(float a, float b) { return a / b; }
+template <class T>
+T rounded_product(T a, T b) {
+  return a * b;
+}
+
+// C's library lacks it, so this bisects.
+inline double inverse_erf(double a) {
+  if (!(fabs(a) < 1)) return fabs(a) == 1 ? a * INFINITY : NAN;
+  double low = 0, high = 6 * fabs(a);
+  for (int i = 0; i < 64; ++i) {
+    const double middle = (low + high) / 2;
+    (fabs(a) < 0.5 ? erf(middle) < fabs(a) : erfc(middle) > 1 - fabs(a)) ? low = middle
+                                                                         : high = middle;
+  }
+  return copysign(high, a);
+}
 
 template <bool kGreatest>
 float extreme(float a, float b) {

@@ -34,6 +34,7 @@ struct Copy {
   void* target;
   const void* source;
   size_t bytes;
+  long batch;
 };
 
 struct Fiber {
@@ -43,6 +44,7 @@ struct Fiber {
   int index;
   size_t cluster_phase;
   std::vector<Copy> copies;
+  long batch = 0;
 };
 
 struct Warp {
@@ -216,13 +218,20 @@ void yield(bool polling) {
 
 void copy_async(void* shared, const void* global, size_t bytes) {
   if ((uintptr_t(shared) | uintptr_t(global)) % bytes) fail("a copy is misaligned");
-  self->copies.push_back({shared, global, bytes});
+  self->copies.push_back({shared, global, bytes, self->batch});
 }
 
-void wait_for_copies() {
-  for (const Copy& copy : self->copies) std::memcpy(copy.target, copy.source, copy.bytes);
-  self->copies.clear();
+void end_batch() { ++self->batch; }
+
+void wait_for_batches(int later) {
+  auto copy = self->copies.begin();
+  for (; copy != self->copies.end() && copy->batch < self->batch - later; ++copy) {
+    std::memcpy(copy->target, copy->source, copy->bytes);
+  }
+  self->copies.erase(self->copies.begin(), copy);
 }
+
+void wait_for_copies() { end_batch(), wait_for_batches(0); }
 
 const char* run_grid(const Kernel& kernel, const Arguments& arguments, unsigned blocks,
                      unsigned threads, unsigned shared_bytes) {

@@ -32,6 +32,8 @@ void yield(bool polling);
 // The copy happens at the thread's next wait_for_copies(), so a missing wait reads garbage.
 void copy_async(void* shared, const void* global, size_t bytes);
 void wait_for_copies();
+void end_batch();
+void wait_for_batches(int later);
 
 // Runs `kernel` in every thread of the grid. Returns null, or what went wrong.
 const char* run_grid(const Kernel& kernel, const Arguments& arguments, unsigned blocks,

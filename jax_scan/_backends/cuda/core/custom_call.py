@@ -24,8 +24,8 @@ from jax_scan._shared.forms import Arrays
 # One handler serves all; the names tell them apart in a profile. Stored programs refer to these
 # names, so each stays registered for good, with the same attributes.
 SCAN, SCAN_BY_KEY = "jax_scan_scan_v1", "jax_scan_scan_by_key_v1"
-SORT, SELECT = "jax_scan_sort_v1", "jax_scan_select_v1"
-TARGETS = (SCAN, SCAN_BY_KEY, SORT, SELECT)
+SORT, SELECT, LOOP = "jax_scan_sort_v1", "jax_scan_select_v1", "jax_scan_loop_v1"
+TARGETS = (SCAN, SCAN_BY_KEY, SORT, SELECT, LOOP)
 
 _BACKGROUND = ThreadPoolExecutor(2, "jax_scan")  # its threads start on first use
 

@@ -1,7 +1,7 @@
 """Writes a user's function as a C++ functor, for cuda/kernels/core/arithmetic.cuh."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from jax_scan._operators import Unsupported, emit
 from jax_scan._operators.analysis import Array
@@ -24,6 +24,21 @@ def check_size(leaves: Sequence[Array], captured: int, most_words: int) -> None:
         raise Unsupported(f"it couples over {_MOST_ARRAYS} arrays")
 
 
+def offsets(scalars: Sequence[Scalar]) -> list[int]:
+    """Returns the word at which each scalar starts when they are packed, and then their size."""
+    return list(itertools.accumulate((words(x.dtype) for x in scalars), initial=0))
+
+
+def returning(
+    kind: str, results: Sequence[Scalar], spell: Callable[..., str], given: Container[Scalar] = ()
+) -> list[str]:
+    """Returns the body of a method that packs `results` into the words of a `kind`."""
+    body, names = emit.statements(results, spell, given)
+    pairs = zip(offsets(results), names, strict=False)
+    body += [f"{kind} result;", *(f"set_field(result.words + {at}, {x});" for at, x in pairs)]
+    return [f"    {line}" for line in (*body, "return result;")]
+
+
 def write(
     groups: Sequence[str],
     starts: Mapping[int, int],
@@ -38,7 +53,7 @@ def write(
     computed in, unless they come `as_stored`. `captured` lists the arrays that it is also given.
     """
 
-    def read(x: Scalar, index: str) -> str:
+    def read(x: Scalar, index: str = "") -> str:
         kind = C_TYPES[x.dtype.name]
         if x.op == "load":
             return f"load<{kind}>(captured[{captured.index(x.value)}], {index})"
@@ -46,16 +61,12 @@ def write(
         place = f"{group}, {starts[leaf] + field * words(x.dtype)}"
         return f"hold(field<{kind}>({place}))" if as_stored else f"field<Held<{kind}>>({place})"
 
-    body, names = emit.statements(results, read)
-    *offsets, size = itertools.accumulate((words(x.dtype) for x in results), initial=0)
-    body.append("Result result;")
-    body += [f"set_field(result.words + {at}, {x});" for at, x in zip(offsets, names, strict=True)]
     operands = "".join(f"const Operand& {group}, " for group in groups)
     lines = [
         "struct Function {",
-        f"  using Result = Fields<{size}>;",
+        f"  using Result = Fields<{offsets(results)[-1]}>;",
         f"  static constexpr bool kIsCheap = {str(emit.cost(results) <= _CHEAP).lower()};",
         "  template <class Operand>",
         f"  static Result apply({operands}const void* const* captured) {{",
     ]
-    return "\n".join([*lines, *(f"    {line}" for line in body), "    return result;", "  }", "};"])
+    return "\n".join([*lines, *returning("Result", results, read), "  }", "};"])

@@ -1,0 +1,1 @@
+"""Plans the kernel that runs a whole loop."""

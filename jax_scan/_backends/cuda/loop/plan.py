@@ -1,0 +1,166 @@
+"""Plans a loop. See cuda/kernels/loop/device_loop.cuh."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core import custom_call
+from jax_scan._backends.cuda.core.custom_call import Plan
+from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
+from jax_scan._backends.cuda.core.sizes import ceil_div
+from jax_scan._backends.cuda.core.source import generate
+from jax_scan._backends.cuda.loop import body as generated
+from jax_scan._backends.cuda.loop.buffers import LaneBuffer, StreamBuffer, sizes_at_launch
+from jax_scan._backends.cuda.loop.job import STEP, LoopJob, Order
+from jax_scan._backends.cuda.loop.tuning import LoopTuning, Shape, tune
+from jax_scan._operators import Unsupported
+from jax_scan._operators.analysis import Array
+from jax_scan._operators.flatten import flatten
+from jax_scan._operators.ir import INDEX
+from jax_scan._operators.lanes import Split
+from jax_scan._operators.loop import MOST_INNER_STEPS, LoopAnalysis, analyse_loop
+from jax_scan._operators.replay import Replayed
+from jax_scan._operators.signature import Signature
+from jax_scan._shared.forms import Arrays, LoopForm, LoopOperands
+
+_MOST_ARGUMENTS = 512  # of a kernel
+
+Slot = StreamBuffer | LaneBuffer
+
+
+def analyse(body: Replayed, form: LoopForm) -> LoopAnalysis:
+    ys = len(body.jaxpr.out_avals) - form.replayed - form.carries
+    signature = Signature.loop(form.replayed, form.carries, form.xs, ys)
+    flat = flatten(body.jaxpr, MOST_INNER_STEPS)
+    return analyse_loop(flat, signature, form.saved, form.is_backward)
+
+
+def _lane_operands(
+    shape: Shape, operands: LoopOperands
+) -> dict[tuple[str, int], tuple[Array, Any]]:
+    """Returns the arrays without steps that the body fetches, by the name of the access."""
+    analysis, found = shape.job.analysis, {}
+    values = [*analysis.captured, *analysis.inputs["carry"]]
+    given = dict(zip(analysis.captured, operands.captured, strict=False))
+    given.update(zip(analysis.inputs["carry"], operands.carry, strict=True))
+    for op, number in sorted(shape.body.accesses):
+        if op == "load":
+            array = analysis.array(values[number])
+            found[op, number] = array, jnp.asarray(given.get(values[number], array.content))
+        elif op == "lane":  # an operand, since only XLA knows which lanes a device gets
+            size = analysis.lanes[number]
+            found[op, number] = Array(INDEX, (Split(number, 1, size),)), lax.iota(INDEX, size)
+    return found
+
+
+def _finals(job: LoopJob) -> list[LaneBuffer]:
+    """Each lane stores its share of a carry that is a sum over lanes."""
+    analysis, finals = job.analysis, []
+    for x in analysis.inputs["carry"]:
+        shared = tuple(Split(own, 1, analysis.lanes[own]) for own in sorted(analysis.share_of[x]))
+        finals.append(LaneBuffer(job, Array(x.dtype, shared + analysis.splits[x]), len(shared)))
+    return finals
+
+
+def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Slot]) -> Program:
+    job, program = shape.job, Program()
+    size = sizes_at_launch(job, [slot.presented for slot in slots])
+    lanes = [size(own, job.analysis.lanes[own]) for own in job.lanes]
+    streams = [i for i, slot in enumerate(slots) if isinstance(slot, StreamBuffer)]
+    arrays = [i for i in range(len(slots)) if i not in streams]
+
+    arguments: list[Value | int] = [size(STEP, job.form.length), *(lanes or [1])]  # LoopArguments
+    for numbers, width in (streams, _most_axes(job)), (arrays, len(lanes) or 1):
+        for i in numbers:
+            arguments += [address(i), *slots[i].strides(size), *[0] * width][: 1 + width]
+        arguments += [0] * (1 + width)
+    if len(arguments) > _MOST_ARGUMENTS:
+        raise Unsupported(f"it has {len(slots)} arrays, which are too many for one kernel")
+    if streams:
+        program.require_aligned(streams)
+    tiles = (ceil_div(count, shape.tile[own]) for count, own in zip(lanes, job.lanes, strict=True))
+    name = "loop_backward" if job.form.is_backward else "loop"
+    entry = Entry(name, "run", tuning.threads, resident)
+    program.launch(entry, math.prod(tiles, start=constant(1)), tuning.shared_bytes, arguments)
+    return program
+
+
+def _most_axes(job: LoopJob) -> int:
+    return max((len(own.summed) + len(own.factors) for own in job.inputs + job.outputs), default=1)
+
+
+def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[Any]) -> str:
+    job, lines, types = shape.job, [], {"Body": "LoopBody"}
+    for name, boxes in ("Input", shape.inputs), ("Output", shape.outputs):
+        offsets = itertools.accumulate((box.bytes for box in boxes), initial=0)
+        spelled = (
+            box.spell(job.lanes, at, tuning.threads)
+            for box, at in zip(boxes, offsets, strict=False)
+        )
+        lines += [f"using {name}{i} = {own};" for i, own in enumerate(spelled)]
+        types[f"{name}s"] = f"Streams<{', '.join(f'{name}{i}' for i in range(len(boxes)))}>"
+    types["Lanes"] = f"Tile<{', '.join(str(shape.tile[own]) for own in job.lanes) or 1}>"
+
+    ys = len(job.outputs) - len(job.form.saved)
+    arrays = [*loads, *(("final", i) for i in range(job.form.carries))]
+    names: dict[Any, Any] = {access: i for i, access in enumerate(arrays)}
+    names |= {("read", i): f"Input{i}" for i in range(len(job.inputs))}
+    names |= {
+        ("y", i) if i < ys else ("saved", i - ys): f"Output{i}" for i in range(len(job.outputs))
+    }
+    lines.append(generated.write(shape.body, tuning.members, names))
+
+    places = zip(("outputs_at", "prepared_at", "replayed_at"), shape.offsets, strict=False)
+    constants = (
+        dataclasses.asdict(tuning)
+        | dict(places)
+        | {
+            "rank": len(job.lanes) or 1,
+            "axes": _most_axes(job),
+            "arrays": len(arrays),
+            "reverse": job.form.reverse,
+            "stage_bytes": shape.stage_bytes,
+            "prepared_owners": shape.prepared_owners,
+        }
+    )
+    return generate("loop/Loop", types, constants, program, "\n".join(lines))
+
+
+def loop(
+    context: Context, *flat: jax.Array, body: Replayed, form: LoopForm, orders: Sequence[Order] = ()
+) -> Arrays:
+    """Implements the loop primitive, for a simple body. `orders` says how the operands lie."""
+    analysis, operands = analyse(body, form), form.unpack(flat)
+    orders = form.unpack(orders or [tuple(range(x.ndim)) for x in flat]).xs
+    job = LoopJob.of(analysis, form, orders, context.is_partitioned)
+    shape, tuning, resident = tune(context, job)
+
+    stream, loads = (
+        functools.partial(StreamBuffer, job, tile=shape.tile),
+        _lane_operands(shape, operands),
+    )
+    read: list[Slot] = [
+        *map(stream, job.inputs),
+        *(LaneBuffer(job, array) for array, _ in loads.values()),
+    ]
+    written: list[Slot] = [*_finals(job), *map(stream, job.outputs)]
+    program = _program(shape, tuning, resident, read + written)
+    plan = Plan(custom_call.LOOP, _source(shape, tuning, program, list(loads)), program, tuning)
+
+    arrays = [*operands.xs, *operands.saves, *(x for _, x in loads.values())]
+    given = [slot.operand(x) for slot, x in zip(read, arrays, strict=True)]
+    blanks = [slot.presented.buffer() for slot in written]
+    results = custom_call.emit(
+        context, plan, given, blanks, (), len(job.batch) and len(job.batch) + 1
+    )
+    saved = [analysis.inputs["carry"][i] for i in form.saved]
+    values = analysis.inputs["carry"] + analysis.outputs["y"] + saved
+    return [slot.result(y, x.dtype) for slot, y, x in zip(written, results, values, strict=True)]

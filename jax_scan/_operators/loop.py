@@ -1,0 +1,106 @@
+"""Finds the lanes of a loop's body, and which of its results are sums over them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_scan._operators import expand
+from jax_scan._operators.analysis import Array, captured_values
+from jax_scan._operators.flatten import FlatFunction, Value
+from jax_scan._operators.ir import Unsupported
+from jax_scan._operators.lanes import couple, split_axes
+from jax_scan._operators.shares import NONE, Classes, find_shares, lanes_of
+from jax_scan._operators.signature import Signature, grouped
+
+MOST_INNER_STEPS = 64  # of a loop within the body; a longer one is better off with its own kernel
+MOST_WIDTH = 64  # of a coupled axis that a team spreads, or that a matrix product sums over
+_FEW = 4  # lanes, which are coupled wherever they lie if each step sums over them
+_GUESSED_LANES = 1 << 16  # of a symbolic size
+
+
+def guessed(size: Any) -> int:
+    return _GUESSED_LANES if jax.export.is_symbolic_dim(size) else size
+
+
+class LoopAnalysis:
+    """Takes a body with a `Signature.loop`, and the carries that the loop saves.
+
+    Building it may raise Unsupported.
+    """
+
+    def __init__(
+        self, flat: FlatFunction, signature: Signature, saved: tuple[int, ...], is_backward: bool
+    ) -> None:
+        expand.check(flat)
+        self.flat, self.saved, self._is_backward = flat, saved, is_backward
+        self.inputs = grouped(signature.inputs, flat.inputs)
+        self.outputs = grouped(signature.outputs, flat.outputs)
+        self.captured = captured_values(flat, signature)
+        self.splits = split_axes(flat, signature.alike_values(flat), is_loop=True)
+        self._follow_shares()
+        while classes := self._refused or self._strays() or self._better_coupled():
+            self.splits = couple(self.splits, classes)
+            self._follow_shares()
+        self._check_products()
+        grains = {split.axis_class: split.grain for split in self.splits[self._widest()]}
+        self.lanes = {own: grain for own, grain in grains.items() if grain != 1}  # by class
+
+    @property
+    def states(self) -> list[Value]:
+        return self.inputs["replayed"] + self.inputs["carry"]
+
+    def array(self, x: Value) -> Array:
+        return Array.of(x, self.splits[x], self.captured.get(x))
+
+    def _follow_shares(self) -> None:
+        carries = zip(self.states, self.flat.outputs, strict=False)
+        whole = self.inputs["replayed"] + [self.inputs["carry"][i] for i in self.saved]
+        self.share_of, self._refused = find_shares(
+            self.flat, self.splits, carries, whole, self._is_backward
+        )
+
+    def _lane_count(self, x: Value) -> int:
+        return math.prod(guessed(split.grain) for split in self.splits[x])
+
+    def _widest(self) -> Value:
+        """Returns the value whose lanes are the kernel's. It has those of the widest result."""
+        least = lanes_of(self.splits[max(self.flat.outputs, key=self._lane_count)])
+        return max(
+            (x for x in self.splits if least <= lanes_of(self.splits[x])), key=self._lane_count
+        )
+
+    def _strays(self) -> Classes:
+        """Returns the classes of lanes that the widest value lacks."""
+        return NONE.union(*map(lanes_of, self.splits.values())) - lanes_of(
+            self.splits[self._widest()]
+        )
+
+    def _better_coupled(self) -> Classes:
+        """Returns a short class that each step sums over, which is cheaper within a team."""
+        summed = NONE.union(*(self.share_of[y] for y in self.outputs["y"]))
+        states = [self.array(x) for x in self.states if not self.share_of[x]]
+        fields = max((array.fields for array in states), default=1)
+        splits = [split for split in self.splits[self._widest()] if split.grain != 1]
+        for at, split in enumerate(reversed(splits)):
+            most = min(MOST_WIDTH // fields, _FEW if at else MOST_WIDTH)
+            if split.axis_class in summed and guessed(split.grain) <= most:
+                return frozenset([split.axis_class])
+        return NONE
+
+    def _check_products(self) -> None:
+        for equation in self.flat.equations:
+            if equation.name == "dot_general":
+                splits: Sequence[Any] = self.splits[equation.inputs[0]]
+                terms = math.prod(
+                    splits[i].pieces for i in equation.param("dimension_numbers")[0][0]
+                )
+                if terms > MOST_WIDTH:
+                    raise Unsupported(
+                        f"it has a matrix product over {terms} terms, and a kernel takes {MOST_WIDTH}"
+                    )
+
+
+analyse_loop = functools.lru_cache(maxsize=128)(LoopAnalysis)

@@ -1,0 +1,1 @@
+"""The primitives of `lax.scan`, and their rules."""
