@@ -1,17 +1,19 @@
 """Replaces one of JAX's cumulative, sort or top-k equations by a primitive of jax_scan's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, Var
+from jax.extend.core import DropVar, Literal, Var
 
 from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import ScanForm, SortForm
+from jax_scan._shared.settings import for_types_of
 
 _CUMULATIVE = {
     lax.cumsum_p: "add",
@@ -31,6 +33,25 @@ def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
         own = {key: params[key] for key in ("k", "axis")}
         return [equation.replace(primitive=top_k_p, params=own)]
     return [_replace_sort(equation, makers) if primitive is lax.sort_p else equation]
+
+
+def respell(equation: Any, function: Callable[..., Any]) -> list[Any]:
+    """Returns the equations of `function`, which must make each result and hold no constant."""
+    with equation.ctx.manager, for_types_of(equation.invars, equation.outvars):
+        jaxpr = jax.make_jaxpr(function)(*(x.aval for x in equation.invars)).jaxpr
+    made = (y for own in jaxpr.eqns for y in own.outvars)
+    names = {y: Var(y.aval) for y in made} | dict(zip(jaxpr.invars, equation.invars, strict=True))
+    results = zip(jaxpr.outvars, equation.outvars, strict=True)
+    names.update((y, own) for y, own in results if not isinstance(own, DropVar))
+
+    def renamed(atoms: list[Any]) -> list[Any]:
+        return [x if isinstance(x, Literal) else names[x] for x in atoms]
+
+    source = equation.source_info
+    return [
+        own.replace(invars=renamed(own.invars), outvars=renamed(own.outvars), source_info=source)
+        for own in jaxpr.eqns
+    ]
 
 
 def _replace_cumulative(equation: Any) -> list[Any]:

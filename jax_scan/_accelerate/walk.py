@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jax_scan._accelerate.replace import replace
+from jax_scan._accelerate.replace import replace, respell
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array, check_callable
-from jax_scan._primitives.loop.lowering import adopt
+from jax_scan._primitives.loop.adopt import adopt, is_transposed
 
 # The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
 _ENTERED = {
@@ -32,7 +31,7 @@ _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `fun` with JAX's own cumulative, sort and top-k operations run by jax_scan.
+    """Returns `fun` with JAX's own scans, loops, sorts and top-k run by jax_scan.
 
     >>> accelerate(jnp.median)(jnp.array([5.0, 1.0, 2.0]))
     Array(2., dtype=float32)
@@ -76,39 +75,41 @@ def _is_array(leaf: Any, given: set[int]) -> bool:
     )
 
 
-def _rewrite(jaxpr: Any) -> Any:
+def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
     """Returns a jaxpr of the same type, closed or not. It is the same object if nothing changes."""
     if jaxpr not in _rewritten:
         if isinstance(jaxpr, Jaxpr):
             makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
-            equations = [new for old in jaxpr.eqns for new in _visit(old, makers)]
+            equations = [new for old in jaxpr.eqns for new in _visit(old, makers, is_backward)]
             is_same = all(map(operator.is_, equations, jaxpr.eqns))
             _rewritten[jaxpr] = None if is_same else jaxpr.replace(eqns=equations)
         else:
-            inner = _rewrite(jaxpr.jaxpr)
+            inner = _rewrite(jaxpr.jaxpr, is_backward)
             _rewritten[jaxpr] = None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     return _rewritten[jaxpr] or jaxpr
 
 
-def _visit(equation: Any, makers: dict[Any, Any]) -> list[Any]:
+def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any]:
+    is_backward = is_backward or is_transposed(equation)
     if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
         return [equation]
-    if equation.primitive is lax.scan_p and (loop := adopt(equation)):
-        return [loop]
-    if equation.primitive.name not in _ENTERED:
+    if loop := adopt(equation, is_backward):
+        return respell(equation, loop)
+    if equation.primitive.name not in _ENTERED or not (equation.outvars or equation.effects):
         return replace(equation, makers)
-    params = {name: _RULES.get(name, _within)(value) for name, value in equation.params.items()}
+    within = functools.partial(_within, is_backward)
+    params = {name: _RULES.get(name, within)(value) for name, value in equation.params.items()}
     is_same = all(map(operator.is_, params.values(), equation.params.values()))
     return [equation if is_same else equation.replace(params=params)]
 
 
-def _within(parameter: Any) -> Any:
+def _within(is_backward: bool, parameter: Any) -> Any:
     """Rewrites the jaxprs that an equation's parameter holds."""
     if isinstance(parameter, (Jaxpr, ClosedJaxpr)):
-        return _rewrite(parameter)
+        return _rewrite(parameter, is_backward)
     if not isinstance(parameter, tuple):
         return parameter
-    parts = tuple(map(_within, parameter))
+    parts = tuple(_within(is_backward, part) for part in parameter)
     if all(map(operator.is_, parts, parameter)):
         return parameter
     return getattr(parameter, "_make", tuple)(parts)

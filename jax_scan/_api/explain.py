@@ -18,9 +18,10 @@ from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.guard import guard_p
+from jax_scan._primitives.loop.adopt import from_jax, is_transposed
 from jax_scan._primitives.loop.derivatives import tangent_p as loop_tangent_p
 from jax_scan._primitives.loop.loop import loop_p
-from jax_scan._primitives.loop.lowering import from_jax, obstacle
+from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._primitives.scan.function_scan import function_scan_p
 from jax_scan._primitives.scan.recurrence import adjoint_p, tangent_p
 from jax_scan._primitives.scan.scan import scan_p, sharded_scan_p
@@ -106,7 +107,7 @@ def _loop_title(equation: Any, types: str) -> str:
 
 
 def _why_left_to_jax(equation: Any) -> str:
-    operands, body, form = from_jax(equation)
+    operands, body, form = from_jax(equation, is_transposed(equation))
     reason = obstacle([x.aval for x in operands], body, form)
     return reason or "it is not jax_scan's; call jax_scan.lax.scan, or use accelerate"
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_scan._api import debugging
 from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_callable, is_weak
 from jax_scan._api.scan_arguments import check_lengths
 from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators.flatten import HEAVY_SCOPE
 from jax_scan._primitives.scan.function_scan import Combine, Leaves
+from jax_scan._shared import debugging
 from jax_scan._shared.arrays import cast
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from jax_scan._api.checks import not_to_be_confused_with
-from jax_scan._primitives.loop.lowering import scan_on_kernels
+from jax_scan._primitives.loop.adopt import scan_on_kernels
 
 Carry = TypeVar("Carry")
 

@@ -15,12 +15,12 @@ from jax import lax
 
 from jax_scan._api import function_options
 from jax_scan._api.checks import is_weak
-from jax_scan._api.debugging import show_nans
 from jax_scan._operators import Unsupported
 from jax_scan._primitives.scan.function_scan import Combine, Leaves, aligned_gate, prepare
 from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._sharding import meshes
 from jax_scan._shared.arrays import cast, precise
+from jax_scan._shared.debugging import show_nans
 from jax_scan._shared.forms import BoundaryKind, ScanForm, ScanOperands, Traversal
 from jax_scan._shared.segments import aligned, along_all_steps, segment_starts_of_all
 

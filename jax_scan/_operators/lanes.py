@@ -116,7 +116,11 @@ def ties(equation: Equation) -> Iterable[Tie]:
         kept_axes = (i for i in range(len(x.shape)) if i not in equation.param("axes"))
         return ([(y, i), (x, own)] for i, own in enumerate(kept_axes))
     if name in _MATRIX_OPERATIONS:
-        return _across(values, range(len(x.shape) - 2))
+        found = list(_across(values, range(len(x.shape) - 2)))
+        if name == "triangular_solve":  # it solves for each column, or each row, on its own
+            axis = len(x.shape) - 2 + equation.param("left_side")
+            found.append([(equation.inputs[1], axis), (y, axis)])
+        return found
     return _dot_ties(equation) if name == "dot_general" else _indexing_ties(equation)
 
 

@@ -41,7 +41,12 @@ class LoopAnalysis:
         self.captured = captured_values(flat, signature)
         self.splits = split_axes(flat, signature.alike_values(flat), is_loop=True)
         self._follow_shares()
-        while classes := self._refused or self._strays() or self._better_coupled():
+        while (
+            classes := self._refused
+            or self._strays()
+            or self._summed_at_each_step()
+            or self._idle()
+        ):
             self.splits = couple(self.splits, classes)
             self._follow_shares()
         self._check_products()
@@ -78,7 +83,7 @@ class LoopAnalysis:
             self.splits[self._widest()]
         )
 
-    def _better_coupled(self) -> Classes:
+    def _summed_at_each_step(self) -> Classes:
         """Returns a short class that each step sums over, which is cheaper within a team."""
         summed = NONE.union(*(self.share_of[y] for y in self.outputs["y"]))
         states = [self.array(x) for x in self.states if not self.share_of[x]]
@@ -88,6 +93,17 @@ class LoopAnalysis:
             most = min(MOST_WIDTH // fields, _FEW if at else MOST_WIDTH)
             if split.axis_class in summed and guessed(split.grain) <= most:
                 return frozenset([split.axis_class])
+        return NONE
+
+    def _idle(self) -> Classes:
+        """Returns a short class that only sums have. Its lanes would all repeat the other work."""
+        whole = [x for x in self.states if not self.share_of[x]]
+        busy = NONE.union(*(lanes_of(self.splits[x]) for x in whole + self.outputs["y"]))
+        for axis_class, _, grain in self.splits[self._widest()] if whole else ():
+            xs = [own for own in map(self.array, self.inputs["x"]) if axis_class in own.lanes]
+            fields = guessed(grain) * max((own.fields for own in xs), default=1)
+            if grain != 1 and axis_class not in busy and fields <= MOST_WIDTH:
+                return frozenset([axis_class])
         return NONE
 
     def _check_products(self) -> None:

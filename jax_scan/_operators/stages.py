@@ -132,6 +132,11 @@ class _Stager:
         for number, (y, scalars) in enumerate(arrays):
             axis, shape = self._home(y), expand.pieces(self.analysis.splits[y])
             for at, x in np.ndenumerate(scalars):
+                if (
+                    x.op == "convert"
+                    and emit.held(x.dtype) == emit.held(x.args[0].dtype) != x.dtype
+                ):
+                    x = x.args[0]  # the write itself rounds to 16 bits
                 index = flat_index(self.builder, self.member.position(at, axis), shape)
                 is_own = (
                     self.member.index.apply("eq", 0)
@@ -139,7 +144,7 @@ class _Stager:
                     else self.member.holds(at[axis])
                 )
                 found.append(
-                    self.builder.make("write", x.dtype, index, x, is_own, value=(kind, number))
+                    self.builder.make("write", y.dtype, index, x, is_own, value=(kind, number))
                 )
         return found
 

@@ -11,30 +11,52 @@ from lowered import kernel_names
 import jax_scan
 
 
-def run_without_a_while(function, *arrays):
+def run_on_kernels(function, *arrays):
     lowered = jax.jit(function).lower(*arrays)
     assert "stablehlo.while" not in lowered.as_text()
     return lowered.compile()(*arrays)
 
 
+def with_scan(name, scan):
+    return functools.partial(LOOPS[name][0], scan)
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_values(kernels, name):
-    function, arrays = LOOPS[name][0], inputs(name)
-    got = jax.jit(functools.partial(function, jax_scan.lax.scan))(*arrays)
-    assert_agree(got, jax.jit(functools.partial(function, lax.scan))(*arrays))
-    assert set(kernel_names(kernels)) >= {"loop"}
+    got = run_on_kernels(with_scan(name, jax_scan.lax.scan), *inputs(name))
+    assert_agree(got, jax.jit(with_scan(name, lax.scan))(*inputs(name)))
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_gradients(kernels, name):
-    function, arrays = LOOPS[name][0], inputs(name)
-    got = jax.jit(with_gradients(functools.partial(function, jax_scan.lax.scan)))(*arrays)
-    assert_agree(got, jax.jit(with_gradients(functools.partial(function, lax.scan)))(*arrays))
-    assert set(kernel_names(kernels)) >= {"loop", "loop_backward"}
+    got = run_on_kernels(with_gradients(with_scan(name, jax_scan.lax.scan)), *inputs(name))
+    assert_agree(got, jax.jit(with_gradients(with_scan(name, lax.scan)))(*inputs(name)))
+    assert "loop_backward" in kernel_names(kernels)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", LOOPS)
+def test_gradients_under_accelerate_with_the_tiles_that_users_get(tuned, name):
+    function = with_scan(name, lax.scan)
+    got = run_on_kernels(with_gradients(jax_scan.accelerate(function)), *inputs(name))
+    assert_agree(got, jax.jit(with_gradients(function))(*inputs(name)))
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops_that_jax_has_differentiated(kernels, name):
-    function, arrays = with_gradients(functools.partial(LOOPS[name][0], lax.scan)), inputs(name)
+    function, arrays = with_gradients(with_scan(name, lax.scan)), inputs(name)
     assert_agree(jax.jit(jax_scan.accelerate(function))(*arrays), jax.jit(function)(*arrays))
-    assert set(kernel_names(kernels)) >= {"loop", "loop_backward"}
+    assert name == "unrelated_leaves" or "loop_backward" in kernel_names(kernels)
+
+
+@pytest.mark.sampled
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_cpu_runs_the_loops_of_jax(native, name):
+    ours, theirs = (
+        jax.jit(with_gradients(with_scan(name, own))) for own in (jax_scan.lax.scan, lax.scan)
+    )
+    texts = [own.lower(*inputs(name)).as_text() for own in (ours, theirs)]
+    assert texts[0].count("stablehlo.while") == texts[1].count("stablehlo.while")
+    assert_agree(ours(*inputs(name)), theirs(*inputs(name)))

@@ -32,12 +32,12 @@ def with_gradients(function):
 
         ys, pull, every = jax.vjp(floats, *arrays, has_aux=True)
         weights = [np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype) for y in ys]
-        return every, pull(weights)
+        return every, pull([w + jnp.zeros_like(y) for w, y in zip(weights, ys, strict=True)])
 
     return both
 
 
-def assert_agree(got, want, tolerance=2e-5):
+def assert_agree(got, want, tolerance=2e-5, least_scale=1e-3):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -47,7 +47,7 @@ def assert_agree(got, want, tolerance=2e-5):
             np.testing.assert_array_equal(ours, theirs)
             continue
         ours, theirs = (np.asarray(x).astype(np.complex128) for x in (ours, theirs))
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-3)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=least_scale)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
@@ -202,7 +202,8 @@ def random_numbers(scan, start):
         x = 0.9 * x + jax.random.normal(key, x.shape) * jax.random.uniform(other, x.shape[1:])[None]
         return (x, own), (jax.random.bits(jax.random.fold_in(key, 7), x.shape, "uint16"), other)
 
-    return scan(step, (start, jax.random.key(5)), jax.random.split(jax.random.key(0), STEPS))
+    keys = jax.random.wrap_key_data(np.arange(2 * STEPS, dtype=np.uint32).reshape(STEPS, 2))
+    return scan(step, (start, jax.random.key(5)), keys)
 
 
 @loop((6, STEPS, 4))
@@ -242,6 +243,16 @@ def gates_in_one_array(scan, x):
         return h, jnp.concatenate([h, h * gate], -1)
 
     return scan(step, jnp.ones((2, 17)), x)
+
+
+@loop((STEPS, 900), (STEPS, 3, 700), ())
+def unrelated_leaves(scan, a, b, rate):
+    def step(state, now):
+        count, means = state
+        means = jax.tree.map(lambda mean, x: mean * jnp.cos(mean) + rate * x / count, means, now)
+        return (count + 1, means), means[1].sum()
+
+    return scan(step, (1.0, (a[0], b[0])), (a, b))
 
 
 @loop((STEPS, 5, 2, 3))

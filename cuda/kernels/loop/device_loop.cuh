@@ -85,10 +85,10 @@ class DeviceLoop {
       frame_.seat[axis] = seat % lanes;
       frame_.lane[axis] = lanes == 1 ? 0 : lesser(frame_.seat[axis], window_.lanes[axis] - 1);
       frame_.is_live &= frame_.lane[axis] == frame_.seat[axis];
+      frame_.index[axis] = window_.first_lane[axis] + frame_.lane[axis];
       block /= tiles, seat /= lanes;
     });
     frame_.member = thread_index() % kMembers;
-    frame_.first_lane = window_.first_lane;
     frame_.arrays = arguments.arrays;
     frame_.outputs = static_cast<char*>(shared_memory()) + Config::kOutputsAt;
   }
@@ -177,8 +177,9 @@ class DeviceLoop {
       typename Body::Replayed states[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        enter(lowest + (kReverse ? i : kCount - 1 - i));
-        states[frame_.step - lowest] = frame_.replayed;
+        const int at = kReverse ? i : kCount - 1 - i;
+        enter(lowest + at);
+        states[at] = frame_.replayed;
         frame_.replayed = Body::replay(frame_);
       }
 #pragma unroll

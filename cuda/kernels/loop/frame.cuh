@@ -28,7 +28,7 @@ struct Frame {
   int member;
   int step, span;          // in the chunk
   char *inputs, *outputs;  // the chunk's boxes
-  const i64* first_lane;
+  i64 index[kRank];        // of the lane, among all
   const LaneArray<kRank>* arrays;
 
   template <class T>
@@ -56,7 +56,7 @@ struct Frame {
   void store(int array, int field, T value, bool is_own) const {
 #pragma unroll
     for (int axis = 0; axis < kRank; ++axis) {
-      is_own &= arrays[array].strides[axis] != 0 || first_lane[axis] + lane[axis] == 0;
+      is_own &= arrays[array].strides[axis] != 0 || index[axis] == 0;
     }
     if (is_own && is_live)
       reinterpret_cast<Element*>(of_lane(array))[field] = convert<Element>(value);
@@ -67,7 +67,7 @@ struct Frame {
     char* fields = arrays[array].data;
 #pragma unroll
     for (int axis = 0; axis < kRank; ++axis) {
-      fields += (first_lane[axis] + lane[axis]) * arrays[array].strides[axis];
+      fields += index[axis] * arrays[array].strides[axis];
     }
     return fields;
   }

@@ -29,8 +29,9 @@ from jax_scan._primitives.common import (
     zero_tangent,
 )
 from jax_scan._primitives.fallback import mark_fallback
+from jax_scan._primitives.loop.adopt import scan_on_kernels
 from jax_scan._primitives.loop.loop import loop_p, stacked
-from jax_scan._primitives.loop.lowering import obstacle, scan_on_kernels
+from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._primitives.loop.passes import Passes
 from jax_scan._primitives.loop.probe import sparse_jvp
 from jax_scan._primitives.loop.simplify import simplify

@@ -5,11 +5,11 @@ Its derivatives are in derivatives.py, and its lowering in lowering.py.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import batching, partial_eval
 
 from jax_scan._operators import trace
@@ -43,18 +43,42 @@ def argument_types(flat: Sequence[Any], form: LoopForm) -> list[Any]:
     return types._replace(xs=list(map(one_step, types.xs))).arguments()
 
 
-def bind_loop(function: Callable[..., Arrays], flat: Sequence[Any], form: LoopForm) -> Arrays:
+def bind_loop(
+    function: Callable[..., Arrays],
+    flat: Sequence[Any],
+    form: LoopForm,
+    bind: Callable[..., Arrays] = loop_p.bind,
+) -> Arrays:
     """Traces `function` as the body, and leaves out the operands that it does not need."""
     jaxpr, captured = trace(function, argument_types(flat, form))
     count = len(jaxpr.out_avals) - form.replayed + len(form.saved)
     body, own, read, _ = prune(Body(jaxpr), form, [True] * count)
-    return loop_p.bind(*itertools.compress([*flat, *captured], read), body=body, form=own)
+    return bind(*itertools.compress([*flat, *captured], read), body=body, form=own)
 
 
-def prune(
-    body: Replayed, form: LoopForm, used: Sequence[bool]
-) -> tuple[Replayed, LoopForm, list[bool], list[bool]]:
-    """Returns the least loop that has the `used` results, and which operands and results it has."""
+class Part(NamedTuple):
+    """A loop with some of another's operands and results."""
+
+    body: Replayed
+    form: LoopForm
+    read: list[bool]
+    made: list[bool]
+
+    def bind(self, flat: Iterable[Any]) -> dict[int, jax.Array]:
+        """Takes all the other's operands, and returns results by their positions there."""
+        operands = itertools.compress(flat, self.read)
+        ys = loop_p.bind(*operands, body=self.body, form=self.form) if any(self.made) else []
+        return dict(zip(itertools.compress(itertools.count(), self.made), ys, strict=True))
+
+    def restrict(self, equation: Any) -> Any | None:
+        inputs = list(itertools.compress(equation.invars, self.read))
+        outputs = list(itertools.compress(equation.outvars, self.made))
+        params = {"body": self.body, "form": self.form}
+        return equation.replace(invars=inputs, outvars=outputs, params=params) if outputs else None
+
+
+def prune(body: Replayed, form: LoopForm, used: Sequence[bool]) -> Part:
+    """Returns the least loop that has the `used` results."""
     carry, ys, saves = form.parts(used)
     saved = list(itertools.compress(form.saved, saves))
     states = [False] * form.replayed + [own or i in saved for i, own in enumerate(carry)]
@@ -69,7 +93,7 @@ def prune(
         body = Body(ClosedJaxpr(jaxpr, body.jaxpr.consts))
     counts = {"replayed": sum(kept.replayed), "carries": sum(kept.carry), "xs": sum(kept.xs)}
     form = dataclasses.replace(form, saved=tuple(sum(kept.carry[:i]) for i in saved), **counts)
-    return body, form, kept.flat(), kept.carry + ys + saves
+    return Part(body, form, kept.flat(), kept.carry + ys + saves)
 
 
 def _abstract_eval(*_: Any, body: Replayed, form: LoopForm) -> list[Any]:
@@ -80,14 +104,8 @@ def _abstract_eval(*_: Any, body: Replayed, form: LoopForm) -> list[Any]:
 
 def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     equation = rest[-1]  # what precedes it depends on JAX's version
-    if not any(used):
-        return [False] * len(equation.invars), None
-    body, form, read, made = prune(**equation.params, used=used)
-    return read, equation.replace(
-        invars=list(itertools.compress(equation.invars, read)),
-        outvars=list(itertools.compress(equation.outvars, made)),
-        params={"body": body, "form": form},
-    )
+    part = prune(**equation.params, used=used)
+    return part.read, part.restrict(equation)
 
 
 def _batch(
@@ -143,27 +161,35 @@ def batch_some(
     ]
 
 
+def _known_part(body: Replayed, form: LoopForm, unknown: Sequence[bool]) -> Part:
+    """Prunes the loop to the results that need no unknown operand."""
+    results = range(len(_abstract_eval(body=body, form=form)))
+    needs = (prune(body, form, [i == own for i in results]).read for own in results)
+    return prune(body, form, [not any(itertools.compress(unknown, read)) for read in needs])
+
+
 def _partial_eval(trace: Any, *tracers: Any, body: Replayed, form: LoopForm) -> Arrays:
-    """Makes the results that need no unknown operand in a loop of their own, as JAX's rule does."""
-    unknown = [not x.pval.is_known() for x in tracers]
+    """Keeps what is known apart, as JAX's rule does. A loop in a custom JVP rule needs that."""
     results = list(trace.default_process_primitive(loop_p, tracers, {"body": body, "form": form}))
-    if not any(unknown):
-        return results
-
-    def is_known(result: int) -> bool:
-        read = prune(body, form, [i == result for i in range(len(results))])[2]
-        return not any(itertools.compress(unknown, read))
-
-    known_body, known_form, read, made = prune(body, form, list(map(is_known, range(len(results)))))
-    if any(made):
-        operands = (x.pval.get_known() for x in itertools.compress(tracers, read))
-        known = loop_p.bind(*operands, body=known_body, form=known_form)
-        for i, y in zip(itertools.compress(range(len(results)), made), known, strict=True):
-            results[i] = y
+    if any(unknown := [not x.pval.is_known() for x in tracers]):
+        known = _known_part(body, form, unknown).bind(x.pval.get_known() for x in tracers)
+        results = [known.get(i, y) for i, y in enumerate(results)]
     return results
+
+
+def _rematerialise(_: Any, unknown: Sequence[bool], present: Sequence[bool], equation: Any) -> Any:
+    """The same under `jax.checkpoint`, where a loop is always run again, whatever the policy."""
+    pairs = zip(equation.invars, present, strict=True)
+    residuals = [x for x, own in pairs if not own and not isinstance(x, Literal)]
+    known, made = equation, [True] * len(equation.outvars)
+    if any(unknown):
+        part = _known_part(**equation.params, unknown=unknown)
+        known, made = part.restrict(equation), part.made
+    return known, equation, [not own for own in made], [True] * len(made), residuals
 
 
 loop_p.def_abstract_eval(_abstract_eval)
 partial_eval.dce_rules[loop_p] = _drop_unused
 partial_eval.custom_partial_eval_rules[loop_p] = _partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[loop_p] = _rematerialise
 batching.fancy_primitive_batchers[loop_p] = _batch

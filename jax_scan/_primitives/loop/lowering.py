@@ -1,11 +1,9 @@
 """Decides whether a loop runs on the kernel, and lowers it."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jax_scan._backends.context import Context
@@ -14,10 +12,9 @@ from jax_scan._backends.cuda.loop import plan as cuda
 from jax_scan._backends.lowering import register_lowering, trace_kernels
 from jax_scan._backends.xla import loop as xla_loop
 from jax_scan._operators import Unsupported
-from jax_scan._operators.flatten import loop_counts
 from jax_scan._operators.loop import MOST_INNER_STEPS
-from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate
-from jax_scan._primitives.loop.loop import Body, loop_p
+from jax_scan._operators.replay import Replayed
+from jax_scan._primitives.loop.loop import loop_p
 from jax_scan._primitives.loop.simplify import simplify
 from jax_scan._shared.forms import Arrays, LoopForm
 
@@ -75,65 +72,6 @@ def obstacle(avals: Sequence[Any], body: Replayed, form: LoopForm) -> str | None
     except (Unsupported, UnsupportedGpu) as found:
         return str(found)
     return None
-
-
-@functools.lru_cache(maxsize=256)
-def _as_body(jaxpr: Any, captured: int) -> Replayed:
-    """JAX's body takes what it captures first. Equal calls get one object, as JAX's caches need."""
-    variables = list(jaxpr.jaxpr.invars)
-    debug = jaxpr.jaxpr.debug_info._replace(arg_names=None)
-    moved = jaxpr.jaxpr.replace(
-        invars=variables[captured:] + variables[:captured], debug_info=debug
-    )
-    return Body(jax.extend.core.ClosedJaxpr(moved, jaxpr.consts))
-
-
-def from_jax(equation: Any) -> tuple[list[Any], Replayed, LoopForm]:
-    """Returns the operands, the body and the form of one of JAX's own `scan` equations."""
-    params, (captured, carries) = equation.params, loop_counts(equation.params)
-    xs, length = len(equation.invars) - captured - carries, params["length"]
-    unroll = params["unroll"] or (length if isinstance(length, int) else 0)
-    is_backward = "transpose(" in str(equation.source_info.name_stack)
-    form = LoopForm(length, carries, xs, bool(params["reverse"]), unroll, is_backward=is_backward)
-    operands = [*equation.invars[captured:], *equation.invars[:captured]]
-    return operands, _as_body(params["jaxpr"], captured), form
-
-
-def adopt(equation: Any) -> Any | None:
-    """Returns one of JAX's own `scan` equations as a loop of jax_scan's, if a kernel fits it."""
-    if equation.effects:
-        return None
-    operands, body, form = from_jax(equation)
-    if obstacle([x.aval for x in operands], body, form):
-        return None
-    return equation.replace(primitive=loop_p, invars=operands, params={"body": body, "form": form})
-
-
-# Through `jit`, an eager call finds its derivatives and its compiled code in JAX's caches.
-_bind = jax.jit(
-    lambda *flat, body, form: loop_p.bind(*flat, body=body, form=form),
-    static_argnames=("body", "form"),
-    inline=True,
-)
-
-
-def scan_on_kernels(f: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Calls `jax.lax.scan`, which checks the arguments and traces `f`, and adopts its loop."""
-    structures = []
-
-    def leaves() -> list[Any]:
-        flat, structure = jax.tree.flatten(lax.scan(f, *args, **options))
-        structures.append(structure)
-        return flat
-
-    def apply(equation: Any, *operands: Any) -> Arrays:
-        if equation.primitive is not lax.scan_p or not (loop := adopt(equation)):
-            return bind_as_it_is(equation, *operands)
-        captured = loop_counts(equation.params)[0]
-        return _bind(*operands[captured:], *operands[:captured], **loop.params)
-
-    results = evaluate(jax.make_jaxpr(leaves)(), [], apply)
-    return jax.tree.unflatten(structures[0], results)
 
 
 register_lowering(loop_p, xla_loop.loop, sees_orders=True, cuda=_on_gpu)

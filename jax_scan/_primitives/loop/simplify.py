@@ -23,6 +23,7 @@ from jax_scan._operators.replay import Replayed, bind_as_it_is, equations_in, ev
 from jax_scan._primitives.loop import rows
 from jax_scan._primitives.loop.buffers import Write, find_writes
 from jax_scan._primitives.loop.loop import bind_loop, stacked
+from jax_scan._primitives.loop.parts import bind_in_parts
 from jax_scan._primitives.loop.rows import RowAccess
 from jax_scan._shared.forms import Arrays, LoopForm
 
@@ -229,7 +230,11 @@ class _Simplifier:
             return [_raw(read(y)) for y in wanted]
 
         simple = dataclasses.replace(form, carries=len(carries), xs=len(xs), is_simple=True)
-        found = bind_loop(body, list(map(_raw, given.values())), simple) if wanted else []
+        found = (
+            bind_loop(body, list(map(_raw, given.values())), simple, bind_in_parts)
+            if wanted
+            else []
+        )
         stacks = iter(map(_typed, found, (y.aval for y in wanted)))
         results = dict(zip(carries + ys, stacks, strict=False))
         for i, own in writes.items():
@@ -261,5 +266,5 @@ class _Simplifier:
 
 @functools.partial(jax.make_jaxpr, static_argnums=(0, 1))
 def simplify(body: Replayed, form: LoopForm, *flat: Any) -> Arrays:
-    """Returns a jaxpr of the loop's operands, which binds at most one loop, a simple one."""
+    """Returns a jaxpr of the loop's operands, which binds only simple loops."""
     return _Simplifier(body, form, flat).run()

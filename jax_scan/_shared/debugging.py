@@ -24,6 +24,11 @@ def show_nans(y: jax.Array) -> jax.Array:
     return y
 
 
+def is_checked(jaxpr: Any) -> bool:
+    """Whether `div_checks` or `index_checks` could find anything in it."""
+    return any(equation.primitive.name.startswith(_CHECKED) for equation in equations_in(jaxpr))
+
+
 def show_operator(
     function: Callable[..., Any],
     xs: Sequence[jax.Array],
@@ -47,6 +52,5 @@ def show_operator(
 
     flat = lax.stop_gradient((list(xs), list(ys)))
     closed = jax.make_jaxpr(steps)(*flat)
-    names = (equation.primitive.name for equation in equations_in(closed.jaxpr))
-    if not closed.effects and any(name.startswith(_CHECKED) for name in names):
+    if not closed.effects and is_checked(closed.jaxpr):
         jax.core.eval_jaxpr(closed.jaxpr, lax.stop_gradient(closed.consts), *flat[0], *flat[1])
