@@ -19,6 +19,7 @@ from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.guard import guard_p
 from jax_scan._primitives.loop.adopt import from_jax, is_transposed
+from jax_scan._primitives.loop.derivatives import UNFIT_SCOPE
 from jax_scan._primitives.loop.derivatives import tangent_p as loop_tangent_p
 from jax_scan._primitives.loop.loop import loop_p
 from jax_scan._primitives.loop.lowering import obstacle
@@ -107,6 +108,8 @@ def _loop_title(equation: Any, types: str) -> str:
 
 
 def _why_left_to_jax(equation: Any) -> str:
+    if UNFIT_SCOPE in str(equation.source_info.name_stack):
+        return "it is part of a derivative that no kernel fits"
     operands, body, form = from_jax(equation, is_transposed(equation))
     reason = obstacle([x.aval for x in operands], body, form)
     return reason or "it is not jax_scan's; call jax_scan.lax.scan, or use accelerate"

@@ -52,6 +52,8 @@ def _expression(x: Scalar, arguments: list[str]) -> str:
         function += f"<{C_TYPES[x.dtype.name]}>"
     elif x.op == "bitcast":
         function += f"<{C_TYPES[x.dtype.name]}, {C_TYPES[x.args[0].dtype.name]}>"
+    elif x.op == "log1p" and x.args[0].op == "exp":
+        function += "_of_positive"
     elif x.op in _LIBRARY and x.dtype.kind != "c":
         function = f"::{x.op}"
     return f"{function}({', '.join(arguments)})"

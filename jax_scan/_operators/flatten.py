@@ -20,7 +20,7 @@ from jax_scan._operators.ir import MOST_ATTEMPTS, MOST_SCALARS, Unsupported
 
 HEAVY_SCOPE = "jax_scan_heavy"
 
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {
     *("copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint"),

@@ -21,6 +21,7 @@ from jax_scan._operators.loop import LoopAnalysis
 from jax_scan._operators.teams import Member, Team, TeamExpansion, settled
 
 _MOST_FIXED_WORDS = 144  # that a thread keeps in registers; past that it loads them at each step
+_FETCHES = "load", "from_member", "exchange"  # these cost more than arithmetic does
 _LEAST_PREPARED_COST = 12  # that is worth a trip through shared memory
 
 
@@ -38,14 +39,23 @@ class Stages:
     next_carry: list[Scalar]
     outputs: list[Scalar]
     put: list[Scalar]  # writes of the outputs
+    as_terms: set[int]  # the ys of which each member writes one term
     save: list[Scalar]  # writes of the saved carries
     finish: list[Scalar]  # writes of the last carry
 
     @functools.cached_property
     def cost(self) -> int:
-        """Estimates the instructions of one step."""
-        given = {*self.fixed, *self.prepared}
-        return emit.cost(self.next_carry + self.outputs, given) + emit.cost(self.replay, given)
+        """Estimates the instructions of one step, once it is prepared."""
+        stages = self.next_carry + self.outputs, self.replay
+        places = _frontier(stages[0] + stages[1], {"member"}, {"input", "read", "load", "lane"})
+        given = {*self.fixed, *self.prepared, *places}
+        fetched = [x for own in stages for x in reachable(own, given) if x.op in _FETCHES]
+        moved = len(fetched) + word_count(self.prepared + self.outputs + 2 * self.replayed)
+        return sum(emit.cost(own, given) for own in stages) + 3 * moved
+
+    @functools.cached_property
+    def prepared_cost(self) -> int:
+        return emit.cost(self.prepared, set(self.fixed))
 
     @functools.cached_property
     def accesses(self) -> set[tuple[str, Any]]:
@@ -126,27 +136,27 @@ class _Stager:
             )
         return fields
 
-    def writes(self, kind: str, arrays: Iterable[tuple[Value, np.ndarray]]) -> list[Scalar]:
-        """Each member writes its own elements, and the first writes those that all have."""
-        found = []
-        for number, (y, scalars) in enumerate(arrays):
-            axis, shape = self._home(y), expand.pieces(self.analysis.splits[y])
-            for at, x in np.ndenumerate(scalars):
-                if (
-                    x.op == "convert"
-                    and emit.held(x.dtype) == emit.held(x.args[0].dtype) != x.dtype
-                ):
-                    x = x.args[0]  # the write itself rounds to 16 bits
-                index = flat_index(self.builder, self.member.position(at, axis), shape)
-                is_own = (
-                    self.member.index.apply("eq", 0)
-                    if axis is None
-                    else self.member.holds(at[axis])
-                )
-                found.append(
-                    self.builder.make("write", y.dtype, index, x, is_own, value=(kind, number))
-                )
+    def writes(
+        self, name: tuple[str, int], y: Value, scalars: np.ndarray, are_terms: bool = False
+    ) -> list[Scalar]:
+        """Each member writes its own elements or terms, and the first writes what all have."""
+        axis, shape, found = self._home(y), expand.pieces(self.analysis.splits[y]), []
+        for at, x in np.ndenumerate(scalars):
+            index = flat_index(self.builder, self.member.position(at, axis), shape)
+            is_own = (
+                self.member.index.apply("eq", 0) if axis is None else self.member.holds(at[axis])
+            )
+            x = _unrounded(x)
+            if are_terms:
+                x, is_own = self.member.terms[x], is_own.like(True)
+            found.append(self.builder.make("write", y.dtype, index, x, is_own, value=name))
         return found
+
+
+def _unrounded(x: Scalar) -> Scalar:
+    """Leaves out a last rounding to 16 bits, which a write does anyway."""
+    is_rounding = x.op == "convert" and emit.held(x.dtype) == emit.held(x.args[0].dtype) != x.dtype
+    return x.args[0] if is_rounding else x
 
 
 @functools.lru_cache(maxsize=128)
@@ -154,7 +164,14 @@ def stage(analysis: LoopAnalysis, team: Team) -> Stages:
     """It may raise Unsupported."""
     stager, inputs = _Stager(analysis, team), analysis.inputs
     replay, next_carry = stager.advanced("replayed"), stager.advanced("carry")
-    put = stager.writes("y", ((y, stager.result(y)) for y in analysis.outputs["y"]))
+
+    # A sum over the team that no carry waits for is cheaper to add up as it is stored.
+    put, as_terms, awaited = [], set(), set(reachable(replay + next_carry))
+    for number, y in enumerate(analysis.outputs["y"]):
+        sums = set(map(_unrounded, (scalars := stager.result(y)).flat))
+        if sums <= stager.member.terms.keys() - awaited and team.home(analysis.splits[y]) is None:
+            as_terms.add(number)
+        put += stager.writes(("y", number), y, scalars, number in as_terms)
     outputs = list(dict.fromkeys(x.args[1] for x in put if x.args[1].op != "constant"))
     results = replay + next_carry + outputs
 
@@ -177,6 +194,11 @@ def stage(analysis: LoopAnalysis, team: Team) -> Stages:
         next_carry=next_carry,
         outputs=outputs,
         put=put,
-        save=stager.writes("saved", (carries[i] for i in analysis.saved)),
-        finish=stager.writes("final", carries),
+        as_terms=as_terms,
+        save=[
+            x
+            for i, at in enumerate(analysis.saved)
+            for x in stager.writes(("saved", i), *carries[at])
+        ],
+        finish=[x for i, own in enumerate(carries) for x in stager.writes(("final", i), *own)],
     )

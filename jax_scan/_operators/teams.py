@@ -32,7 +32,7 @@ _EXACT = {
 
 
 class Team(NamedTuple):
-    width: int = 0  # of the axes that it spreads
+    width: int = 0  # of the axes that it spreads; with none, its members only share out `prepared`
     members: int = 1  # a power of two, within a warp
 
     @property
@@ -69,6 +69,7 @@ class Member:
 
     def __init__(self, team: Team, builder: Builder) -> None:
         self.team, self.builder = team, builder
+        self.terms: dict[Scalar, Scalar] = {}  # this member's, of each sum over the team
         self.index = builder.constant(0, INDEX)
         if team.members > 1:
             self.index = builder.make("member", INDEX)
@@ -117,10 +118,11 @@ class Member:
 
     def reduce(self, op: str, x: Scalar) -> Scalar:
         """Folds `x` over the team. Every member gets the same bits, as each `op` commutes."""
-        x = settled(x)
+        x = term = settled(x)
         for level in range(self.team.members.bit_length() - 1):
             gap = self.builder.constant(1 << level, INDEX)
             x = x.apply(op, self.builder.make("exchange", x.dtype, x, gap))
+        self.terms.update({x: term} if op == "add" else {})
         return x
 
 

@@ -36,7 +36,7 @@ def random_loop(rng):
     """Returns a function of a `scan` and arrays, and those arrays."""
     lanes = [int(n) for n in rng.choice([1, 2, 3, 8, 33, 70], rng.integers(3))]
     mixes, steps, reverse = rng.random() < 0.5, int(rng.choice([2, 5, 8, 19])), rng.random() < 0.5
-    shape = (*lanes[: 2 - mixes], int(rng.choice([1, 2, 4, 9, 16] if mixes else [1, 6, 40])))
+    shape = (*lanes[: 2 - mixes], int(rng.choice([1, 2, 4, 9, 12] if mixes else [1, 6, 40])))
     operations = OPERATIONS + MIXING * mixes
 
     def some_axes():
@@ -76,7 +76,7 @@ def test_values_and_gradients(draw):
     for _ in range(3):
         rng = draw.rng
         change_budget(
-            LoopBudget, members=int(rng.choice([0, 1, 2, 32])), most_stages=int(rng.integers(2, 4))
+            LoopBudget, members=int(rng.choice([0, 2, 4, 32])), most_stages=int(rng.integers(2, 4))
         )
         run, arrays = random_loop(rng)
         ours, theirs = (

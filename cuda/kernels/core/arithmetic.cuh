@@ -182,6 +182,16 @@ T clz(T a) {
   return kBits<T> - (bits >> 32 ? 32 + bit_width(bits >> 32) : bit_width(u32(bits)));
 }
 
+// For an argument that is not negative, as in a softplus. Bounding it removes the library's branch
+// for special values, which would keep the compiler from overlapping this with other work.
+inline float log1p_of_positive(float a) {
+  constexpr u32 kGreatest = 0x7f7fffff;
+  const u32 bits = bit_cast<u32>(a);
+  const float result = ::log1p(bit_cast<float>(lesser(bits, kGreatest)));
+  return bits <= kGreatest ? result : a;
+}
+inline double log1p_of_positive(double a) { return ::log1p(a); }
+
 // Threefry-2x32 with 20 rounds (Salmon et al., 2011). Each pair of words has its first on top.
 inline u64 threefry(u64 key, u64 counter) {
   const u32 keys[] = {u32(key >> 32), u32(key), u32(key >> 32) ^ u32(key) ^ 0x1bd11bdau};

@@ -144,7 +144,7 @@ class DeviceLoop {
   void take_chunk(const Window<Config::kRank>& window) {
     if constexpr (Body::kPrepares) prepare(window.steps);
 #pragma unroll 1
-    for (int done = 0; done < (kSteps == kEvery ? 1 : window.spans); ++done) {
+    for (int done = 0; done < (kSteps <= kEvery ? 1 : window.spans); ++done) {
       frame_.span = kReverse ? window.spans - 1 - done : done;
       const int first = frame_.span * kEvery, steps = lesser(window.steps - first, kEvery);
       Body::save(frame_);

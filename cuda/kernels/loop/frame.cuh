@@ -38,7 +38,7 @@ struct Frame {
 
   template <class Input>
   auto read(int field) const {
-    return hold(Input::at(inputs, lane, step, span, field));
+    return hold(Input::at(inputs, lane, member, step, span, field));
   }
 
   // Lanes that hold the same element leave it to the first. One past the edge adds nothing to a
@@ -47,9 +47,10 @@ struct Frame {
   void write(int field, T value, bool is_own) const {
 #pragma unroll
     for (int axis = 0; axis < kRank; ++axis) is_own &= Output::has(axis) || seat[axis] == 0;
-    if (Output::kIsSummed && !is_live) value = T{};
+    if (Output::kSummedLanes > 0 && !is_live) value = T{};
     if (is_own && has_seat)
-      Output::at(outputs, seat, step, span, field) = convert<typename Output::Element>(value);
+      Output::at(outputs, seat, member, step, span, field) =
+          convert<typename Output::Element>(value);
   }
 
   template <class Element, class T>

@@ -37,6 +37,8 @@ from jax_scan._primitives.loop.probe import sparse_jvp
 from jax_scan._primitives.loop.simplify import simplify
 from jax_scan._shared.forms import Arrays, LoopForm
 
+UNFIT_SCOPE = "jax_scan_unfit"  # it tells `explain` that JAX's own loops within it are meant
+
 # Its operands are the loop's, then its saves, then the tangents.
 tangent_p = new_primitive("jax_scan_loop_tangent", multiple_results=True)
 
@@ -116,7 +118,8 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, body: Replayed, form: 
     try:
         return sparse_jvp(function, flat, moved)
     except Unsupported as reason:
-        ys, dys = sparse_jvp(in_jax, flat, moved)
+        with jax.named_scope(UNFIT_SCOPE):
+            ys, dys = sparse_jvp(in_jax, flat, moved)
         return ys, mark_fallback(
             dys, f"the backward pass of a loop does not fit a kernel: {reason}"
         )

@@ -56,8 +56,15 @@ def _typed(x: Any, aval: Any) -> Any:
     return jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else x
 
 
-def _has_own_transpose(equation: Any) -> bool:
-    """Whether it holds a `custom_vjp`, whose rule may not be linear and must see each step."""
+def _must_stay(equation: Any) -> bool:
+    """Whether it is tied to the body, whatever its operands.
+
+    A `custom_vjp` rule may not be linear, and so must see each step. What is computed on another
+    mesh, as under `auto_axes`, cannot be an operand of the loop.
+    """
+    meshes = {jax.sharding.get_abstract_mesh(), *(y.aval.sharding.mesh for y in equation.outvars)}
+    if sum(not mesh.empty for mesh in meshes) > 1:
+        return True
     inner = (
         own
         for jaxpr in jax.extend.core.jaxprs_in_params(equation.params)
@@ -83,7 +90,7 @@ class _Simplifier:
         self._varies |= dict.fromkeys(self.variables.carry, Varies.BY_CARRY)
         self._find_counters()
         for equation in self.jaxpr.eqns:
-            least = Varies.BY_CARRY if _has_own_transpose(equation) else Varies.NEVER
+            least = Varies.BY_CARRY if _must_stay(equation) else Varies.NEVER
             self._varies |= dict.fromkeys(
                 equation.outvars, max([least, *map(self.varies, equation.invars)])
             )

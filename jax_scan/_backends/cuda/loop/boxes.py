@@ -1,87 +1,122 @@
-"""Lays out a stream's box in shared memory. See cuda/kernels/loop/stream.cuh."""
+"""Lays out a stream's box in shared memory. See box.cuh and stream.cuh in cuda/kernels/loop."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from jax_scan._backends.cuda.core.sizes import ceil_power_of_two, round_up
-from jax_scan._backends.cuda.loop.job import FIELD, LoopJob, Stream
+import numpy as np
+
+from jax_scan._backends.cuda.core.sizes import WARP, ceil_div, ceil_power_of_two, round_up
+from jax_scan._backends.cuda.loop.job import MEMBER, LoopJob, Stream
 from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.emit import held
 from jax_scan._operators.teams import Team
 
 _VECTOR_BYTES, _BANK_BYTES, _HALF_THE_BANKS_BYTES = 16, 4, 64
 
 
+class Axis(NamedTuple):
+    role: int
+    extent: int
+    pitch: int = 1
+    unit: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """Its axes are the stream's summed classes, and then its factors."""
-
     stream: Stream
-    roles: list[int]
-    extents: list[int]
-    pitches: list[int]
+    dtype: np.dtype  # in shared memory
+    summed: list[Axis]
+    axes: list[Axis]  # one for each of the stream's factors
+    moved: int  # how many of those a copy moves along; the others are part of the last
     vector: int  # elements
 
     @classmethod
-    def of(cls, job: LoopJob, stream: Stream, tile: Mapping[int, int], team: Team) -> "Box":
-        """`tile` gives the extent of every role but the fields'."""
-        factors, size = stream.factors, stream.array.dtype.itemsize
-        roles = [*stream.summed, *(own.role for own in factors)]
-        extents = [tile[own] for own in stream.summed]
-        extents += [own.size if own.role == FIELD else tile[own.role] for own in factors]
-        vector = _vector(job, stream, extents[len(stream.summed) :])
+    def of(
+        cls,
+        job: LoopJob,
+        stream: Stream,
+        tile: Mapping[int, int],
+        team: Team,
+        has_terms: bool = False,
+    ) -> "Box":
+        """`tile` gives the extents of the roles. If it `has_terms`, each member writes one of a sum."""
+        factors, dtype = (
+            stream.factors,
+            held(stream.array.dtype) if has_terms else stream.array.dtype,
+        )
+        axes = [Axis(own.role, tile.get(own.role, own.size), unit=own.unit) for own in factors]
+        is_whole = [
+            job.is_fixed(own) and own.size == axis.extent
+            for own, axis in zip(factors, axes, strict=True)
+        ]
+        last = max((i for i, own in enumerate(is_whole) if not own), default=0)
 
-        # Adjacent teams start an odd number of units apart, so that they use different banks.
-        unit = max(vector * size, _BANK_BYTES)
-        if team.axes(stream.array.splits):
-            unit = max(unit, min(ceil_power_of_two(team.width * size), _HALF_THE_BANKS_BYTES))
-        unit, fastest = unit // size, next((own for own in job.lanes if tile[own] > 1), None)
-        pitches, pitch = list[int](), 1
-        for role, extent in zip(roles[::-1], extents[::-1], strict=True):
-            if role == fastest and pitch > unit and pitch % vector == 0:
-                pitch = (-(-pitch // unit) | 1) * unit
-            pitches.insert(0, pitch)
-            pitch *= extent
-        return cls(stream, roles, extents, pitches, vector)
+        # A vector is aligned, and lies all inside the array or all outside.
+        run = math.prod(own.extent for own in axes[last + 1 :])
+        run *= math.gcd(factors[last].size, axes[last].extent) if job.is_fixed(factors[last]) else 1
+        vector = math.gcd(
+            run, _VECTOR_BYTES // dtype.itemsize, WARP // team.members if has_terms else run
+        )
+
+        # The threads of a warp start an odd number of units apart, so that they use different banks.
+        unit = max(vector, _BANK_BYTES // dtype.itemsize)
+        if has_terms:
+            unit, apart = WARP // team.members, MEMBER
+        else:
+            apart = next((own for own in job.lanes if tile[own] > 1), MEMBER)
+            if team.axes(stream.array.splits):
+                unit = max(
+                    unit,
+                    min(ceil_power_of_two(team.width), _HALF_THE_BANKS_BYTES // dtype.itemsize),
+                )
+        summed = [Axis(own, tile[own]) for own in stream.summed] + [
+            Axis(MEMBER, team.members)
+        ] * has_terms
+        placed, pitch = list[Axis](), 1
+        for i, axis in reversed(list(enumerate(summed + axes, -len(summed)))):
+            padded = (ceil_div(pitch, unit) | 1) * unit
+            if axis.role == apart and unit < pitch != padded and pitch % vector == 0:
+                pitch, last = padded, max(last, i + 1)  # a contiguous run cannot cross the padding
+            placed.insert(0, axis._replace(pitch=pitch))
+            pitch *= axis.extent
+        return cls(stream, dtype, placed[: len(summed)], placed[len(summed) :], last + 1, vector)
 
     @property
     def bytes(self) -> int:
-        size = self.stream.array.dtype.itemsize
-        return round_up(self.extents[0] * self.pitches[0] * size, _VECTOR_BYTES)
+        slowest = (self.summed + self.axes)[0]
+        return round_up(slowest.extent * slowest.pitch * self.dtype.itemsize, _VECTOR_BYTES)
 
     def spell(self, lanes: Sequence[int], offset: int, threads: int) -> str:
         """Returns its C++ type."""
-        first, count = len(self.stream.summed), len(self.roles)
-        units = [1] * first + [own.unit for own in self.stream.factors]
 
-        def axes(start: int, stop: int) -> str:
-            facts = (
-                (
-                    lanes.index(role) if (role := self.roles[i]) >= 0 else role,
-                    self.extents[i],
-                    math.prod(self.extents[i + 1 : stop]),
-                    self.pitches[i],
-                    units[i],
-                )
-                for i in range(start, stop)
+        def listed(axes: Iterable[Axis]) -> str:
+            numbered = (
+                own._replace(role=lanes.index(own.role)) if own.role >= 0 else own for own in axes
             )
-            return "Axes<" + ", ".join(f"Axis<{', '.join(map(str, own))}>" for own in facts) + ">"
+            return (
+                "Axes<" + ", ".join(f"Axis<{', '.join(map(str, own))}>" for own in numbered) + ">"
+            )
 
-        is_separable = _is_separable(self.extents[first:], threads * self.vector)
-        facts = offset, self.vector, str(is_separable).lower(), axes(first, count), axes(0, first)
-        return f"Stream<{C_TYPES[self.stream.array.dtype.name]}, {', '.join(map(str, facts))}>"
+        def counted(axes: Sequence[Axis]) -> Iterable[Axis]:
+            return (own._replace(unit=_volume(axes[i + 1 :])) for i, own in enumerate(axes))
+
+        *moved, last = self.axes[: self.moved]
+        run = _volume(self.axes[self.moved :])
+        moved.append(Axis(last.role, last.extent * run))
+        is_separable = _is_separable([own.extent for own in moved], threads * self.vector)
+        facts = (
+            f"Box<{C_TYPES[self.dtype.name]}, {offset}, {listed(self.summed + self.axes)}>",
+            C_TYPES[self.stream.array.dtype.name],
+            *(self.vector, run, str(is_separable).lower()),
+            *(listed(counted(moved)), listed(counted(self.summed))),
+        )
+        return f"Stream<{', '.join(map(str, facts))}>"
 
 
-def _vector(job: LoopJob, stream: Stream, extents: Sequence[int]) -> int:
-    """Returns the most elements that always adjoin, are aligned, and lie all inside or outside."""
-    run = 1
-    for factor, extent in zip(stream.factors[::-1], extents[::-1], strict=True):
-        if not job.is_fixed(factor):
-            break
-        run *= math.gcd(factor.size, extent)
-        if factor.size != extent:
-            break
-    return math.gcd(run, _VECTOR_BYTES // stream.array.dtype.itemsize)
+def _volume(axes: Iterable[Axis]) -> int:
+    return math.prod(own.extent for own in axes)
 
 
 def _is_separable(extents: Sequence[int], per_pass: int) -> bool:

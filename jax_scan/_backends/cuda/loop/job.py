@@ -13,8 +13,8 @@ from jax_scan._operators.loop import LoopAnalysis, guessed
 from jax_scan._shared.forms import LoopForm
 
 Order = tuple[int, ...]  # an array's axes, from major to minor
-# What a factor counts, if it is not a class of lanes. These are the Role of stream.cuh.
-STEP, SPAN, FIELD = -1, -2, -3
+# What a factor counts, if it is not a class of lanes. These are the Role of box.cuh.
+STEP, SPAN, FIELD, MEMBER = -1, -2, -3, -4
 
 
 class Factor(NamedTuple):
@@ -95,6 +95,10 @@ class LoopJob:
         lanes = list(dict.fromkeys([*found, *reversed(analysis.lanes)]))
         batch = _batch(analysis, inputs + outputs) if is_partitioned else []
         return cls(analysis, form, inputs, outputs, lanes, batch)
+
+    @property
+    def lane_count(self) -> int:
+        return math.prod(map(guessed, self.analysis.lanes.values()))
 
     def is_fixed(self, factor: Factor) -> bool:
         """Whether the launch is sure to find the size that the planner sees."""

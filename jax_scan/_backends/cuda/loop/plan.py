@@ -78,7 +78,7 @@ def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Sl
     arrays = [i for i in range(len(slots)) if i not in streams]
 
     arguments: list[Value | int] = [size(STEP, job.form.length), *(lanes or [1])]  # LoopArguments
-    for numbers, width in (streams, _most_axes(job)), (arrays, len(lanes) or 1):
+    for numbers, width in (streams, _most_axes(shape)), (arrays, len(lanes) or 1):
         for i in numbers:
             arguments += [address(i), *slots[i].strides(size), *[0] * width][: 1 + width]
         arguments += [0] * (1 + width)
@@ -93,8 +93,9 @@ def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Sl
     return program
 
 
-def _most_axes(job: LoopJob) -> int:
-    return max((len(own.summed) + len(own.factors) for own in job.inputs + job.outputs), default=1)
+def _most_axes(shape: Shape) -> int:
+    boxes = shape.inputs + shape.outputs
+    return max((len(box.stream.summed) + box.moved for box in boxes), default=1)
 
 
 def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[Any]) -> str:
@@ -124,7 +125,7 @@ def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[
         | dict(places)
         | {
             "rank": len(job.lanes) or 1,
-            "axes": _most_axes(job),
+            "axes": _most_axes(shape),
             "arrays": len(arrays),
             "reverse": job.form.reverse,
             "stage_bytes": shape.stage_bytes,

@@ -1,7 +1,7 @@
 """Chooses a loop's team, its tile of lanes, and how far ahead it fetches."""
 
-import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ from jax_scan._operators.teams import Team
 
 _MOST_WORDS = 192  # of the carries that one thread holds
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
+_LATENCY_WARPS = 1.6  # with about this many warps, a scheduler waits as long as it works
+_NEAR = 1.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +35,13 @@ class LoopBudget:
     least_team_width: int = 8
     most_threads: int = 128
     resident_threads: int = 1024  # the most to plan for on a multiprocessor
-    most_steps: int = 64  # of a chunk
-    most_stages: int = 3
-    stage_bytes: int = 32 * KIB
-    run_bytes: int = 128  # wanted of each lane at once, where its steps adjoin
-    unrolled_cost: int = 640  # of the steps that are unrolled together
-    most_unrolled: int = 8
+    most_steps: int = 128  # of a chunk
+    stage_bytes: int = 12 * KIB  # the most for a chunk's inputs, unless its runs would be short
+    most_stages: int = 6
+    fetched_bytes: int = 56 * KIB  # past this, a block has no use for more than three stages
+    run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
+    unrolled_cost: int = 1280  # of the steps that are unrolled together
+    most_unrolled: int = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +80,17 @@ class Shape:
             ceil_div(guessed(size), self.tile[own]) for own, size in self.job.analysis.lanes.items()
         )
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Box]:
         return [Box.of(self.job, own, self.tile, self.team) for own in self.job.inputs]
 
-    @property
+    @functools.cached_property
     def outputs(self) -> list[Box]:
-        return [Box.of(self.job, own, self.tile, self.team) for own in self.job.outputs]
+        streams = enumerate(self.job.outputs)
+        return [
+            Box.of(self.job, own, self.tile, self.team, i in self.body.as_terms)
+            for i, own in streams
+        ]
 
     @property
     def stage_bytes(self) -> int:
@@ -94,7 +101,7 @@ class Shape:
         """The teams of a block, and as many more as keep a warp's writes in different banks."""
         return (self.threads + WARP) // self.team.members
 
-    @property
+    @functools.cached_property
     def offsets(self) -> list[int]:
         """Where the outputs, the prepared values and the replayed carries start, and then the end."""
         body, steps = self.body, self.tile[STEP]
@@ -107,23 +114,24 @@ class Shape:
         return list(itertools.accumulate(sizes))
 
 
-def _teams(budget: LoopBudget, job: LoopJob) -> Iterator[Team]:
-    """Yields the teams that can hold the carries, from the largest."""
+def _teams(budget: LoopBudget, job: LoopJob) -> list[Team]:
+    """Returns the teams that can hold the carries, from the largest."""
     analysis = job.analysis
-    splits = (own for x in analysis.states for own in analysis.splits[x])
-    width = max(
-        (own.pieces for own in splits if own.grain == 1 and own.pieces <= MOST_WIDTH), default=1
-    )
+    splits = (own for x in analysis.states for own in analysis.splits[x] if own.grain == 1)
+    width = max((own.pieces for own in splits if own.pieces <= MOST_WIDTH), default=0)
     if width < budget.least_team_width and state_words(analysis, Team()) <= _MOST_WORDS // 2:
-        width = 1
-    most = min(ceil_power_of_two(width), budget.members or WARP)
+        width = 0
+    most = min(ceil_power_of_two(width or WARP), budget.members or WARP)
     if (words := state_words(analysis, Team(width, most))) > _MOST_WORDS:
         raise Unsupported(
             f"it leaves {4 * words} bytes of its carry to one thread, which holds {4 * _MOST_WORDS}"
         )
-    for level in range(1 if budget.members else most.bit_length()):
-        if state_words(analysis, team := Team(width, most >> level)) <= _MOST_WORDS:
-            yield team
+    teams = (Team(width, members) for members in _halving(most, most if budget.members else 1))
+    return [team for team in teams if state_words(analysis, team) <= _MOST_WORDS]
+
+
+def _halving(most: int, least: int) -> list[int]:
+    return [most >> level for level in range((most // least).bit_length())]
 
 
 def _registers(body: Stages) -> int:
@@ -133,20 +141,21 @@ def _registers(body: Stages) -> int:
 
 
 def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team, Stages]:
-    """Halves the team for as long as that shortens a step on the busiest scheduler."""
-    lanes, best = math.prod(map(guessed, job.analysis.lanes.values())), None
+    """Takes the team with the shortest step on the busiest scheduler, or a smaller one near it."""
+    best: tuple[float, Team, Stages] | None = None
     for team in _teams(budget, job):
-        try:
-            body = stage(job.analysis, team)
+        try:  # without a width, the stages of all teams are the same
+            body = stage(job.analysis, team if team.width else Team(0, min(team.members, 2)))
         except Unsupported:
             if best is None:
                 raise
             break
-        warps = ceil_div(lanes * team.members, WARP * _SCHEDULERS * target.multiprocessors)
-        time = body.cost * (warps + 0.5)  # a lone warp waits on itself
-        if best and time >= best[0]:
+        warps = ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
+        cost = 1 + body.cost + body.prepared_cost / team.members
+        time = cost * math.hypot(warps, _LATENCY_WARPS)
+        if best and time > _NEAR * best[0]:
             break
-        best = time, team, body
+        best = min(time, best[0] if best else time), team, body
     assert best
     return best[1:]
 
@@ -181,47 +190,68 @@ def _least_steps(budget: LoopBudget, job: LoopJob) -> int:
 def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[Shape, int]]:
     """Yields shapes, from the most desirable, each with the blocks that are to be resident."""
     team, body = _choose_team(budget, job, target)
-    lanes = math.prod(map(guessed, job.analysis.lanes.values()))
     # Few lanes go to smaller blocks, so that most multiprocessors get some.
-    spread = floor_power_of_two(3 * lanes * team.members // (2 * target.multiprocessors))
-    most_threads = max(min(budget.most_threads, spread), WARP)
-    every = job.form.every if job.form.saved or job.form.replayed else 0
-    most_steps = max(min(budget.most_steps, ceil_power_of_two(guessed(job.form.length))), every)
-    wanted = max(min(_least_steps(budget, job), most_steps), every, min(4, most_steps))
+    spread = 3 * job.lane_count * team.members // (2 * target.multiprocessors)
+    most_threads = max(min(budget.most_threads, floor_power_of_two(spread)), WARP)
+    every, length = (
+        job.form.every * bool(job.form.saved or job.form.replayed),
+        guessed(job.form.length),
+    )
+    most_steps = max(min(budget.most_steps, ceil_power_of_two(length)), every)
+    run = _least_steps(budget, job)
+    wanted = max(min(max(run, 4), most_steps), every)
 
     def shape(threads: int, steps: int, depth: int) -> Shape:
-        tile = _tile(job, threads // team.members) | {STEP: steps, SPAN: steps // (every or steps)}
+        if steps >= length and length == job.form.length:  # one chunk, which may be contiguous
+            steps, depth = length, 1
+        tile = _tile(job, threads // team.members) | {
+            STEP: steps,
+            SPAN: ceil_div(steps, every or steps),
+        }
         return Shape(job, team, body, tile, depth)
 
-    def halving(most: int, least: int) -> list[int]:
-        return [most >> level for level in range((most // least).bit_length())]
+    def resident(own: Shape) -> int:
+        threads = min(budget.resident_threads, target.most_threads, _REGISTERS // _registers(body))
+        return max(min(ceil_div(own.blocks, target.multiprocessors), threads // own.threads), 1)
 
     first = shape(most_threads, wanted, 2)
-    threads = min(budget.resident_threads, target.most_threads, _REGISTERS // _registers(body))
-    resident = max(min(ceil_div(first.blocks, target.multiprocessors), threads // first.threads), 1)
-    for steps in halving(most_steps, wanted):
-        if steps == wanted or shape(most_threads, steps, 1).stage_bytes <= budget.stage_bytes:
-            for depth in range(budget.most_stages, 1, -1):
-                yield shape(most_threads, steps, depth), resident
-    for blocks in range(resident - 1, 1, -1):
-        yield first, blocks
+    if length <= min(2 * run, most_steps):  # whole lanes then lie in one piece, with no ragged edge
+        whole = shape(WARP, most_steps, 1)
+        yield from (
+            (whole, blocks) for blocks in range(resident(whole), min(resident(whole), 2) - 1, -1)
+        )
+    for steps in _halving(most_steps, wanted):
+        size = shape(most_threads, steps, 1).stage_bytes
+        if steps == wanted or size <= budget.stage_bytes:
+            deepest = min(max(budget.fetched_bytes // (size + 1), 3), budget.most_stages)
+            yield from (
+                (shape(most_threads, steps, depth), resident(first))
+                for depth in range(deepest, 1, -1)
+            )
+    for threads in _halving(most_threads, WARP):
+        own = shape(threads, wanted, 2)
+        yield from ((own, blocks) for blocks in range(resident(own), min(resident(own), 2) - 1, -1))
     for depth in 2, 1:
-        for steps in halving(wanted, every or 1):
-            for threads in halving(most_threads, WARP):
+        for steps in _halving(wanted, every or 1):
+            for threads in _halving(most_threads, WARP):
                 yield shape(threads, steps, depth), 1
 
 
 def tune(context: Context, job: LoopJob) -> tuple[Shape, LoopTuning, int]:
     """Also returns the blocks for a multiprocessor. It may raise Unsupported."""
     budget, target = context.budget(LoopBudget), context.target
-    fitting = (
-        own for own in _shapes(budget, job, target) if own[0].offsets[-1] <= target.room(own[1])
-    )
-    with contextlib.suppress(StopIteration):
-        shape, resident = next(fitting)
-        steps, every = shape.tile[STEP], shape.tile[STEP] // shape.tile[SPAN]
-        unroll = floor_power_of_two(budget.unrolled_cost // (shape.body.cost + 1))
-        unroll = min(unroll, budget.most_unrolled, every)
-        facts = shape.seats, steps, shape.depth, every, unroll, shape.offsets[-1]
-        return shape, LoopTuning(shape.threads, shape.team.members, *facts), resident
+    for shape, resident in _shapes(budget, job, target):
+        if shape.offsets[-1] <= target.room(resident):
+            steps = shape.tile[STEP]
+            every = job.form.every if job.form.saved or job.form.replayed else steps
+            unroll = min(budget.unrolled_cost // (shape.body.cost + 1), budget.most_unrolled, every)
+            facts = (
+                shape.seats,
+                steps,
+                shape.depth,
+                every,
+                floor_power_of_two(unroll),
+                shape.offsets[-1],
+            )
+            return shape, LoopTuning(shape.threads, shape.team.members, *facts), resident
     raise Unsupported("one step of its xs and ys does not fit a block's shared memory")
