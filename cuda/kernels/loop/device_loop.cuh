@@ -155,12 +155,21 @@ class DeviceLoop {
 
   // The members deal out the work on the inputs that each of them would otherwise repeat.
   void prepare(int steps) {
-#pragma unroll 4
-    for (int turn = 0; turn < (kSteps + kMembers - 1) / kMembers; ++turn) {
-      const int step = turn * kMembers + frame_.member;
-      frame_.step = lesser(step, steps - 1);
-      const auto prepared = Body::prepare(frame_);
-      if (kSteps % kMembers == 0 || step < kSteps) Prepared::put(step, team(), prepared);
+    constexpr int kTurns = (kSteps + kMembers - 1) / kMembers,
+                  kAtOnce = lesser(kTurns, Config::kPreparedAtOnce);
+#pragma unroll 1
+    for (int first = frame_.member; first < steps; first += kAtOnce * kMembers) {
+      typename Body::Prepared prepared[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        frame_.step = lesser(first + i * kMembers, steps - 1);
+        prepared[i] = Body::prepare(frame_);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const int step = first + i * kMembers; step < steps)
+          Prepared::put(step, team(), prepared[i]);
+      }
     }
     sync_warp();
   }

@@ -26,7 +26,7 @@ struct Window {
   }
 };
 
-// Its strides count elements: from tile to tile of each summed class of lanes, and then along each
+// Its strides count bytes: from tile to tile of each summed class of lanes, and then along each
 // axis that is moved.
 template <int kAxes>
 struct StreamArray {
@@ -50,6 +50,7 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
   using Vector = Chunk<kVector * sizeof(T)>;
   static constexpr int kElements = (1 * ... * Moved::kExtent),
                        kShares = (1 * ... * Summed::kExtent);
+  static constexpr int kLast = sizeof...(Moved) - 1;
   static constexpr int kSummedLanes = (0 + ... + int(Summed::kRole >= 0));
 
   template <int kThreads, class Array, int kRank>
@@ -71,12 +72,12 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
     if constexpr (sizeof...(Summed) > 0) {
       constexpr int kSpare = kThreads * kVector / kElements;
       constexpr int kHelpers = 1 << floor_log2(lesser(lesser(kWarp, kShares), kSpare));
-      each_vector<kThreads / kHelpers>(
-          boxes, array, window, thread_index() / kHelpers,
-          store_sums<kHelpers, kElements % (kThreads / kHelpers * kVector) == 0>);
+      each_vector<kThreads / kHelpers>(boxes, array, window, thread_index() / kHelpers,
+                                       store_sums<kHelpers>);
     } else {
       const auto copy = [](Element* shared, T* global, bool is_inside) {
-        if (is_inside) *reinterpret_cast<Vector*>(global) = *reinterpret_cast<Vector*>(shared);
+        const Vector vector = *reinterpret_cast<Vector*>(shared);
+        if (is_inside) *reinterpret_cast<Vector*>(global) = vector;
       };
       each_vector<kThreads>(boxes, array, window, thread_index(), copy);
     }
@@ -89,23 +90,20 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
   };
 
   // Where sums are fewer than threads, kHelpers adjacent threads add up each, in a fixed order.
-  // With no branch around the additions, the compiler overlaps those of several vectors.
-  template <int kHelpers, bool kIsInBox>
+  template <int kHelpers>
   static void store_sums(Element* shared, T* global, bool is_inside) {
     const int helper = thread_index() % kHelpers;
     Several<Element> sums;
 #pragma unroll
     for (Element& sum : sums.each) sum = negative_zero<Element>();
-    if (kIsInBox || is_inside) {
 #pragma unroll 16
-      for (int turn = 0; turn < (kShares + kHelpers - 1) / kHelpers; ++turn) {
-        const int share = turn * kHelpers + helper;
-        if (kShares % kHelpers != 0 && share >= kShares) break;
-        const int offset = (0 + ... + (Summed::template of<kShares>(share) * Summed::kPitch));
-        const auto terms = *reinterpret_cast<const Several<Element>*>(shared + offset);
+    for (int turn = 0; turn < (kShares + kHelpers - 1) / kHelpers; ++turn) {
+      const int share = turn * kHelpers + helper;
+      if (kShares % kHelpers != 0 && share >= kShares) break;
+      const int offset = (0 + ... + (Summed::template of<kShares>(share) * Summed::kPitch));
+      const auto terms = *reinterpret_cast<const Several<Element>*>(shared + offset);
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) sums.each[i] = lax::add(sums.each[i], terms.each[i]);
-      }
+      for (int i = 0; i < kVector; ++i) sums.each[i] = lax::add(sums.each[i], terms.each[i]);
     }
     Several<T> totals;
 #pragma unroll
@@ -119,40 +117,53 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
     if (is_inside && helper == 0) *reinterpret_cast<Several<T>*>(global) = totals;
   }
 
+  // An element's offsets from the box's start. They add up as the elements' numbers do, as long as
+  // no axis overflows into a slower one.
+  struct Spot {
+    int along[sizeof...(Moved)], shared = 0;
+    i64 global = 0;  // in bytes
+
+    Spot(u32 element, const i64* strides) : along{Moved::template of<kElements>(element)...} {
+      int axis = 0;
+      ((shared += along[axis++] * Moved::kPitch), ...);
+#pragma unroll
+      for (axis = 0; axis <= kLast; ++axis) {
+        global += along[axis] * (axis == kLast ? i64(sizeof(T)) : strides[axis]);
+      }
+    }
+  };
+
   // Every one of the kWorkers visits as many vectors, some of which may lie outside the array.
+  // Those are still in the box, so they can be read with no branch, and the reads overlap.
   template <int kWorkers, class Array, int kRank, class Visit>
   static void each_vector(char* boxes, const Array& array, const Window<kRank>& window, u32 worker,
                           Visit visit) {
     constexpr int kPerPass = kWorkers * kVector, kPasses = (kElements + kPerPass - 1) / kPerPass;
     constexpr int kUnrolled = lesser(kPasses, kIsSeparable ? 32 : 4);
-    T* origin = reinterpret_cast<T*>(array.data);
-    const i64* stride = array.strides;
+    char* origin = array.data;
+    const i64 *stride = array.strides, *strides = stride + kSummedLanes;
     ((origin += Summed::kRole >= 0 ? window.tile[greater(Summed::kRole, 0)] * *stride++ : 0), ...);
     ((origin += window.template first<Moved::kRole>() * *stride++), ...);
+    const int counts[] = {
+        (Moved::kRole == kFieldAxis ? 0 : window.template count<Moved::kRole>())...};
+    constexpr bool kIsBounded[] = {(Moved::kRole != kFieldAxis)...};
 
+    // If it is separable, each pass adds a constant spot to the one that the thread starts from.
+    const Spot start(kIsSeparable ? worker * kVector : 0, strides);
+    origin = pin_global(origin + start.global);
 #pragma unroll kUnrolled
     for (int pass = 0; pass < kPasses; ++pass) {
-      // If it is separable, the compiler finds the first part once, and the second is a constant.
       const u32 element = pass * kPerPass + worker * kVector;
-      const u32 own = kIsSeparable ? worker * kVector : element, common = element - own;
-      Element* shared = Place::start(boxes);
-      T* global = origin;
-      i64 shift = 0;
-      bool is_inside = kElements % kPerPass == 0 || element < kElements;
-      int axis = 0;
-      const auto move_along = [&](auto moved) {
-        using Own = decltype(moved);
-        const int at = Own::template of<kElements>(own), by = Own::template of<kElements>(common);
-        const bool is_last = axis + 1 == sizeof...(Moved);
-        const i64 stride = is_last ? 1 : array.strides[kSummedLanes + axis];
-        global += at * stride, shift += by * stride, shared += (at + by) * Own::kPitch;
-        if constexpr (Own::kRole != kFieldAxis) {
-          is_inside &= at < window.template count<Own::kRole>() * (is_last ? kRun : 1) - by;
-        }
-        ++axis;
-      };
-      (move_along(Moved{}), ...);
-      visit(shared, global + shift, is_inside);
+      const Spot spot(kIsSeparable ? pass * kPerPass : element, strides);
+      const bool is_in_box = (pass + 1) * kPerPass <= kElements || element < kElements;
+      bool is_inside = is_in_box;
+#pragma unroll
+      for (int axis = 0; axis <= kLast; ++axis) {
+        const int left = counts[axis] * (axis == kLast ? kRun : 1) - start.along[axis];
+        if (kIsBounded[axis]) is_inside &= spot.along[axis] < left;
+      }
+      Element* shared = Place::start(boxes) + (is_in_box ? start.shared + spot.shared : 0);
+      visit(shared, reinterpret_cast<T*>(origin + spot.global), is_inside);
     }
   }
 };

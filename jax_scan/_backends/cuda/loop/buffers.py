@@ -112,9 +112,11 @@ class StreamBuffer:
         return lax.transpose(y, np.argsort(self.stream.order).tolist())
 
     def strides(self, size: Size) -> list[Value]:
+        """In bytes."""
         lanes = self.job.analysis.lanes
         tiles = [ceil_div(size(own, lanes[own]), self.tile[own]) for own in self.stream.summed]
-        return _strides(tiles + [size(own.role, own.size) for own in self.stream.factors])
+        factors = [size(own.role, own.size) for own in self.stream.factors]
+        return _strides([*tiles, *factors, self.stream.array.dtype.itemsize])[:-1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -130,6 +130,7 @@ def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[
             "reverse": job.form.reverse,
             "stage_bytes": shape.stage_bytes,
             "prepared_owners": shape.prepared_owners,
+            "prepared_at_once": shape.prepared_at_once,
         }
     )
     return generate("loop/Loop", types, constants, program, "\n".join(lines))

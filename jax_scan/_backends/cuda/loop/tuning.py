@@ -25,7 +25,8 @@ from jax_scan._operators.teams import Team
 _MOST_WORDS = 192  # of the carries that one thread holds
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
 _LATENCY_WARPS = 1.6  # with about this many warps, a scheduler waits as long as it works
-_NEAR = 1.05
+_NEAR = 1.05  # a smaller team is taken if it is estimated to be no more than this much slower
+_PREPARED_COST = 640  # of the steps that a member prepares together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +34,17 @@ class LoopBudget:
     every: int = 8  # steps between saves
     members: int = 0  # of a team; 0 leaves it to the estimate
     least_team_width: int = 8
-    most_threads: int = 128
+    most_threads: int = 256
+    most_team_threads: int = 128  # of a block whose lanes have teams
     resident_threads: int = 1024  # the most to plan for on a multiprocessor
     most_steps: int = 128  # of a chunk
-    stage_bytes: int = 12 * KIB  # the most for a chunk's inputs, unless its runs would be short
+    stage_bytes: int = 24 * KIB  # the most for a chunk's inputs, unless its runs would be short
     most_stages: int = 6
-    fetched_bytes: int = 56 * KIB  # past this, a block has no use for more than three stages
+    # Past three stages, a multiprocessor holds no more inputs than this. Blocks that run further
+    # ahead drift apart, and then memory serves them more slowly.
+    fetched_bytes: int = 48 * KIB
     run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
-    unrolled_cost: int = 1280  # of the steps that are unrolled together
+    unrolled_cost: int = 1600  # of the steps that are unrolled together
     most_unrolled: int = 16
 
 
@@ -100,6 +104,10 @@ class Shape:
     def prepared_owners(self) -> int:
         """The teams of a block, and as many more as keep a warp's writes in different banks."""
         return (self.threads + WARP) // self.team.members
+
+    @property
+    def prepared_at_once(self) -> int:
+        return min(floor_power_of_two(_PREPARED_COST // (self.body.prepared_cost + 1)), 8)
 
     @functools.cached_property
     def offsets(self) -> list[int]:
@@ -192,7 +200,8 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
     team, body = _choose_team(budget, job, target)
     # Few lanes go to smaller blocks, so that most multiprocessors get some.
     spread = 3 * job.lane_count * team.members // (2 * target.multiprocessors)
-    most_threads = max(min(budget.most_threads, floor_power_of_two(spread)), WARP)
+    most_threads = budget.most_threads if team.members == 1 else budget.most_team_threads
+    most_threads = max(min(most_threads, floor_power_of_two(spread)), WARP)
     every, length = (
         job.form.every * bool(job.form.saved or job.form.replayed),
         guessed(job.form.length),
@@ -223,7 +232,9 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
     for steps in _halving(most_steps, wanted):
         size = shape(most_threads, steps, 1).stage_bytes
         if steps == wanted or size <= budget.stage_bytes:
-            deepest = min(max(budget.fetched_bytes // (size + 1), 3), budget.most_stages)
+            deepest = min(
+                max(budget.fetched_bytes // (size * resident(first) + 1), 3), budget.most_stages
+            )
             yield from (
                 (shape(most_threads, steps, depth), resident(first))
                 for depth in range(deepest, 1, -1)
