@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from loops import assert_agree
+from loops import LOOPS, assert_agree, inputs, with_gradients
 from lowered import lower_for_cuda
 from reference import assert_same_bits
 
@@ -112,6 +112,23 @@ def test_a_narrow_body_rounds_after_each_operation(kernels, rng, dtype):
         want.append(h := h * x + x)
     got = jax_scan.lax.scan(lambda h, x: (h * x + x,) * 2, jnp.zeros(9, dtype), xs)[1]
     assert_same_bits(got, np.stack(want))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_narrow_inputs_that_lanes_share(kernels, dtype):
+    def run(scan, *arrays):
+        def wide(f, init, xs):
+            return scan(lambda h, now: f(h, [x.astype("float32") for x in now]), init, xs)
+
+        return LOOPS["mamba"][0](wide, *arrays).astype(dtype)
+
+    arrays = *inputs("mamba", dtype)[:-1], inputs("mamba")[-1]
+    got, want = (
+        jax.jit(with_gradients(functools.partial(run, own)))(*arrays)
+        for own in (jax_scan.lax.scan, lax.scan)
+    )
+    assert_agree(got, want, 1e-2)
+    assert all("Widened<" in plan.source for plan in kernels)
 
 
 def test_a_narrow_sum_over_lanes_rounds_once(kernels):

@@ -81,9 +81,10 @@ class DeviceLoop {
       const u32 tiles = (arguments.lanes[axis] + lanes - 1) / lanes;
       window_.tile[axis] = block % tiles;
       window_.first_lane[axis] = window_.tile[axis] * lanes;
-      window_.lanes[axis] = lesser<i64>(arguments.lanes[axis] - window_.first_lane[axis], lanes);
+      const i64 left = arguments.lanes[axis] - window_.first_lane[axis];
+      window_.lanes[axis] = Config::kIsRagged && lanes > 1 ? lesser<i64>(left, lanes) : lanes;
       frame_.seat[axis] = seat % lanes;
-      frame_.lane[axis] = lanes == 1 ? 0 : lesser(frame_.seat[axis], window_.lanes[axis] - 1);
+      frame_.lane[axis] = lesser(frame_.seat[axis], window_.lanes[axis] - 1);
       frame_.is_live &= frame_.lane[axis] == frame_.seat[axis];
       frame_.index[axis] = window_.first_lane[axis] + frame_.lane[axis];
       block /= tiles, seat /= lanes;
@@ -104,6 +105,8 @@ class DeviceLoop {
       if (turn >= 0) {
         // This barrier also keeps the outputs' boxes from being written while they are stored.
         wait_for_batches<kStages - 1>();
+        Inputs::template land<kThreads>(frame_.inputs, frame_.outputs, arguments_.streams,
+                                        window_at(turn));
         sync_block();
         take_chunk(window_at(turn));
         sync_block();

@@ -27,7 +27,7 @@ struct Frame {
   bool has_seat, is_live;
   int member;
   int step, span;          // in the chunk
-  char *inputs, *outputs;  // the chunk's boxes
+  char *inputs, *outputs;  // the chunk's boxes; those of widened inputs follow the outputs'
   i64 index[kRank];        // of the lane, among all
   const LaneArray<kRank>* arrays;
 
@@ -38,7 +38,7 @@ struct Frame {
 
   template <class Input>
   auto read(int field) const {
-    return hold(Input::at(inputs, lane, member, step, span, field));
+    return Input::read(inputs, outputs, lane, member, step, span, field);
   }
 
   // Lanes that hold the same element leave it to the first. One past the edge adds nothing to a

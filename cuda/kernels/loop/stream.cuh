@@ -62,6 +62,12 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
     each_vector<kThreads>(boxes, array, window, thread_index(), copy);
   }
 
+  template <int kThreads, class Array, int kRank>
+  static void land(char*, char*, const Array&, const Window<kRank>&) {}
+  static auto read(char* boxes, char*, const int* lane, int member, int step, int span, int field) {
+    return hold(Place::at(boxes, lane, member, step, span, field));
+  }
+
   // Of a result that all lanes of some axis compute alike, only the first tile there stores it.
   template <int kThreads, class Array, int kRank>
   static void store(char* boxes, const Array& array, const Window<kRank>& window) {
@@ -83,7 +89,7 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
     }
   }
 
- private:
+ protected:
   template <class U>
   struct alignas(kVector * sizeof(U)) Several {
     U each[kVector];
@@ -168,6 +174,29 @@ struct Stream<Place, T, kVector, kRun, kIsSeparable, Axes<Moved...>, Axes<Summed
   }
 };
 
+// An input of 16-bit floats that many lanes share. It is widened once for all of them, into a box
+// of the same shape. Each thread widens what it fetched itself, so that takes no barrier.
+template <class Narrow, class Wide>
+struct Widened : Narrow {
+  template <int kThreads, class Array, int kRank>
+  static void land(char* boxes, char* widened, const Array& array, const Window<kRank>& window) {
+    using T = typename Narrow::Element;
+    constexpr int kVector = sizeof(typename Narrow::Vector) / sizeof(T);
+    const auto widen_vector = [=](T* shared, T*, bool is_inside) {
+      if (!is_inside) return;
+      const auto narrow = *reinterpret_cast<typename Narrow::template Several<T>*>(shared);
+      float* wide = Wide::start(widened) + (shared - Narrow::start(boxes));
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) wide[i] = widen(narrow.each[i]);
+    };
+    Narrow::template each_vector<kThreads>(boxes, array, window, thread_index(), widen_vector);
+  }
+  static float read(char*, char* widened, const int* lane, int member, int step, int span,
+                    int field) {
+    return Wide::at(widened, lane, member, step, span, field);
+  }
+};
+
 // The streams that a loop reads, or those that it writes.
 template <class... Each>
 struct Streams {
@@ -176,6 +205,10 @@ struct Streams {
   template <int kThreads, class Array, int kRank>
   static void fetch(char* boxes, const Array* arrays, const Window<kRank>& window) {
     (Each::template fetch<kThreads>(boxes, *arrays++, window), ...);
+  }
+  template <int kThreads, class Array, int kRank>
+  static void land(char* boxes, char* widened, const Array* arrays, const Window<kRank>& window) {
+    (Each::template land<kThreads>(boxes, widened, *arrays++, window), ...);
   }
   template <int kThreads, class Array, int kRank>
   static void store(char* boxes, const Array* arrays, const Window<kRank>& window) {

@@ -14,6 +14,7 @@ from jax_scan._operators.emit import held
 from jax_scan._operators.teams import Team
 
 _VECTOR_BYTES, _BANK_BYTES, _HALF_THE_BANKS_BYTES = 16, 4, 64
+_LEAST_SHARING = 4  # lanes that read each element of an input that is widened for them
 
 
 class Axis(NamedTuple):
@@ -88,16 +89,17 @@ class Box:
         slowest = (self.summed + self.axes)[0]
         return round_up(slowest.extent * slowest.pitch * self.dtype.itemsize, _VECTOR_BYTES)
 
-    def spell(self, lanes: Sequence[int], offset: int, threads: int) -> str:
-        """Returns its C++ type."""
+    def is_worth_widening(self, seats: int) -> bool:
+        own = math.prod(axis.extent for axis in self.axes if axis.role >= 0)
+        return held(self.dtype) != self.dtype and seats >= _LEAST_SHARING * own
 
-        def listed(axes: Iterable[Axis]) -> str:
-            numbered = (
-                own._replace(role=lanes.index(own.role)) if own.role >= 0 else own for own in axes
-            )
-            return (
-                "Axes<" + ", ".join(f"Axis<{', '.join(map(str, own))}>" for own in numbered) + ">"
-            )
+    def place(self, lanes: Sequence[int], offset: int) -> str:
+        return (
+            f"Box<{C_TYPES[self.dtype.name]}, {offset}, {_listed(lanes, self.summed + self.axes)}>"
+        )
+
+    def spell(self, lanes: Sequence[int], offset: int, threads: int) -> str:
+        """Returns the C++ type of its stream."""
 
         def counted(axes: Sequence[Axis]) -> Iterable[Axis]:
             return (own._replace(unit=_volume(axes[i + 1 :])) for i, own in enumerate(axes))
@@ -107,12 +109,17 @@ class Box:
         moved.append(Axis(last.role, last.extent * run))
         is_separable = _is_separable([own.extent for own in moved], threads * self.vector)
         facts = (
-            f"Box<{C_TYPES[self.dtype.name]}, {offset}, {listed(self.summed + self.axes)}>",
+            self.place(lanes, offset),
             C_TYPES[self.stream.array.dtype.name],
             *(self.vector, run, str(is_separable).lower()),
-            *(listed(counted(moved)), listed(counted(self.summed))),
+            *(_listed(lanes, counted(moved)), _listed(lanes, counted(self.summed))),
         )
         return f"Stream<{', '.join(map(str, facts))}>"
+
+
+def _listed(lanes: Sequence[int], axes: Iterable[Axis]) -> str:
+    numbered = (own._replace(role=lanes.index(own.role)) if own.role >= 0 else own for own in axes)
+    return "Axes<" + ", ".join(f"Axis<{', '.join(map(str, own))}>" for own in numbered) + ">"
 
 
 def _volume(axes: Iterable[Axis]) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax_scan._backends.cuda.core.program import Entry, Program, Value, address,
 from jax_scan._backends.cuda.core.sizes import ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.loop import body as generated
+from jax_scan._backends.cuda.loop.boxes import Box
 from jax_scan._backends.cuda.loop.buffers import LaneBuffer, StreamBuffer, sizes_at_launch
 from jax_scan._backends.cuda.loop.job import STEP, LoopJob, Order
 from jax_scan._backends.cuda.loop.tuning import LoopTuning, Shape, tune
@@ -98,16 +99,27 @@ def _most_axes(shape: Shape) -> int:
     return max((len(box.stream.summed) + box.moved for box in boxes), default=1)
 
 
+def _streams(shape: Shape) -> tuple[list[str], list[str]]:
+    """Returns the C++ types of the inputs and of the outputs."""
+
+    def placed(*boxes: Box) -> Iterator[tuple[Box, int]]:
+        return zip(
+            boxes, itertools.accumulate((box.bytes for box in boxes), initial=0), strict=False
+        )
+
+    lanes, count = shape.job.lanes, len(shape.outputs)
+    inputs = [box.spell(lanes, at, shape.threads) for box, at in placed(*shape.inputs)]
+    later = list(placed(*shape.outputs, *shape.widened.values()))
+    for i, (box, at) in zip(shape.widened, later[count:], strict=True):
+        inputs[i] = f"Widened<{inputs[i]}, {box.place(lanes, at)}>"
+    return inputs, [box.spell(lanes, at, shape.threads) for box, at in later[:count]]
+
+
 def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[Any]) -> str:
     job, lines, types = shape.job, [], {"Body": "LoopBody"}
-    for name, boxes in ("Input", shape.inputs), ("Output", shape.outputs):
-        offsets = itertools.accumulate((box.bytes for box in boxes), initial=0)
-        spelled = (
-            box.spell(job.lanes, at, tuning.threads)
-            for box, at in zip(boxes, offsets, strict=False)
-        )
-        lines += [f"using {name}{i} = {own};" for i, own in enumerate(spelled)]
-        types[f"{name}s"] = f"Streams<{', '.join(f'{name}{i}' for i in range(len(boxes)))}>"
+    for name, streams in zip(("Input", "Output"), _streams(shape), strict=True):
+        lines += [f"using {name}{i} = {own};" for i, own in enumerate(streams)]
+        types[f"{name}s"] = f"Streams<{', '.join(f'{name}{i}' for i in range(len(streams)))}>"
     types["Lanes"] = f"Tile<{', '.join(str(shape.tile[own]) for own in job.lanes) or 1}>"
 
     ys = len(job.outputs) - len(job.form.saved)
@@ -128,6 +140,7 @@ def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[
             "axes": _most_axes(shape),
             "arrays": len(arrays),
             "reverse": job.form.reverse,
+            "is_ragged": shape.is_ragged,
             "stage_bytes": shape.stage_bytes,
             "prepared_owners": shape.prepared_owners,
             "prepared_at_once": shape.prepared_at_once,

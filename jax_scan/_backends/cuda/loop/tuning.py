@@ -16,8 +16,9 @@ from jax_scan._backends.cuda.core.sizes import (
     round_up,
 )
 from jax_scan._backends.cuda.loop.boxes import Box
-from jax_scan._backends.cuda.loop.job import SPAN, STEP, LoopJob
+from jax_scan._backends.cuda.loop.job import SPAN, STEP, Factor, LoopJob
 from jax_scan._operators import Unsupported
+from jax_scan._operators.emit import held
 from jax_scan._operators.loop import MOST_WIDTH, guessed
 from jax_scan._operators.stages import Stages, stage, state_words, word_count
 from jax_scan._operators.teams import Team
@@ -96,6 +97,20 @@ class Shape:
             for i, own in streams
         ]
 
+    @functools.cached_property
+    def widened(self) -> dict[int, Box]:
+        """A second box for some of the inputs, by their numbers."""
+        boxes = ((i, box) for i, box in enumerate(self.inputs) if box.is_worth_widening(self.seats))
+        return {i: dataclasses.replace(box, dtype=held(box.dtype)) for i, box in boxes}
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a tile may reach past the lanes."""
+        sizes = self.job.analysis.lanes.items()
+        return any(
+            not self.job.is_fixed(Factor(own, size)) or size % self.tile[own] for own, size in sizes
+        )
+
     @property
     def stage_bytes(self) -> int:
         return sum(box.bytes for box in self.inputs)
@@ -115,7 +130,7 @@ class Shape:
         body, steps = self.body, self.tile[STEP]
         sizes = (
             self.depth * self.stage_bytes,
-            sum(box.bytes for box in self.outputs),
+            sum(box.bytes for box in (*self.outputs, *self.widened.values())),
             round_up(4 * word_count(body.prepared) * steps * self.prepared_owners, 16),
             4 * word_count(body.replayed) * self.job.form.every * self.threads,
         )
