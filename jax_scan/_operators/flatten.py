@@ -220,6 +220,9 @@ def flatten(closed: Any, most_steps: int = MOST_SCALARS) -> FlatFunction:
     """Returns the equations that a jaxpr's results need. It unrolls loops of up to `most_steps`."""
     if closed.effects:
         raise Unsupported("it has side effects or names a mesh axis")
+    for aval in (*closed.in_avals, *closed.out_avals):
+        if not isinstance(aval.dtype, np.dtype):  # a key is one word only within the function
+            raise Unsupported(f"it takes or gives values of type {aval.dtype}")
     if getattr(closed, "is_high", False):  # from JAX 0.11, it has primitives that stand for others
         closed = partial_eval.lower_jaxpr2(closed)
     flattener = Flattener(most_steps)

@@ -360,3 +360,18 @@ def test_the_kernel_of_a_shared_flag_compiles_beside_the_other(kernels, rng, mon
     jax_scan.associative_scan(style.operator(jnp), style.inputs(rng, 9))
     assert len(kernels) == 2
     assert ahead == [kernels[1].source]
+
+
+def test_random_numbers_in_an_operator(kernels):
+    """A key may be made within it, but a kernel cannot capture one."""
+
+    def weighted(key_of):
+        return lambda a, b: jnp.maximum(a, b) + 0 * jax.random.uniform(key_of(b), b.shape)
+
+    x, key = jnp.array([2.0, 1.0, 3.0]), jax.random.key(1)
+    for key_of, path in (
+        (lambda b: jax.random.key(b[0].astype(int)), "kernel"),
+        (lambda _: key, "key<fry>"),
+    ):
+        assert jax_scan.associative_scan(weighted(key_of), x).tolist() == [2, 2, 3]
+        assert path in jax_scan.explain(jax_scan.associative_scan, weighted(key_of), x)

@@ -52,7 +52,7 @@ def test_kernels_compile(x64, rng, name, target):
 
 
 def test_a_folder_of_kernels_includes_only_those_before_it():
-    folders = ["core", "scan", "sort", "select"]
+    folders = ["core", "scan", "sort", "select", "loop"]
     for path in compiler.KERNEL_DIR.glob("*/*.cuh"):
         included = {name.split("/")[0] for name in compiler.headers(path.read_text())}
         assert included <= set(folders[: folders.index(path.parent.name) + 1]), path

@@ -21,14 +21,16 @@ def program(x):
     counts = jax_scan.scan_by_key(jax_scan.sort(x), x * 0 + 1)
     gradient = jax.grad(lambda b: jax_scan.linear_recurrence(1.0, b).sum())(x.astype(np.float32))
     found = jax_scan.searchsorted(jax.numpy.arange(0, 99, 9), x)
-    return jax_scan.cumsum(x), counts, found, gradient.astype(np.int32)
+    total = jax.grad(lambda b: jax_scan.lax.scan(lambda h, b: (abs(h) + b,) * 2, 1.0, b)[1].sum())
+    gradients = gradient, total(x.astype(np.float32))
+    return jax_scan.cumsum(x), counts, found, *(y.astype(np.int32) for y in gradients)
 
 
 def expected(x):
     """An earlier export has only the first of these."""
     counts = np.arange(len(x)) - np.searchsorted(np.sort(x), np.sort(x)) + 1
     found = np.searchsorted(np.arange(0, 99, 9), x)
-    return tuple(map(np.int32, (np.cumsum(x), counts, found, np.arange(len(x), 0, -1))))
+    return tuple(map(np.int32, (np.cumsum(x), counts, found, *[np.arange(len(x), 0, -1)] * 2)))
 
 
 if __name__ == "__main__":

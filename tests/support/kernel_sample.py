@@ -8,6 +8,7 @@ import functools
 from typing import NamedTuple
 
 import jax
+import loops
 import numpy as np
 import reference
 
@@ -135,7 +136,42 @@ def _search(rng, rows, n, count, dtype):
     return Call(jax.vmap(jax_scan.searchsorted), plain, (np.sort(tables), queries))
 
 
+def _loop(name, dtype=np.float32):
+    """A loop's values and gradients, beside those of JAX's own loop on the CPU."""
+
+    def run(scan, *arrays):
+        found = loops.with_gradients(functools.partial(loops.LOOPS[name][0], scan))(*arrays)
+        floats = (y for y in jax.tree.leaves(found) if y.dtype == dtype)
+        return jax.numpy.concatenate([y.ravel() for y in floats])
+
+    def plain(*arrays):
+        with jax.default_device(jax.devices("cpu")[0]):
+            return np.asarray(jax.jit(functools.partial(run, jax.lax.scan))(*arrays))
+
+    arrays = tuple(map(np.asarray, loops.inputs(name, dtype)))
+    return Call(functools.partial(run, jax_scan.lax.scan), plain, arrays)
+
+
+def _widened_loop(rng):
+    def run(x, shared):
+        def step(h, now):
+            return h + now[0][:, None] * now[1][None], h.sum(-1, "float32")
+
+        return jax_scan.lax.scan(step, jax.numpy.zeros((99, 16), x.dtype), (x, shared))[1]
+
+    def plain(x, shared):
+        steps = x.astype(np.float32) * shared.astype(np.float32).sum(-1, keepdims=True)
+        return steps.cumsum(0) - steps
+
+    return Call(
+        run, plain, tuple(rng.integers(-1, 2, (301, n)).astype("bfloat16") for n in (99, 16))
+    )
+
+
+LOOPS = "mamba", "hmm_of_11", "steps_adjoin", "sums_over_lanes", "shared_inputs_in_reverse"
 SAMPLE = {
+    **{f"rounded loop: {name}": lambda _, name=name: _loop(name, np.float64) for name in LOOPS},
+    "loop with widened inputs": _widened_loop,
     "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),
     "clustered rows": lambda rng: _scan(rng, (2, 30011), "float32"),
     "whole rows": lambda rng: _scan(rng, (3, 5001), "bfloat16", exclusive=True, init=0),

@@ -219,6 +219,25 @@ class Dice:
             lambda: (self.keys(dtype),),
         )
 
+    def loop(self):
+        dtype, reverse = self.pick([np.uint8, np.uint16, np.uint32]), self.flip()
+
+        def run(a, b):
+            xs = [jnp.moveaxis(x, self.axis, 0) for x in (a, b)]
+            states = jax_scan.lax.scan(
+                lambda h, x: (x[0] * h + x[1],) * 2, 0 * xs[0][0], xs, reverse=reverse
+            )[1]
+            return jnp.moveaxis(states, 0, self.axis)
+
+        def plain(a, b):
+            starts = np.zeros(self.shape, bool)
+            return by_doubling(_affine, [a, b], starts, self.axis, reverse)[1].astype(dtype)
+
+        def inputs():
+            return tuple(self.rng.integers(0, 99, (2, *self.shape), dtype) | dtype(1))
+
+        return self.call(f"{dtype.__name__} loop, {reverse=},", run, plain, inputs)
+
     def top_k(self):
         dtype, k = self.dtype(reference.DTYPES[:-2]), self.up_to(self.n)
         return self.call(
@@ -250,6 +269,6 @@ class Dice:
 
 def draw(rng, largest):
     dice = Dice(rng, largest)
-    scans = [dice.scan] * 5 + [dice.recurrence] * 2 + [dice.matrices]
+    scans = [dice.scan] * 5 + [dice.recurrence] * 2 + [dice.matrices] + [dice.loop] * 2
     sorts = [dice.sort] * 2 + [dice.argsort] * 2 + [dice.compared]
     return dice.pick([*scans, *sorts, dice.top_k, dice.top_k, dice.argwhere, dice.search])()
