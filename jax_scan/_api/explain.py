@@ -119,7 +119,8 @@ def _remarks(equation: Any) -> list[str]:
     form = equation.params.get("form")
     if equation.primitive is loop_p and form.is_backward and not form.every:
         return [
-            "JAX made this backward pass, which stores every step; accelerate the model, and not its gradient, to recompute them"
+            "JAX made this backward pass, which stores every step; accelerate the model, "
+            "and not its gradient, to recompute them"
         ]
     return []
 

@@ -17,7 +17,8 @@ def _scans_an_array(*args: Any, **kwargs: Any) -> bool:
 
 @not_to_be_confused_with(
     _scans_an_array,
-    "lax.scan: f argument should be a callable; to scan an array with an operator, call jax_scan.scan",
+    "lax.scan: f argument should be a callable; to scan an array with an operator, "
+    "call jax_scan.scan",
 )
 def scan(
     f: Callable[[Carry, Any], tuple[Carry, Any]],
@@ -30,8 +31,8 @@ def scan(
 ) -> tuple[Carry, Any]:
     """A drop-in for `jax.lax.scan`, which on a GPU compiles the whole loop into one kernel.
 
-    >>> scan(lambda h, x: (h * h + x, h), 0, jnp.array([1, 2, 3]))
-    (Array(12, dtype=int32), Array([0, 1, 3], dtype=int32))
+    >>> scan(lambda h, x: (h * h + x,) * 2, 0, jnp.array([1, 2, 3]))[1].tolist()
+    [1, 3, 12]
 
     The steps run in order, and `f` need not be associative. Reverse mode is a kernel too. A loop
     that no kernel covers runs as JAX's own does, and `explain` says why.

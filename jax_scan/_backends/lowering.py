@@ -97,7 +97,7 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
 
 
 def _order_in_memory(value: Any) -> tuple[int, ...]:
-    """Returns a lowered array's axes from major to minor, if the transposes that made it are free."""
+    """Returns a lowered array's axes from major to minor, as it lay before any transposes."""
     maker = getattr(value.owner, "operation", None)  # an argument's owner is a block
     if maker is None or maker.name != "stablehlo.transpose":
         return tuple(range(value.type.rank))

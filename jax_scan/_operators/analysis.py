@@ -54,7 +54,7 @@ class Array:
 
 
 def captured_values(flat: FlatFunction, signature: Signature) -> dict[Value, bytes | None]:
-    """Returns the captured arrays: the further arguments, and then the constants with their data."""
+    """Returns the further arguments, and then the constants with their data."""
     return dict.fromkeys(flat.inputs[signature.arity :]) | dict(flat.constants)
 
 

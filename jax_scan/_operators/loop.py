@@ -115,7 +115,8 @@ class LoopAnalysis:
                 )
                 if terms > MOST_WIDTH:
                     raise Unsupported(
-                        f"it has a matrix product over {terms} terms, and a kernel takes {MOST_WIDTH}"
+                        f"it has a matrix product over {terms} terms, "
+                        f"and a kernel takes {MOST_WIDTH}"
                     )
 
 

@@ -209,7 +209,7 @@ class TeamExpansion:
         return routed[::-1]
 
     def _tied(self, equation: Equation) -> dict[Any, tuple[Spread, ...]]:
-        """For each axis on which the equation can be spread, returns the spreads of its operands."""
+        """For each axis on which the equation can be spread, returns its operands' spreads."""
         y, found = equation.outputs[0], {}
         if len(equation.outputs) > 1 or not self._team.axes(self._splits[y]):
             return {}

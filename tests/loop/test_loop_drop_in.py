@@ -192,10 +192,26 @@ def test_only_the_last_carry_takes_no_memory(tuned):
     jax_scan.lax.scan(add, 0.0, X)  # for the fixture
 
 
+def test_an_index_that_takes_much_work_is_not_found_for_all_steps_at_once(tuned):
+    def run(table, edges):
+        return jax_scan.lax.scan(
+            lambda h, t: (h * table[(edges < t).sum() % 9999], None), 1.0, jnp.arange(9999)
+        )[0]
+
+    compiled = jax.jit(run).lower(np.ones(9999, np.float32), np.ones(50, np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4 * 9999
+    assert compiled(np.ones(9999, np.float32), np.ones(50, np.int32)) == 1
+
+
 WIDE = np.ones((200, 200), np.float32)
 LEFT_TO_JAX = {
     "bytes of its carry": lambda h, x: (jnp.roll(h, 1) * x, None),
     "matrix product over 200 terms": lambda h, x: (jnp.tanh(h @ WIDE), None),
+    "uses rng_uniform": lambda h, x: (h + lax.rng_uniform(0.0, 1.0, ()), None),
+    "uses pure_callback": lambda h, x: (
+        h + jnp.asarray(X)[jax.pure_callback(np.int32, jnp.int32(0), lax.stop_gradient(x))],
+        None,
+    ),
     "side effects": lambda h, x: (h + x, jax.debug.callback(lambda _: None, x)),
     "uses while": lambda h, x: (lax.while_loop(lambda h: h[0] < x, lambda h: h + 1, h), None),
     "holds a loop of 100 steps": lambda h, x: (lax.fori_loop(0, 100, lambda _, h: h * x, h), None),
@@ -212,7 +228,7 @@ def test_a_loop_that_stays_with_jax_is_the_same_program(planned, reason):
         def run(h):
             return scan(LEFT_TO_JAX[reason], h, X)[0].sum()
 
-        return run if "while" in reason else jax.grad(run)
+        return run if "uses" in reason else jax.grad(run)
 
     start = time.process_time()
     said = jax_scan.explain(lambda h: jax_scan.lax.scan(LEFT_TO_JAX[reason], h, X), WIDE[0])

@@ -20,7 +20,7 @@ from jax_scan._shared.arrays import explicit_sharding
 def model(scan, x, weight):
     def step(state, now):
         h, decay = state
-        h = jnp.tanh(weight * h + decay * now)
+        h = jnp.tanh(weight * h + now / (1 + decay))
         return (h, 0.9 * decay), h * now
 
     (h, _), ys = scan(step, (jnp.ones_like(x[0]), 1.0), x)
@@ -124,6 +124,36 @@ def test_a_carry_that_does_not_move_has_no_tangent(kernels):
     assert_agree(got, want)
 
 
+def test_a_carry_that_the_loss_ignores_has_no_cotangent(kernels):
+    """The norm's slope is undefined at zero, so pulling zeros back would give NaNs."""
+
+    def loss(scan, x):
+        return scan(
+            lambda s, now: ((0.5 * s[0] + now, s[1] + jnp.sqrt(now * now)), None), (0.0, 0.0), x
+        )[0][0]
+
+    x = jnp.arange(-3.0, 4.0)
+    assert_agree(
+        *(jax.grad(functools.partial(loss, own))(x) for own in (jax_scan.lax.scan, lax.scan))
+    )
+
+
+@pytest.mark.launches_nothing
+def test_a_gradient_on_a_cpu_takes_the_memory_of_jax(native):
+    def scratch(scan):
+        def loss(x, gate):
+            return (scan(lambda h, now: (h * now[0] + now[1], h), x[0], (gate, x))[1] ** 2).sum()
+
+        compiled = (
+            jax.jit(jax.value_and_grad(loss, (0, 1)))
+            .lower(*np.ones((2, 99, 99), np.float32))
+            .compile()
+        )
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(jax_scan.lax.scan) == scratch(lax.scan)
+
+
 def test_an_eager_gradient_compiles_once(kernels):
     def step(h, x):
         return jnp.sin(h + x), h
@@ -160,14 +190,14 @@ def test_sharded_lanes(kernels, rng, mode, differentiates):
         h, ys = scan(step, x[:, 0], (x.swapaxes(0, 1), gate))
         return ys.swapaxes(0, 1) + h[:, None]
 
-    arrays = [np.float32(rng.normal(size=shape)) for shape in ((8, 11, 36), 11, 36)]
+    arrays = [np.float32(rng.normal(size=shape)) for shape in ((8, 11, 70), 11, 70)]
     specs, mesh = (P("a", None, "b"), P(), P("b")), mesh_of(mode)
     ours, theirs = (functools.partial(run, scan) for scan in (jax_scan.lax.scan, lax.scan))
     if mode == "shard_map":
         ours = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=specs[0])
     if differentiates:
         ours, theirs = (
-            jax.grad(lambda *xs, f=f: jnp.sin(f(*xs)).sum(), (0, 2)) for f in (ours, theirs)
+            jax.grad(lambda *xs, f=f: jnp.sin(f(*xs)).sum(), (0, 1, 2)) for f in (ours, theirs)
         )
     with jax.set_mesh(mesh):
         placed = jax.device_put(tuple(arrays), specs)
@@ -203,7 +233,7 @@ def test_sharded_lanes_that_share_or_count(kernels, rng, spec, mode):
     assert kernel_names(kernels) == ["loop", "loop_backward"]
 
 
-def test_an_export_serves_any_length_and_any_lanes(kernels, rng):
+def test_an_export_serves_any_length_and_any_lanes(without_native, rng):
     shapes = jax.export.symbolic_shape("steps, lanes")
     specs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (shapes, shapes[1:])]
     ours, theirs = (
@@ -211,10 +241,21 @@ def test_an_export_serves_any_length_and_any_lanes(kernels, rng):
         for own in (jax_scan.lax.scan, lax.scan)
     )
     exported = jax.export.export(jax.jit(ours), disabled_checks=jax_scan.export_checks())(*specs)
-    assert "stablehlo.while" not in exported.mlir_module()
+    assert ("stablehlo.while" in exported.mlir_module()) != bool(without_native)
     for steps, lanes in (1, 1), (21, 131):
         arrays = np.float32(rng.normal(size=(steps, lanes))), np.float32(rng.normal(size=lanes))
         assert_agree(exported.call(*arrays), theirs(*arrays), 1e-4)
+
+
+@pytest.mark.launches_nothing
+def test_an_export_for_a_cpu_serves_any_length(native):
+    def count(x):
+        return jax_scan.lax.scan(lambda h, _: (2 * h, h), 1, x)[1]
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("steps"), np.float32)
+    assert jax.export.export(jax.jit(count), platforms=["cpu"])(spec).call(
+        np.ones(3, np.float32)
+    ).tolist() == [1, 2, 4]
 
 
 def test_a_cpu_exports_the_kernels_of_a_gradient(planned):

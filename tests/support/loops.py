@@ -184,6 +184,22 @@ def reads_by_the_counter(scan, data, table):
     return jax.vmap(run)(data)
 
 
+@loop((STEPS, 4, 5), (3, 300), (40, 6))
+def reads_parts_of_tables(scan, data, emissions, embedding):
+    def run(tokens):
+        def step(h, now):
+            t, token = now
+            window = lax.dynamic_slice(data, (t, 1, 2), (3, 1, 1)).ravel()
+            past_the_end = data.at[t + 2, 0, :3].get(mode="fill", fill_value=0.5)
+            return jnp.cos(h * emissions[:, token] + window * past_the_end) + embedding[
+                token % 40
+            ].sum(), h
+
+        return scan(step, jnp.ones(3), (jnp.arange(STEPS), tokens))
+
+    return jax.vmap(run)(np.arange(7 * STEPS).reshape(7, STEPS) * 37 % 120)
+
+
 @loop((STEPS, 35))
 def fills_a_buffer(scan, x):
     def step(state, _):

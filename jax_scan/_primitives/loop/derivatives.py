@@ -50,7 +50,7 @@ def _split(flat: Sequence[Any], passes: Passes) -> tuple[Arrays, Arrays, Arrays]
 
 def _push(*flat: Any, passes: Passes) -> Arrays:
     operands, _, tangents = _split(flat, passes)
-    return passes.tangents(operands, tangents)[1]
+    return passes.tangents(operands, tangents)
 
 
 def _pull(cotangents: Sequence[Any], *flat: Any, passes: Passes) -> list[Any]:
@@ -112,7 +112,7 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, body: Replayed, form: 
         return sparse_jvp(functools.partial(in_jax, scan=scan_on_kernels), flat, moved)
     if form.is_simple:  # only the lines below differentiate such a loop, and they catch Unsupported
         return _simple_jvp(flat, moved, body, form)
-    function = jaxpr_as_fun(simplify(body, form, *flat))
+    function = jaxpr_as_fun(simplify(body, form, True, *flat))
     if default_platform() != "cuda":  # the program may yet be exported for a GPU
         function = functools.partial(lax.platform_dependent, cuda=function, default=in_jax)
     try:

@@ -91,7 +91,7 @@ def prune(body: Replayed, form: LoopForm, used: Sequence[bool]) -> Part:
     kept = form.unpack(states[: form.replayed] + list(read))
     if not all(read) or not all(ys):
         body = Body(ClosedJaxpr(jaxpr, body.jaxpr.consts))
-    counts = {"replayed": sum(kept.replayed), "carries": sum(kept.carry), "xs": sum(kept.xs)}
+    counts: Any = {"replayed": sum(kept.replayed), "carries": sum(kept.carry), "xs": sum(kept.xs)}
     form = dataclasses.replace(form, saved=tuple(sum(kept.carry[:i]) for i in saved), **counts)
     return Part(body, form, kept.flat(), kept.carry + ys + saves)
 

@@ -1,5 +1,6 @@
 """Decides whether a loop runs on the kernel, and lowers it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,20 +23,22 @@ _MOST_EQUATIONS = 4000  # of a body, with its inner loops unrolled
 _MOST_UNROLLED_STEPS = 16
 
 
-def _count_equations(jaxpr: Any) -> int:
+def _count_equations(jaxpr: Any, repeats: int = 1) -> int:
+    """Counts as if inner loops were unrolled, within one that `repeats` so often."""
     count = 0
     for equation in jaxpr.eqns:
         inner, steps = list(jaxprs_in_params(equation.params)), equation.params.get("length", 1)
         if equation.primitive is loop_p:
             inner, steps = [equation.params["body"].jaxpr.jaxpr], equation.params["form"].length
-        if inner and (not isinstance(steps, int) or steps > MOST_INNER_STEPS):
-            raise Unsupported(f"it holds a loop of {steps} steps")
-        count += 1 + steps * sum(map(_count_equations, inner)) if inner else 1
+        if inner and (not isinstance(steps, int) or steps * repeats > MOST_INNER_STEPS):
+            raise Unsupported(f"it holds a loop of {steps * repeats} steps")
+        count += repeats + sum(_count_equations(own, steps * repeats) for own in inner)
         if count > _MOST_EQUATIONS:
             raise Unsupported(f"it has over {_MOST_EQUATIONS} operations")
     return count
 
 
+@functools.lru_cache(maxsize=256)
 def _screen(body: Replayed, form: LoopForm) -> None:
     """Raises Unsupported for what shows without tracing anything."""
     closed = body.jaxpr
@@ -54,7 +57,7 @@ def _on_gpu(context: Context, *flat: Any, body: Replayed, form: LoopForm, **seen
     if form.is_simple:
         return cuda.loop(context, *flat, body=body, form=form, **seen)
     _screen(body, form)
-    closed = simplify(body, form, *flat)
+    closed = simplify(body, form, False, *flat)
     for equation in closed.eqns:
         if (
             equation.primitive is loop_p

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from jax_scan._operators import accumulator
 from jax_scan._operators.replay import Replayed
@@ -68,99 +69,96 @@ class Passes:
     def forward(self, flat: Sequence[Any]) -> tuple[Arrays, Arrays]:
         """Returns the results, as any custom derivative rules compute them, and the saves."""
         form = dataclasses.replace(self.form, saved=self.saved)
-        carry, ys, saves = form.parts(
-            bind_loop(lambda *xs: self._vjp(xs, self.moved)[0], flat, form)
-        )
+        results = bind_loop(lambda *xs: self._vjp(xs, self.moved)[0], flat, form)
+        carry, ys, saves = form.parts(results)
         return carry + ys, saves
 
-    def tangents(self, flat: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
-        """Returns the results and the moved ones' tangents, from one loop over the body's JVP."""
-        form, count = self.form, len(flat)
-        groups = zip(form.unpack(range(count)), self._groups, strict=True)
-        order = [
-            at
-            for every, own in groups
-            for at in (*every, *(count + self.moving.index(i) for i in own))
-        ]
-        carries, results = form.carries + len(self._groups.carry), len(self.body.jaxpr.out_avals)
+    def tangents(self, flat: Sequence[Any], tangents: Sequence[Any]) -> Arrays:
+        """Returns the moved results' tangents, from one loop over the body's JVP."""
+        form, groups = self.form, self._groups
+        # Each group of operands is followed by its tangents, which have negative numbers here.
+        pairs = zip(form.unpack(range(len(flat))), groups, strict=True)
+        order = [i for every, own in pairs for i in (*every, *map(operator.invert, own))]
+        given = dict(enumerate(flat)) | {~i: x for i, x in zip(self.moving, tangents, strict=True)}
 
         def step(*arguments: Any) -> Arrays:
-            given = [
-                x for _, x in sorted(zip(order, arguments, strict=True), key=lambda pair: pair[0])
-            ]
-            ys, dys = jvp_of_moved(
-                self.body, given[:count], dict(zip(self.moving, given[count:], strict=True))
-            )
-            dcarry = [dys[i] for i in self._groups.carry]
-            return [
-                *ys[: form.carries],
-                *dcarry,
-                *ys[form.carries :],
-                *(dys[i] for i in self.moved[len(dcarry) :]),
-            ]
+            own = dict(zip(order, arguments, strict=True))
+            xs, dxs = [own[i] for i in range(len(flat))], {i: own[~i] for i in self.moving}
+            ys, dys = jvp_of_moved(self.body, xs, dxs)
+            return ys[: form.carries] + [dys[i] for i in self.moved]
 
-        both = dataclasses.replace(form, carries=carries, xs=form.xs + len(self._groups.xs))
-        found = bind_loop(step, [[*flat, *tangents][at] for at in order], both)
-        end = carries + results - form.carries
-        return found[: form.carries] + found[carries:end], found[form.carries : carries] + found[
-            end:
-        ]
+        carries, xs = form.carries + len(groups.carry), form.xs + len(groups.xs)
+        both = dataclasses.replace(form, carries=carries, xs=xs)
+        return bind_loop(step, [given[i] for i in order], both)[form.carries :]
 
-    def backward(self, flat: Sequence[Any], saves: Arrays, cotangents: Sequence[Any]) -> Arrays:
-        """Returns the moving operands' cotangents, given the moved results'.
+    def _reached(self, results: Sequence[int]) -> tuple[list[int], LoopOperands]:
+        """Returns the results and the operands that get a cotangent if those `results` have one.
+
+        Pulling zeros back through the others could meet an infinite slope, and make NaNs.
+        """
+        avals = self.body.jaxpr.in_avals
+
+        def push(dxs: dict[int, Any], xs: Arrays) -> Arrays:
+            dys = jvp_of_moved(self.body, xs, dxs)[1]
+            return [dys[i] for i in self.moved]
+
+        jaxpr, wanted = (
+            jax.make_jaxpr(push)({i: avals[i] for i in self.moving}, avals).jaxpr,
+            {*results},
+        )
+        while True:
+            _, read = partial_eval.dce_jaxpr(jaxpr, [i in wanted for i in self.moved])
+            reached = {
+                *itertools.compress(self.moving, read),
+                *(i for i in wanted if i < self.form.carries),
+            }
+            if wanted >= (carries := reached.intersection(self._groups.carry)):
+                return sorted(wanted), LoopOperands(
+                    *([i for i in own if i in reached] for own in self._groups)
+                )
+            wanted |= carries
+
+    def backward(self, flat: Sequence[Any], saves: Arrays, cotangents: Sequence[Any]) -> list[Any]:
+        """Returns the moving operands' cotangents, or None, given the moved results'.
 
         The carry of this loop is the cotangents of the carries, and then of the captured arrays.
         """
-        form, groups, operands = self.form, self._groups, self.form.unpack(flat)
+        form, operands, dtypes = (
+            self.form,
+            self.form.unpack(flat),
+            [jax.typeof(x).dtype for x in flat],
+        )
         given = dict(zip(self.moved, cotangents, strict=True))
-        ys = [i for i in self.moved if i >= form.carries and type(given[i]) is not ad.Zero]
-        carry = [ad.instantiate_zeros(given[i]) for i in groups.carry]
-        totals = [
-            jnp.zeros_like(flat[i], accumulator(jax.typeof(flat[i]).dtype)) for i in groups.captured
-        ]
-        sizes = form.carries, len(carry), len(totals), form.xs, len(ys), len(operands.captured)
+        wanted, groups = self._reached([i for i, own in given.items() if type(own) is not ad.Zero])
+        dcarry = [ad.instantiate_zeros(given[i]) for i in groups.carry]
+        totals = [jnp.zeros_like(flat[i], accumulator(dtypes[i])) for i in groups.captured]
+        dys = [given[i] for i in wanted[len(dcarry) :]]
+        sizes = form.carries, len(dcarry), len(totals), form.xs, len(dys), len(operands.captured)
 
         def step(*arguments: Any) -> Arrays:
             each = iter(arguments)
-            state, dstate, sums, xs, dys, captured = (
-                list(itertools.islice(each, n)) for n in sizes
-            )
-            results, pull = self._vjp([*state, *xs, *captured], groups.carry + ys)
-            (found,) = pull(dstate + dys)
-            sums = [
-                total + found[i].astype(total.dtype)
-                for total, i in zip(sums, groups.captured, strict=True)
-            ]
-            return [
-                *results[: form.carries],
-                *(found[i] for i in groups.carry),
-                *sums,
-                *(found[i] for i in groups.xs),
-            ]
+            carry, dcarry, totals, xs, dys, captured = ([*itertools.islice(each, n)] for n in sizes)
+            results, pull = self._vjp([*carry, *xs, *captured], wanted)
+            (found,) = pull(dcarry + dys)
+            found |= {
+                i: x + found[i].astype(x.dtype)
+                for i, x in zip(groups.captured, totals, strict=True)
+            }
+            return results[: form.carries] + [found[i] for i in pulled]
 
-        own = dataclasses.replace(
-            form,
-            carries=len(carry) + len(totals),
-            xs=form.xs + len(ys),
-            reverse=not form.reverse,
-            replayed=form.carries,
-            is_backward=True,
-        )
         # `bind_loop` drops the carries that were not saved, and so never reads their stand-ins.
-        known = dict(zip(self.saved, saves, strict=True))
-        saves = [known.get(i, x) for i, x in enumerate(operands.carry)]
-        arrays = LoopOperands(
-            saves,
-            operands.carry,
-            carry + totals,
-            operands.xs + [given[i] for i in ys],
-            operands.captured,
-        )
-        found = dict(
-            zip(
-                groups.carry + groups.captured + groups.xs,
-                bind_loop(step, arrays.flat(), own),
-                strict=True,
-            )
-        )
-        return [found[i].astype(jax.typeof(flat[i]).dtype) for i in self.moving]
+        known = dict(enumerate(operands.carry)) | dict(zip(self.saved, saves, strict=True))
+        arrays = [
+            *known.values(),
+            *operands.carry,
+            *dcarry,
+            *totals,
+            *operands.xs,
+            *dys,
+            *operands.captured,
+        ]
+        counts: Any = {"replayed": form.carries, "carries": sum(sizes[1:3]), "xs": sum(sizes[3:5])}
+        own = dataclasses.replace(form, reverse=not form.reverse, is_backward=True, **counts)
+        pulled = groups.carry + groups.captured + groups.xs
+        found = dict(zip(pulled, bind_loop(step, arrays, own) if pulled else (), strict=True))
+        return [found[i].astype(dtypes[i]) if i in found else None for i in self.moving]

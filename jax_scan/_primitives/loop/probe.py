@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
-from jax_scan._primitives.common import jvp_of_moved, zero_tangent
+from jax_scan._primitives.common import jvp_of_moved, with_others, zero_tangent
 from jax_scan._shared.forms import Arrays
 
 # It leaves no equation: its first operand is one that the innermost transformation is sure to
@@ -47,7 +47,13 @@ def sparse_jvp(
 ) -> tuple[Arrays, list[Any]]:
     """Does what `jvp_of_moved` does, but a tangent that is sure to be zero stays symbolic."""
     reached: list[bool] = []
-    ys, tangents = jvp_of_moved(probed(function, min(moved), reached), flat, moved)
+    function = probed(function, min(moved), reached)
+    if any(isinstance(x, partial_eval.JaxprTracer) for x in moved.values()):
+        # The caller is linearising. JAX's own rule for that keeps less of a loop than its JVP does.
+        ys, push = jax.linearize(with_others(function, flat), {i: flat[i] for i in moved})
+        tangents = push(moved)
+    else:
+        ys, tangents = jvp_of_moved(function, flat, moved)
     triples = zip(ys, tangents, reached, strict=True)
     return ys, [
         t if moves and t.dtype != jax.dtypes.float0 else zero_tangent(y) for y, t, moves in triples
@@ -57,7 +63,7 @@ def sparse_jvp(
 def close_over_carries(
     reaches: Callable[[list[bool]], list[bool]], marked: Sequence[bool], carries: int
 ) -> tuple[list[bool], list[bool]]:
-    """Marks each carry of a body that `reaches` its result. Returns the arguments' and results' marks."""
+    """Spreads marks to the carries that they reach. Returns the arguments' and the results'."""
     marked = list(marked)
     while True:
         found = reaches(marked)

@@ -1,16 +1,18 @@
-"""Recognises the equations that read or write one row of an array, and does that for all steps."""
+"""Reads or writes parts of an array for all steps at once, and adds in a fixed order."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_scan._operators.replay import bind_as_it_is
 from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._shared.forms import ScanForm, ScanOperands
+from jax_scan._shared.order import index_dtype
 
 READS = {"dynamic_slice", "gather"}
 WRITES = {"dynamic_update_slice", "scatter", "scatter-add"}
@@ -65,13 +67,13 @@ def _take(table: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def along(x: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+def _along(x: jax.Array, like: jax.Array, axis: int) -> jax.Array:
     return lax.expand_dims(x, [i for i in range(like.ndim) if i != axis])
 
 
 def _sum_runs(x: jax.Array, rows: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
     form = ScanForm(axis, "add", x.dtype, reverse=reverse, boundary_kind="keys")
-    return bind_scan(ScanOperands(x, boundaries=along(rows, x, axis)), form)
+    return bind_scan(ScanOperands(x, boundaries=_along(rows, x, axis)), form)
 
 
 def _sorted(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -91,30 +93,65 @@ def _take_rows_jvp(axis: int, primals: Any, tangents: Any) -> Any:
     """Reads each row once and copies it on by a scan, so that the transpose scatters only sums."""
     table, rows = primals
     ordered, steps, is_first = _sorted(rows)
-    firsts = jnp.where(along(is_first, table, axis), _take(tangents[0], ordered, axis), 0)
+    firsts = jnp.where(_along(is_first, table, axis), _take(tangents[0], ordered, axis), 0)
     places = jnp.zeros_like(steps).at[steps].set(lax.iota(steps.dtype, steps.shape[0]))
     return take_rows(table, rows, axis), _take(_sum_runs(firsts, ordered, axis), places, axis)
 
 
-def add_rows(table: jax.Array, updates: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
-    """Adds each step's update to its row, in a fixed order."""
-    ordered, steps, is_first = _sorted(rows)
-    sums = _sum_runs(_take(updates, steps, axis), ordered, axis, reverse=True)
-    targets = jnp.where(is_first, ordered, table.shape[axis])
-    return table + set_rows(jnp.zeros_like(table), sums, targets, axis, reverse=False)
+def is_key(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
-def set_rows(
+def read(equation: Any, table: jax.Array, at_each_step: Callable[..., Any]) -> jax.Array:
+    """Returns its results at all steps. `at_each_step` maps a function over its indices."""
+    access, shape = RowAccess.of(equation), equation.outvars[0].aval.shape
+    if access and not access.drops:
+        where, _ = at_each_step(access.locate, access.indices)
+        taken = jnp.moveaxis(take_rows(table, where, access.axis), access.axis, 0)
+        return taken.reshape(where.shape + shape)
+
+    def gather(equation: Any, table: jax.Array) -> jax.Array:
+        return at_each_step(functools.partial(bind_as_it_is, equation, table), equation.invars[1:])[
+            0
+        ]
+
+    if not jnp.issubdtype(table.dtype, jnp.inexact):
+        return gather(equation, table)
+    # Any other window is read as single elements, which are the rows of the flattened table.
+    fills = equation.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
+    marking = equation.replace(params=equation.params | {"fill_value": -1}) if fills else equation
+    places = gather(marking, lax.iota(index_dtype(table.size), table.size).reshape(table.shape))
+    taken = take_rows(table.ravel(), jnp.maximum(places, 0).ravel(), 0).reshape(places.shape)
+    return jnp.where(places < 0, equation.params["fill_value"], taken) if fills else taken
+
+
+class Write(NamedTuple):
+    access: RowAccess
+    update: Any  # a variable of the body
+    adds: bool
+
+
+def write(table: jax.Array, updates: jax.Array, where: Any, how: Write, reverse: bool) -> jax.Array:
+    """Makes the writes of all steps. `where` holds what `locate` returns for each."""
+    axis, shape = how.access.axis, table.shape
+    rows = jnp.where(where[1], where[0], shape[axis])
+    updates = jnp.moveaxis(updates.reshape(*rows.shape, *shape[:axis], *shape[axis + 1 :]), 0, axis)
+    if not how.adds:
+        return _set_rows(table, updates, rows, axis, reverse)
+    rows, steps, is_first = _sorted(rows)
+    sums = _sum_runs(_take(updates, steps, axis), rows, axis, reverse=True)
+    rows = jnp.where(is_first, rows, shape[axis])
+    return table + _set_rows(-jnp.zeros_like(table), sums, rows, axis, reverse=False)
+
+
+def _set_rows(
     table: jax.Array, updates: jax.Array, rows: jax.Array, axis: int, reverse: bool
 ) -> jax.Array:
     """Gives each row the update of the last step that names it. A row past the end is dropped."""
     count = rows.shape[0]
     turns = lax.iota(rows.dtype, count)
-    last = (
-        jnp.full(table.shape[axis], -1, rows.dtype)
-        .at[rows]
-        .max(turns[::-1] if reverse else turns, mode="drop")
-    )
+    last = jnp.full(table.shape[axis], -1, rows.dtype)
+    last = last.at[rows].max(turns[::-1] if reverse else turns, mode="drop")
     steps = jnp.maximum(last, 0)
     written = _take(updates, count - 1 - steps if reverse else steps, axis)
-    return jnp.where(along(last >= 0, table, axis), written, table)
+    return jnp.where(_along(last >= 0, table, axis), written, table)

@@ -18,7 +18,7 @@ def _words(name: str, scalars: Sequence[Scalar]) -> dict[Scalar, str]:
 
 
 def write(stages: Stages, members: int, names: Mapping[tuple[str, Any], Any]) -> str:
-    """Returns `LoopBody`. `names` has the type of each stream, and the number of each other array."""
+    """Returns `LoopBody`. `names` has each stream's type, and each other array's number."""
 
     def spell(given: Mapping[Scalar, str], x: Scalar, *arguments: str) -> str:
         kind, listed = C_TYPES[x.dtype.name], ", ".join(arguments)

@@ -42,7 +42,7 @@ class Box:
         team: Team,
         has_terms: bool = False,
     ) -> "Box":
-        """`tile` gives the extents of the roles. If it `has_terms`, each member writes one of a sum."""
+        """`tile` has the roles' extents. If it `has_terms`, each member writes one of a sum."""
         factors, dtype = (
             stream.factors,
             held(stream.array.dtype) if has_terms else stream.array.dtype,
@@ -61,7 +61,7 @@ class Box:
             run, _VECTOR_BYTES // dtype.itemsize, WARP // team.members if has_terms else run
         )
 
-        # The threads of a warp start an odd number of units apart, so that they use different banks.
+        # A warp's threads start an odd number of units apart, so that they use different banks.
         unit = max(vector, _BANK_BYTES // dtype.itemsize)
         if has_terms:
             unit, apart = WARP // team.members, MEMBER

@@ -76,13 +76,17 @@ def sizes_at_launch(job: LoopJob, buffers: Sequence[Presented]) -> Size:
     return size
 
 
-def _strides(sizes: Sequence[Value | int]) -> list[Value]:
+def _summed(y: jax.Array, axes: range) -> jax.Array:
+    return y.sum(axes, y.dtype) if axes else y
+
+
+def _strides(sizes: Sequence[Value | int]) -> list[Value | int]:
     return [math.prod(sizes[i + 1 :], start=constant(1)) for i in range(len(sizes))]
 
 
 @dataclasses.dataclass(frozen=True)
 class StreamBuffer:
-    """A stream in the order of memory. One that is summed starts with an axis for each class's tiles."""
+    """A stream in the order of memory. It starts with the tiles of any summed classes."""
 
     job: LoopJob
     stream: Stream
@@ -106,12 +110,11 @@ class StreamBuffer:
         return self.presented.buffer(lax.transpose(x, self.stream.order))
 
     def result(self, y: jax.Array, dtype: np.dtype) -> jax.Array:
-        y = self.presented.restore(y)
-        if self.stream.summed:
-            y = y.sum(range(len(self.stream.summed)), y.dtype).astype(dtype)
-        return lax.transpose(y, np.argsort(self.stream.order).tolist())
+        y = _summed(self.presented.restore(y), range(len(self.stream.summed)))
+        y = lax.transpose(y, np.argsort(self.stream.order).tolist())
+        return _summed(y, range(1, 1 + self.stream.unsummed)).astype(dtype)
 
-    def strides(self, size: Size) -> list[Value]:
+    def strides(self, size: Size) -> list[Value | int]:
         """In bytes."""
         lanes = self.job.analysis.lanes
         tiles = [ceil_div(size(own, lanes[own]), self.tile[own]) for own in self.stream.summed]
@@ -121,7 +124,7 @@ class StreamBuffer:
 
 @dataclasses.dataclass(frozen=True)
 class LaneBuffer:
-    """An array with no steps, as [*lanes, 1, fields]. It is the sum over its first `summed` axes."""
+    """An array with no steps, as [*lanes, 1, fields]. Its first `summed` axes are added up."""
 
     job: LoopJob
     array: Array
@@ -150,7 +153,7 @@ class LaneBuffer:
 
     def result(self, y: jax.Array, dtype: np.dtype) -> jax.Array:
         y = self._view.restore(self.presented.restore(y))
-        return y.sum(range(self.summed), dtype) if self.summed else y
+        return _summed(y, range(self.summed)).astype(dtype)
 
     def strides(self, size: Size) -> list[Value | int]:
         """In bytes, for the kernel's order of lanes."""

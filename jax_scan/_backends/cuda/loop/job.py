@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax_scan._operators.analysis import Array
 from jax_scan._operators.emit import held
 from jax_scan._operators.flatten import Value
+from jax_scan._operators.lanes import Split
 from jax_scan._operators.loop import LoopAnalysis, guessed
 from jax_scan._shared.forms import LoopForm
 
@@ -31,7 +32,8 @@ class Stream:
     shape: tuple[Any, ...]
     order: Order
     role: int = STEP
-    summed: tuple[int, ...] = ()  # the classes of lanes whose shares make it up
+    summed: tuple[int, ...] = ()  # the classes of lanes whose shares the kernel adds up
+    unsummed: int = 0  # the axes after its first, whose shares are left for XLA to add up
 
     @functools.cached_property
     def factors(self) -> list[Factor]:
@@ -86,14 +88,14 @@ class LoopJob:
 
         pairs = zip(analysis.inputs["x"], orders, strict=True)
         xs = [Stream(analysis.array(x), (form.length, *x.shape), order) for x, order in pairs]
-        ys = [_result(analysis, form, y, xs) for y in analysis.outputs["y"]]
+        batch = _batch(analysis) if is_partitioned else []
+        ys = [_result(analysis, form, y, xs, batch) for y in analysis.outputs["y"]]
         inputs = xs + list(map(saves, analysis.inputs["replayed"]))
         outputs = ys + [saves(analysis.inputs["carry"][i]) for i in form.saved]
 
         heaviest = sorted(xs + ys, key=lambda stream: -stream.weight)
         found = [own.role for stream in heaviest for own in stream.factors[::-1] if own.role >= 0]
         lanes = list(dict.fromkeys([*found, *reversed(analysis.lanes)]))
-        batch = _batch(analysis, inputs + outputs) if is_partitioned else []
         return cls(analysis, form, inputs, outputs, lanes, batch)
 
     @property
@@ -105,27 +107,39 @@ class LoopJob:
         return isinstance(factor.size, int) and factor.role not in self.batch
 
 
-def _result(analysis: LoopAnalysis, form: LoopForm, y: Value, xs: Sequence[Stream]) -> Stream:
+def with_shares(analysis: LoopAnalysis, y: Value, classes: Sequence[int]) -> Array:
+    """Describes `y` with a leading axis for each of those classes, over which it is a sum."""
+    dtype = held(y.dtype) if analysis.share_of[y] else y.dtype
+    return Array(
+        dtype, (*(Split(own, 1, analysis.lanes[own]) for own in classes), *analysis.splits[y])
+    )
+
+
+def _result(
+    analysis: LoopAnalysis, form: LoopForm, y: Value, xs: Sequence[Stream], batch: Sequence[int]
+) -> Stream:
+    """A sum across devices is left to XLA."""
+    left, summed = sorted(analysis.share_of[y] & {*batch}), sorted(analysis.share_of[y] - {*batch})
+    array, shape = with_shares(analysis, y, left), (*map(analysis.lanes.get, left), *y.shape)
+    return Stream(array, (form.length, *shape), _order(array, xs), STEP, tuple(summed), len(left))
+
+
+def _order(array: Array, xs: Sequence[Stream]) -> Order:
     """Lays a result out as the xs are. Whoever transposed those is likely to transpose it back."""
-    array, shape = analysis.array(y), (form.length, *y.shape)
-    if summed := tuple(sorted(analysis.share_of[y])):
-        array = dataclasses.replace(array, dtype=held(array.dtype))
-    twin = next((x for x in xs if x.array.splits == array.splits), None)
-    if twin or not xs:
-        return Stream(array, shape, twin.order if twin else tuple(range(len(shape))), STEP, summed)
-    model = [own.role for own in max(xs, key=lambda x: x.weight).factors]
+    if twin := next((x for x in xs if x.array.splits == array.splits), None):
+        return twin.order
+    model = [own.role for own in max(xs, key=lambda x: x.weight).factors] if xs else [STEP]
     axes = {split.axis_class: i for i, split in enumerate(array.splits, 1) if split.grain != 1}
     leading = [axes[role] for role in model[: model.index(STEP)] if role in axes]
-    return Stream(array, shape, tuple(dict.fromkeys([*leading, *range(len(shape))])), STEP, summed)
+    return tuple(dict.fromkeys([*leading, *range(1 + len(array.splits))]))
 
 
-def _batch(analysis: LoopAnalysis, streams: Sequence[Stream]) -> list[int]:
+def _batch(analysis: LoopAnalysis) -> list[int]:
     """Returns classes that fill whole axes, and that each stream and carry has all or none of."""
-    whole = set(analysis.lanes).difference(*(stream.summed for stream in streams))
-    whole -= {
+    cut = {
         own.axis_class for splits in analysis.splits.values() for own in splits if own.pieces != 1
     }
-    sets = [set(stream.array.lanes) for stream in streams]
-    sets += [{*analysis.array(x).lanes, *analysis.share_of[x]} for x in analysis.inputs["carry"]]
-    usable = [own for own in analysis.lanes if own in whole]
+    values = analysis.states + analysis.inputs["x"] + analysis.outputs["y"]
+    sets = [{*analysis.array(x).lanes, *analysis.share_of[x]} for x in values]
+    usable = [own for own in analysis.lanes if own not in cut]
     return [own for own in usable if all((own in each) == (usable[0] in each) for each in sets)]

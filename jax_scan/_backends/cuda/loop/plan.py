@@ -20,7 +20,7 @@ from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.loop import body as generated
 from jax_scan._backends.cuda.loop.boxes import Box
 from jax_scan._backends.cuda.loop.buffers import LaneBuffer, StreamBuffer, sizes_at_launch
-from jax_scan._backends.cuda.loop.job import STEP, LoopJob, Order
+from jax_scan._backends.cuda.loop.job import STEP, LoopJob, Order, with_shares
 from jax_scan._backends.cuda.loop.tuning import LoopTuning, Shape, tune
 from jax_scan._operators import Unsupported
 from jax_scan._operators.analysis import Array
@@ -64,11 +64,8 @@ def _lane_operands(
 
 def _finals(job: LoopJob) -> list[LaneBuffer]:
     """Each lane stores its share of a carry that is a sum over lanes."""
-    analysis, finals = job.analysis, []
-    for x in analysis.inputs["carry"]:
-        shared = tuple(Split(own, 1, analysis.lanes[own]) for own in sorted(analysis.share_of[x]))
-        finals.append(LaneBuffer(job, Array(x.dtype, shared + analysis.splits[x]), len(shared)))
-    return finals
+    pairs = ((x, sorted(job.analysis.share_of[x])) for x in job.analysis.inputs["carry"])
+    return [LaneBuffer(job, with_shares(job.analysis, x, own), len(own)) for x, own in pairs]
 
 
 def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Slot]) -> Program:
@@ -78,7 +75,10 @@ def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Sl
     streams = [i for i, slot in enumerate(slots) if isinstance(slot, StreamBuffer)]
     arrays = [i for i in range(len(slots)) if i not in streams]
 
-    arguments: list[Value | int] = [size(STEP, job.form.length), *(lanes or [1])]  # LoopArguments
+    arguments: list[Value | int] = [
+        size(STEP, job.form.length),
+        *(lanes or [constant(1)]),
+    ]  # LoopArguments
     for numbers, width in (streams, _most_axes(shape)), (arrays, len(lanes) or 1):
         for i in numbers:
             arguments += [address(i), *slots[i].strides(size), *[0] * width][: 1 + width]

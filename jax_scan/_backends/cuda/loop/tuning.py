@@ -126,7 +126,7 @@ class Shape:
 
     @functools.cached_property
     def offsets(self) -> list[int]:
-        """Where the outputs, the prepared values and the replayed carries start, and then the end."""
+        """Where the outputs, the prepared values and the replayed carries start, and the end."""
         body, steps = self.body, self.tile[STEP]
         sizes = (
             self.depth * self.stage_bytes,
@@ -147,7 +147,8 @@ def _teams(budget: LoopBudget, job: LoopJob) -> list[Team]:
     most = min(ceil_power_of_two(width or WARP), budget.members or WARP)
     if (words := state_words(analysis, Team(width, most))) > _MOST_WORDS:
         raise Unsupported(
-            f"it leaves {4 * words} bytes of its carry to one thread, which holds {4 * _MOST_WORDS}"
+            f"it mixes so many elements that {4 * words} bytes of its carry fall to one thread, "
+            f"which holds {4 * _MOST_WORDS}"
         )
     teams = (Team(width, members) for members in _halving(most, most if budget.members else 1))
     return [team for team in teams if state_words(analysis, team) <= _MOST_WORDS]
@@ -158,13 +159,13 @@ def _halving(most: int, least: int) -> list[int]:
 
 
 def _registers(body: Stages) -> int:
-    """Estimates what a thread needs, as one of the counts that divide a multiprocessor's evenly."""
+    """Estimates what a thread needs, rounded up to a power of two."""
     needed = 48 + 2 * word_count(body.carry + body.replayed + body.outputs) + word_count(body.fixed)
     return min(ceil_power_of_two(needed + body.cost // 32), 256)
 
 
 def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team, Stages]:
-    """Takes the team with the shortest step on the busiest scheduler, or a smaller one near it."""
+    """Takes the team with the shortest step on the busiest scheduler."""
     best: tuple[float, Team, Stages] | None = None
     for team in _teams(budget, job):
         try:  # without a width, the stages of all teams are the same

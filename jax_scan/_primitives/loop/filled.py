@@ -5,25 +5,17 @@ an array that was read by the step counter in one.
 """
 
 import collections
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jax_scan._primitives.loop.rows import WRITES, RowAccess
+from jax_scan._primitives.loop.outside import Outside, Varies
+from jax_scan._primitives.loop.rows import WRITES, RowAccess, Write
 
 
-class Write(NamedTuple):
-    access: RowAccess
-    update: Any  # a variable of the body
-    adds: bool
-
-
-def find_writes(
-    jaxpr: Any, carries: int, is_by_step: Callable[[RowAccess | None], bool]
-) -> dict[int, list[Write]]:
+def find_writes(jaxpr: Any, carries: int, outside: Outside) -> dict[int, list[Write]]:
     """Returns the writes that make up each such carry: any that add, or one that sets."""
     makers = {y: equation for equation in jaxpr.eqns for y in equation.outvars}
     atoms = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
@@ -48,13 +40,12 @@ def find_writes(
         if name == "add_any":
             return [term for x in equation.invars for term in terms(x, carry)]
         access = RowAccess.of(equation) if name in WRITES else None
-        if (
-            not access
-            or not is_by_step(access)
-            or (equation.params.get("update_jaxpr") and name == "scatter")
-        ):
+        if not access or outside.varies(*access.indices) != Varies.BY_STEP:
             return [None]
         table, update = equation.invars[0], equation.invars[1 if name.startswith("dynamic") else 2]
+        is_applied = name == "scatter" and equation.params.get("update_jaxpr")
+        if is_applied or not outside.is_worth_storing(update, table):
+            return [None]
         adds = name == "scatter-add" or is_zero(table)
         if not adds and y is not jaxpr.outvars[jaxpr.invars.index(carry)]:
             return [None]

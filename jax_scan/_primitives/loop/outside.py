@@ -1,0 +1,144 @@
+"""Finds which of a body's values need no carry, and computes those outside the loop on demand."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jax_scan._operators.elementwise import ELEMENTWISE
+from jax_scan._operators.loop import guessed
+from jax_scan._operators.replay import bind_as_it_is, equations_in
+from jax_scan._primitives.loop import rows
+from jax_scan._shared.forms import LoopForm
+
+_SMALL = 16  # elements
+_MOST_READS = 2  # of each element of a table, on average, for it to be worth copying
+# These compute under `vmap` just what they compute one step at a time.
+_OF_ALL_STEPS = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack"),
+    *("unstack", "split", "reduce_and", "reduce_or", "pvary", *rows.READS, *ELEMENTWISE),
+}
+# The one draws anew each time. The other's rule may not be linear, and so must see each step.
+_OF_EACH_STEP = {"rng_uniform", "custom_vjp_call"}
+
+
+class Varies(enum.IntEnum):
+    NEVER = 0  # it is made of literals
+    BY_CALL = 1
+    BY_STEP = 2  # it is made of the xs and the counters too
+    WITHIN = 3  # only the loop can compute it
+
+
+def is_empty(x: Any) -> bool:
+    return x.aval.size == 0
+
+
+def _is_tied_to_the_body(equation: Any) -> bool:
+    # What is computed on another mesh, as under `auto_axes`, cannot be an operand of the loop.
+    meshes = {jax.sharding.get_abstract_mesh(), *(y.aval.sharding.mesh for y in equation.outvars)}
+    inner = itertools.chain(*map(equations_in, jaxprs_in_params(equation.params)))
+    names = {own.primitive.name for own in (equation, *inner)}
+    return sum(not mesh.empty for mesh in meshes) > 1 or bool(names & _OF_EACH_STEP)
+
+
+def _stride(counter: Any, maker: Any) -> Any | None:
+    """Returns what each step adds to a carry, if that is an integer that only counts."""
+    if not maker or counter.aval.shape or not jnp.issubdtype(counter.aval.dtype, jnp.integer):
+        return None
+    literals = [x for x in maker.invars if isinstance(x, Literal)]
+    if not literals or not any(x is counter for x in maker.invars):
+        return None
+    if maker.primitive is lax.sub_p and maker.invars[0] is counter:
+        return -jnp.asarray(literals[0].val, counter.aval.dtype)
+    return literals[0].val if maker.primitive is lax.add_p else None
+
+
+class Outside:
+    """Takes a body whose calls are inlined. A value that varies by step has an axis of steps."""
+
+    def __init__(
+        self, closed: Any, form: LoopForm, flat: Sequence[Any], is_differentiated: bool
+    ) -> None:
+        self._equations, self._length = closed.jaxpr.eqns, form.length
+        self._is_differentiated = is_differentiated
+        self._makers = {y: equation for equation in self._equations for y in equation.outvars}
+        variables, operands = form.unpack(closed.jaxpr.invars), form.unpack(flat)
+        self._values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+        self._values.update(zip(variables.captured, operands.captured, strict=True))
+        self._varies = dict.fromkeys(self._values, Varies.BY_CALL)
+
+        by_step = dict(zip(variables.xs, operands.xs, strict=True))
+        for x, init, y in zip(variables.carry, operands.carry, closed.jaxpr.outvars, strict=False):
+            stride = None if isinstance(y, Literal) else _stride(x, self._makers.get(y))
+            if stride is not None:
+                counts = init + lax.iota(x.aval.dtype, form.length) * stride
+                by_step[x] = counts[::-1] if form.reverse else counts
+        self._values |= by_step
+        self._varies |= dict.fromkeys(variables.carry, Varies.WITHIN)
+        self._varies |= dict.fromkeys(by_step, Varies.BY_STEP)
+        for equation in self._equations:
+            self._varies |= dict.fromkeys(equation.outvars, self._classify(equation))
+
+    def varies(self, *xs: Any) -> Varies:
+        variables = (x for x in xs if not isinstance(x, Literal))
+        each = (Varies.BY_CALL if is_empty(x) else self._varies[x] for x in variables)
+        return max(each, default=Varies.NEVER)
+
+    def _classify(self, equation: Any) -> Varies:
+        varies = Varies.WITHIN if _is_tied_to_the_body(equation) else self.varies(*equation.invars)
+        if varies != Varies.BY_STEP or self.reads_a_table(equation):
+            return varies
+        # Outside the loop a value is stored for all steps, so it may be no larger than its sources.
+        sources = (guessed(x.aval.size) for x in equation.invars if self.varies(x) == varies)
+        is_small = guessed(equation.outvars[0].aval.size) <= max(_SMALL, *sources)
+        return varies if is_small and equation.primitive.name in _OF_ALL_STEPS else Varies.WITHIN
+
+    def reads_a_table(self, equation: Any) -> bool:
+        """Whether it indexes a captured array by the step, such that its results should be xs."""
+        if equation.primitive.name not in rows.READS:
+            return False
+        table, *indices = equation.invars
+        if self.varies(table) > Varies.BY_CALL or self.varies(*indices) != Varies.BY_STEP:
+            return False
+        # Otherwise each lane would hold a gradient of the whole table.
+        has_gradient = self._is_differentiated and jnp.issubdtype(table.aval.dtype, jnp.inexact)
+        is_large = guessed(table.aval.size) > _SMALL
+        return (has_gradient and is_large) or self.is_worth_storing(equation.outvars[0], table)
+
+    def is_worth_storing(self, part: Any, table: Any) -> bool:
+        """Whether that part of a table, for all steps, takes not much more memory than it does."""
+        return guessed(self._length) * guessed(part.aval.size) <= _MOST_READS * max(
+            guessed(table.aval.size), 1
+        ) or jax.export.is_symbolic_dim(self._length * table.aval.size)
+
+    def value(self, x: Any) -> Any:
+        if isinstance(x, Literal):
+            return x.val
+        if is_empty(x):
+            return jnp.zeros_like(x.aval)
+        missing, equations = {x} - self._values.keys(), []
+        for equation in reversed(self._equations) if missing else ():
+            if missing.intersection(equation.outvars):
+                equations.append(equation)
+                sources = (own for own in equation.invars if not isinstance(own, Literal))
+                missing.update(
+                    own for own in sources if own not in self._values and not is_empty(own)
+                )
+        for equation in reversed(equations):
+            self._values.update(zip(equation.outvars, self._compute(equation), strict=True))
+        return self._values[x]
+
+    def at_each_step(self, function: Callable[..., Any], xs: Sequence[Any]) -> Any:
+        axes = tuple(0 if self.varies(x) == Varies.BY_STEP else None for x in xs)
+        return (jax.vmap(function, axes) if 0 in axes else function)(*map(self.value, xs))
+
+    def _compute(self, equation: Any) -> list[Any]:
+        if not self.reads_a_table(equation):
+            return self.at_each_step(functools.partial(bind_as_it_is, equation), equation.invars)
+        return [rows.read(equation, jnp.asarray(self.value(equation.invars[0])), self.at_each_step)]
