@@ -22,6 +22,7 @@ _FORMS = {
     **{"times_real": "{{{0}.re * {1}, {0}.im * {1}}}", "real_minus": "{{{1} - {0}.re, -{0}.im}}"},
     "over_real": "{{{0}.re / {1}, {0}.im / {1}}}",
 }
+_ON_FLOATS = {"add": "+", "sub": "-", "mul": "*"}  # NVRTC takes longer to inline a call
 _FREE = {"constant", "input", "opaque", "real", "imag", "complex", "bitcast", "neg"}
 _COSTS = {**dict.fromkeys(_LIBRARY, 16), "erf_inv": 40, "threefry": 36}
 # What these mean depends on the kernel, which spells them.
@@ -45,6 +46,8 @@ def _literal(value: np.generic) -> str:
 def _expression(x: Scalar, arguments: list[str]) -> str:
     if x.op == "constant":
         return _literal(x.constant_value.astype(held(x.dtype)))
+    if x.op in _ON_FLOATS and held(x.dtype).kind == "f":
+        return f" {_ON_FLOATS[x.op]} ".join(arguments)
     if x.op in _FORMS:
         return _FORMS[x.op].format(*arguments)
     function = f"lax::{x.op}{'_' * (x.op in _KEYWORDS)}"

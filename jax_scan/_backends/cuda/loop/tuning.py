@@ -25,7 +25,7 @@ from jax_scan._operators.teams import Team
 
 _MOST_WORDS = 192  # of the carries that one thread holds
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
-_LATENCY_WARPS = 1.6  # with about this many warps, a scheduler waits as long as it works
+_LATENCY_WARPS = 2.7  # with so many warps preparing steps, a scheduler waits as long as it works
 _NEAR = 1.05  # a smaller team is taken if it is estimated to be no more than this much slower
 _PREPARED_COST = 640  # of the steps that a member prepares together
 
@@ -47,6 +47,7 @@ class LoopBudget:
     run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
     unrolled_cost: int = 1600  # of the steps that are unrolled together
     most_unrolled: int = 16
+    lone_cost: int = 700  # a costlier step gains nothing from unrolling, and is slow to compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,8 +176,8 @@ def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team
                 raise
             break
         warps = ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
-        cost = 1 + body.cost + body.prepared_cost / team.members
-        time = cost * math.hypot(warps, _LATENCY_WARPS)
+        prepared = body.prepared_cost / team.members * math.hypot(warps, _LATENCY_WARPS)
+        time = (1 + body.cost) * warps + prepared
         if best and time > _NEAR * best[0]:
             break
         best = min(time, best[0] if best else time), team, body
@@ -264,6 +265,11 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
                 yield shape(threads, steps, depth), 1
 
 
+def _unrolled_steps(budget: LoopBudget, body: Stages) -> int:
+    steps = 1 if body.cost > budget.lone_cost else budget.unrolled_cost // (body.cost + 1)
+    return floor_power_of_two(min(steps, budget.most_unrolled))
+
+
 def tune(context: Context, job: LoopJob) -> tuple[Shape, LoopTuning, int]:
     """Also returns the blocks for a multiprocessor. It may raise Unsupported."""
     budget, target = context.budget(LoopBudget), context.target
@@ -271,14 +277,7 @@ def tune(context: Context, job: LoopJob) -> tuple[Shape, LoopTuning, int]:
         if shape.offsets[-1] <= target.room(resident):
             steps = shape.tile[STEP]
             every = job.form.every if job.form.saved or job.form.replayed else steps
-            unroll = min(budget.unrolled_cost // (shape.body.cost + 1), budget.most_unrolled, every)
-            facts = (
-                shape.seats,
-                steps,
-                shape.depth,
-                every,
-                floor_power_of_two(unroll),
-                shape.offsets[-1],
-            )
+            unroll = min(_unrolled_steps(budget, shape.body), floor_power_of_two(every))
+            facts = shape.seats, steps, shape.depth, every, unroll, shape.offsets[-1]
             return shape, LoopTuning(shape.threads, shape.team.members, *facts), resident
     raise Unsupported("one step of its xs and ys does not fit a block's shared memory")
