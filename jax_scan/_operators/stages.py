@@ -127,13 +127,10 @@ class _Stager:
         return fields
 
     def advanced(self, group: str) -> list[Scalar]:
-        share_of, fields = self.analysis.share_of, list[Scalar]()
-        for x, y in zip(
-            self.analysis.inputs[group], self.analysis.outputs[f"next_{group}"], strict=True
-        ):
-            fields += map(
-                settled, self.expansion.as_share(self.result(y), share_of[x] - share_of[y]).flat
-            )
+        analysis, fields = self.analysis, list[Scalar]()
+        for x, y in zip(analysis.inputs[group], analysis.outputs[f"next_{group}"], strict=True):
+            missing = analysis.share_of[x] - analysis.share_of[y]
+            fields += map(settled, self.expansion.as_share(self.result(y), missing).flat)
         return fields
 
     def writes(

@@ -105,9 +105,8 @@ class Member:
         def element(index: tuple[int, ...]) -> Scalar:
             picked = x[index]
             for member in range(1, self.team.members):
-                other = x[
-                    _at(index, axis, min(member * self.team.own + index[axis], x.shape[axis] - 1))
-                ]
+                at = min(member * self.team.own + index[axis], x.shape[axis] - 1)
+                other = x[_at(index, axis, at)]
                 picked = self.index.apply("ge", member).select(other, picked)
             return picked
 

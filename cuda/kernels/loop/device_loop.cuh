@@ -158,8 +158,8 @@ class DeviceLoop {
 
   // The members deal out the work on the inputs that each of them would otherwise repeat.
   void prepare(int steps) {
-    constexpr int kTurns = (kSteps + kMembers - 1) / kMembers,
-                  kAtOnce = lesser(kTurns, Config::kPreparedAtOnce);
+    constexpr int kTurns = (kSteps + kMembers - 1) / kMembers;
+    constexpr int kAtOnce = lesser(kTurns, Config::kPreparedAtOnce);
 #pragma unroll 1
     for (int first = frame_.member; first < steps; first += kAtOnce * kMembers) {
       typename Body::Prepared prepared[kAtOnce];
@@ -170,8 +170,8 @@ class DeviceLoop {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (const int step = first + i * kMembers; step < steps)
-          Prepared::put(step, team(), prepared[i]);
+        const int step = first + i * kMembers;
+        if (step < steps) Prepared::put(step, team(), prepared[i]);
       }
     }
     sync_warp();
@@ -207,8 +207,9 @@ class DeviceLoop {
     for (int i = 0; i < kCount; ++i) {
       const int at = kReverse ? kCount - 1 - i : i;
       enter(lowest + at);
-      if constexpr (Body::kReplays)
+      if constexpr (Body::kReplays) {
         frame_.replayed = Replayed::get(lowest % kEvery + at, thread_index());
+      }
       states[at] = frame_.state = Body::step(frame_);
     }
 #pragma unroll

@@ -56,10 +56,8 @@ def _push(*flat: Any, passes: Passes) -> Arrays:
 def _pull(cotangents: Sequence[Any], *flat: Any, passes: Passes) -> list[Any]:
     operands, saves, tangents = _split(flat, passes)
     found = passes.backward(operands, saves, cotangents)
-    pairs = zip(found, tangents, strict=True)
-    return [None] * (len(flat) - len(found)) + [
-        y if ad.is_undefined_primal(x) else None for y, x in pairs
-    ]
+    own = [y if ad.is_undefined_primal(x) else None for y, x in zip(found, tangents, strict=True)]
+    return [None] * (len(flat) - len(own)) + own
 
 
 def _tangent_types(*flat: Any, passes: Passes) -> list[Any]:
@@ -88,16 +86,10 @@ def _passes(body: Replayed, form: LoopForm, marks: tuple[bool, ...], *avals: Any
 
 def _simple_jvp(flat: Sequence[Any], moved: dict[int, Any], body: Replayed, form: LoopForm) -> Any:
     every = Context(PORTABLE, OVERRIDE.value.budgets).budget(LoopBudget).every
-    form, marks = (
-        dataclasses.replace(form, every=every),
-        tuple(i in moved for i in range(len(flat))),
-    )
-    passes = _passes(body, form, marks, *map(jax.typeof, flat))
+    marks = tuple(i in moved for i in range(len(flat)))
+    passes = _passes(body, dataclasses.replace(form, every=every), marks, *map(jax.typeof, flat))
     ys, saves = passes.forward(flat)
-    tangents = (
-        moved[i] if i in moved else ad.instantiate_zeros(zero_tangent(flat[i]))
-        for i in passes.moving
-    )
+    tangents = (ad.instantiate_zeros(moved.get(i, zero_tangent(flat[i]))) for i in passes.moving)
     dys = tangent_p.bind(*flat, *saves, *tangents, passes=passes) if passes.moved else []
     found = dict(zip(passes.moved, dys, strict=True))
     return ys, [found[i] if i in found else zero_tangent(y) for i, y in enumerate(ys)]
@@ -105,8 +97,7 @@ def _simple_jvp(flat: Sequence[Any], moved: dict[int, Any], body: Replayed, form
 
 def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, body: Replayed, form: LoopForm) -> Any:
     if not (moved := moving(flat, tangents)):
-        ys = loop_p.bind(*flat, body=body, form=form)
-        return ys, list(map(zero_tangent, ys))
+        return sparse_jvp(functools.partial(loop_p.bind, body=body, form=form), flat, moved)
     in_jax = functools.partial(xla_loop.loop, body=body, form=form)
     if form.every:  # it is part of a derivative, and is spelled as plain loops for a higher one
         return sparse_jvp(functools.partial(in_jax, scan=scan_on_kernels), flat, moved)
@@ -120,9 +111,8 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, body: Replayed, form: 
     except Unsupported as reason:
         with jax.named_scope(UNFIT_SCOPE):
             ys, dys = sparse_jvp(in_jax, flat, moved)
-        return ys, mark_fallback(
-            dys, f"the backward pass of a loop does not fit a kernel: {reason}"
-        )
+        why = f"the backward pass of a loop does not fit a kernel: {reason}"
+        return ys, mark_fallback(dys, why)
 
 
 def _tangent_jvp(flat: Sequence[Any], tangents: Sequence[Any], *, passes: Passes) -> Any:
@@ -134,10 +124,9 @@ def _tangent_batch(
 ) -> Any:
     if all(dim is None for dim in dims):
         return tangent_p.bind(*flat, passes=passes), [None] * len(passes.moved)
-    push = jax.vmap(
-        functools.partial(_push, passes=passes), tuple(dims), spmd_axis_name=axis_data.spmd_name
-    )
-    return push(*flat), [0] * len(passes.moved)
+    push = functools.partial(_push, passes=passes)
+    tangents = jax.vmap(push, tuple(dims), spmd_axis_name=axis_data.spmd_name)(*flat)
+    return tangents, [0] * len(tangents)
 
 
 ad.primitive_jvps[loop_p] = _jvp

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import batching, partial_eval
 
@@ -127,7 +128,7 @@ def _batch(
         places = [
             int(name in ("saves", "xs")) for name, group in own._asdict().items() for _ in group
         ]
-        return batch_some(axis_data, flat, dims, own.flat(), places)
+        return _batch_some(axis_data, flat, dims, own.flat(), places)
 
     def reaches(marks: list[bool]) -> list[bool]:
         reached: list[bool] = []
@@ -142,7 +143,7 @@ def _batch(
     return bind_loop(function, moved(marked), form), [0 if own else None for own in carry] + stacks
 
 
-def batch_some(
+def _batch_some(
     axis_data: Any,
     flat: Sequence[Any],
     dims: Sequence[Any],
@@ -156,9 +157,7 @@ def batch_some(
         pair = [i] if dims[i] is not None else [i, lead]
         return batch_together(axis_data, [flat[j] for j in pair], [dims[j] for j in pair], 0)[0]
 
-    return [
-        jax.numpy.moveaxis(batched(i), 0, places[i]) if marks[i] else x for i, x in enumerate(flat)
-    ]
+    return [jnp.moveaxis(batched(i), 0, places[i]) if marks[i] else x for i, x in enumerate(flat)]
 
 
 def _known_part(body: Replayed, form: LoopForm, unknown: Sequence[bool]) -> Part:

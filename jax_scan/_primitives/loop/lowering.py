@@ -46,9 +46,8 @@ def _screen(body: Replayed, form: LoopForm) -> None:
         raise Unsupported("it has side effects or names a mesh axis")
     if not all(isinstance(x, jax.core.ShapedArray) for x in closed.in_avals):
         raise Unsupported("it has values that are not arrays")
-    if isinstance(form.length, int) and form.length <= min(
-        max(form.unroll, 1), _MOST_UNROLLED_STEPS
-    ):
+    unrolled = min(max(form.unroll, 1), _MOST_UNROLLED_STEPS)
+    if isinstance(form.length, int) and form.length <= unrolled:
         raise Unsupported("it is unrolled whole, and XLA can fuse it with the work around it")
     _count_equations(closed.jaxpr)
 
@@ -58,10 +57,8 @@ def _on_gpu(context: Context, *flat: Any, body: Replayed, form: LoopForm, **seen
         return cuda.loop(context, *flat, body=body, form=form, **seen)
     _screen(body, form)
     closed = simplify(body, form, False, *flat)
-    for equation in closed.eqns:
-        if (
-            equation.primitive is loop_p
-        ):  # if this has no kernel, it is the whole loop that falls back
+    for equation in closed.eqns:  # if a part has no kernel, it is the whole loop that falls back
+        if equation.primitive is loop_p:
             trace_kernels(loop_p, "cuda", [x.aval for x in equation.invars], equation.params)
     return jaxpr_as_fun(closed)(*flat)
 

@@ -113,9 +113,9 @@ class Outside:
 
     def is_worth_storing(self, part: Any, table: Any) -> bool:
         """Whether that part of a table, for all steps, takes not much more memory than it does."""
-        return guessed(self._length) * guessed(part.aval.size) <= _MOST_READS * max(
-            guessed(table.aval.size), 1
-        ) or jax.export.is_symbolic_dim(self._length * table.aval.size)
+        if jax.export.is_symbolic_dim(self._length * table.aval.size):
+            return True
+        return self._length * guessed(part.aval.size) <= _MOST_READS * table.aval.size
 
     def value(self, x: Any) -> Any:
         if isinstance(x, Literal):

@@ -102,10 +102,8 @@ class Passes:
             dys = jvp_of_moved(self.body, xs, dxs)[1]
             return [dys[i] for i in self.moved]
 
-        jaxpr, wanted = (
-            jax.make_jaxpr(push)({i: avals[i] for i in self.moving}, avals).jaxpr,
-            {*results},
-        )
+        jaxpr = jax.make_jaxpr(push)({i: avals[i] for i in self.moving}, avals).jaxpr
+        wanted = set(results)
         while True:
             _, read = partial_eval.dce_jaxpr(jaxpr, [i in wanted for i in self.moved])
             reached = {
@@ -123,11 +121,8 @@ class Passes:
 
         The carry of this loop is the cotangents of the carries, and then of the captured arrays.
         """
-        form, operands, dtypes = (
-            self.form,
-            self.form.unpack(flat),
-            [jax.typeof(x).dtype for x in flat],
-        )
+        form, operands = self.form, self.form.unpack(flat)
+        dtypes = [jax.typeof(x).dtype for x in flat]
         given = dict(zip(self.moved, cotangents, strict=True))
         wanted, groups = self._reached([i for i, own in given.items() if type(own) is not ad.Zero])
         dcarry = [ad.instantiate_zeros(given[i]) for i in groups.carry]
@@ -148,15 +143,8 @@ class Passes:
 
         # `bind_loop` drops the carries that were not saved, and so never reads their stand-ins.
         known = dict(enumerate(operands.carry)) | dict(zip(self.saved, saves, strict=True))
-        arrays = [
-            *known.values(),
-            *operands.carry,
-            *dcarry,
-            *totals,
-            *operands.xs,
-            *dys,
-            *operands.captured,
-        ]
+        arrays = [*known.values(), *operands.carry, *dcarry, *totals]
+        arrays += operands.xs + dys + operands.captured
         counts: Any = {"replayed": form.carries, "carries": sum(sizes[1:3]), "xs": sum(sizes[3:5])}
         own = dataclasses.replace(form, reverse=not form.reverse, is_backward=True, **counts)
         pulled = groups.carry + groups.captured + groups.xs

@@ -46,6 +46,9 @@ def sparse_jvp(
     function: Callable[..., Arrays], flat: Sequence[Any], moved: dict[int, Any]
 ) -> tuple[Arrays, list[Any]]:
     """Does what `jvp_of_moved` does, but a tangent that is sure to be zero stays symbolic."""
+    if not moved:
+        ys = function(*flat)
+        return ys, list(map(zero_tangent, ys))
     reached: list[bool] = []
     function = probed(function, min(moved), reached)
     if any(isinstance(x, partial_eval.JaxprTracer) for x in moved.values()):

@@ -30,11 +30,8 @@ class RowAccess:
 
     @classmethod
     def of(cls, equation: Any) -> "RowAccess | None":
-        name, params, shape = (
-            equation.primitive.name,
-            equation.params,
-            equation.invars[0].aval.shape,
-        )
+        name, params = equation.primitive.name, equation.params
+        shape = equation.invars[0].aval.shape
         indices, mapped = equation.invars[1 + (name == "dynamic_update_slice") :], range(len(shape))
         sizes = params.get("slice_sizes") or equation.invars[1].aval.shape
         if numbers := params.get("dimension_numbers"):
@@ -111,9 +108,8 @@ def read(equation: Any, table: jax.Array, at_each_step: Callable[..., Any]) -> j
         return taken.reshape(where.shape + shape)
 
     def gather(equation: Any, table: jax.Array) -> jax.Array:
-        return at_each_step(functools.partial(bind_as_it_is, equation, table), equation.invars[1:])[
-            0
-        ]
+        one_step = functools.partial(bind_as_it_is, equation, table)
+        return at_each_step(one_step, equation.invars[1:])[0]
 
     if not jnp.issubdtype(table.dtype, jnp.inexact):
         return gather(equation, table)

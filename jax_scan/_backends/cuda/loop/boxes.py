@@ -43,38 +43,27 @@ class Box:
         has_terms: bool = False,
     ) -> "Box":
         """`tile` has the roles' extents. If it `has_terms`, each member writes one of a sum."""
-        factors, dtype = (
-            stream.factors,
-            held(stream.array.dtype) if has_terms else stream.array.dtype,
-        )
+        factors, dtype = stream.factors, stream.array.dtype
+        dtype = held(dtype) if has_terms else dtype
         axes = [Axis(own.role, tile.get(own.role, own.size), unit=own.unit) for own in factors]
-        is_whole = [
-            job.is_fixed(own) and own.size == axis.extent
-            for own, axis in zip(factors, axes, strict=True)
-        ]
-        last = max((i for i, own in enumerate(is_whole) if not own), default=0)
+        sizes = [own.size if job.is_fixed(own) else None for own in factors]
+        last = max((i for i, own in enumerate(axes) if own.extent != sizes[i]), default=0)
 
         # A vector is aligned, and lies all inside the array or all outside.
-        run = math.prod(own.extent for own in axes[last + 1 :])
-        run *= math.gcd(factors[last].size, axes[last].extent) if job.is_fixed(factors[last]) else 1
-        vector = math.gcd(
-            run, _VECTOR_BYTES // dtype.itemsize, WARP // team.members if has_terms else run
-        )
+        run = _volume(axes[last + 1 :]) * math.gcd(sizes[last] or 1, axes[last].extent)
+        vector = math.gcd(run, _VECTOR_BYTES // dtype.itemsize)
 
         # A warp's threads start an odd number of units apart, so that they use different banks.
-        unit = max(vector, _BANK_BYTES // dtype.itemsize)
+        summed = [Axis(own, tile[own]) for own in stream.summed]
         if has_terms:
-            unit, apart = WARP // team.members, MEMBER
+            apart, unit = MEMBER, WARP // team.members
+            vector = math.gcd(vector, unit)
+            summed.append(Axis(MEMBER, team.members))
         else:
             apart = next((own for own in job.lanes if tile[own] > 1), MEMBER)
-            if team.axes(stream.array.splits):
-                unit = max(
-                    unit,
-                    min(ceil_power_of_two(team.width), _HALF_THE_BANKS_BYTES // dtype.itemsize),
-                )
-        summed = [Axis(own, tile[own]) for own in stream.summed] + [
-            Axis(MEMBER, team.members)
-        ] * has_terms
+            spread = ceil_power_of_two(team.width) if team.axes(stream.array.splits) else 1
+            spread = min(spread, _HALF_THE_BANKS_BYTES // dtype.itemsize)
+            unit = max(vector, spread, _BANK_BYTES // dtype.itemsize)
         placed, pitch = list[Axis](), 1
         for i, axis in reversed(list(enumerate(summed + axes, -len(summed)))):
             padded = (ceil_div(pitch, unit) | 1) * unit

@@ -75,10 +75,8 @@ def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Sl
     streams = [i for i, slot in enumerate(slots) if isinstance(slot, StreamBuffer)]
     arrays = [i for i in range(len(slots)) if i not in streams]
 
-    arguments: list[Value | int] = [
-        size(STEP, job.form.length),
-        *(lanes or [constant(1)]),
-    ]  # LoopArguments
+    # These are the fields of LoopArguments.
+    arguments: list[Value | int] = [size(STEP, job.form.length), *(lanes or [constant(1)])]
     for numbers, width in (streams, _most_axes(shape)), (arrays, len(lanes) or 1):
         for i in numbers:
             arguments += [address(i), *slots[i].strides(size), *[0] * width][: 1 + width]
@@ -103,9 +101,8 @@ def _streams(shape: Shape) -> tuple[list[str], list[str]]:
     """Returns the C++ types of the inputs and of the outputs."""
 
     def placed(*boxes: Box) -> Iterator[tuple[Box, int]]:
-        return zip(
-            boxes, itertools.accumulate((box.bytes for box in boxes), initial=0), strict=False
-        )
+        offsets = itertools.accumulate((box.bytes for box in boxes), initial=0)
+        return zip(boxes, offsets, strict=False)
 
     lanes, count = shape.job.lanes, len(shape.outputs)
     inputs = [box.spell(lanes, at, shape.threads) for box, at in placed(*shape.inputs)]
@@ -132,20 +129,17 @@ def _source(shape: Shape, tuning: LoopTuning, program: Program, loads: Sequence[
     lines.append(generated.write(shape.body, tuning.members, names))
 
     places = zip(("outputs_at", "prepared_at", "replayed_at"), shape.offsets, strict=False)
-    constants = (
-        dataclasses.asdict(tuning)
-        | dict(places)
-        | {
-            "rank": len(job.lanes) or 1,
-            "axes": _most_axes(shape),
-            "arrays": len(arrays),
-            "reverse": job.form.reverse,
-            "is_ragged": shape.is_ragged,
-            "stage_bytes": shape.stage_bytes,
-            "prepared_owners": shape.prepared_owners,
-            "prepared_at_once": shape.prepared_at_once,
-        }
-    )
+    constants = {
+        "rank": len(job.lanes) or 1,
+        "axes": _most_axes(shape),
+        "arrays": len(arrays),
+        "reverse": job.form.reverse,
+        "is_ragged": shape.is_ragged,
+        "stage_bytes": shape.stage_bytes,
+        "prepared_owners": shape.prepared_owners,
+        "prepared_at_once": shape.prepared_at_once,
+    }
+    constants |= dataclasses.asdict(tuning) | dict(places)
     return generate("loop/Loop", types, constants, program, "\n".join(lines))
 
 
@@ -158,14 +152,9 @@ def loop(
     job = LoopJob.of(analysis, form, orders, context.is_partitioned)
     shape, tuning, resident = tune(context, job)
 
-    stream, loads = (
-        functools.partial(StreamBuffer, job, tile=shape.tile),
-        _lane_operands(shape, operands),
-    )
-    read: list[Slot] = [
-        *map(stream, job.inputs),
-        *(LaneBuffer(job, array) for array, _ in loads.values()),
-    ]
+    stream = functools.partial(StreamBuffer, job, tile=shape.tile)
+    loads = _lane_operands(shape, operands)
+    read: list[Slot] = [*map(stream, job.inputs), *(LaneBuffer(job, x) for x, _ in loads.values())]
     written: list[Slot] = [*_finals(job), *map(stream, job.outputs)]
     program = _program(shape, tuning, resident, read + written)
     plan = Plan(custom_call.LOOP, _source(shape, tuning, program, list(loads)), program, tuning)

@@ -191,11 +191,8 @@ def _tile(job: LoopJob, seats: int) -> dict[int, int]:
     for own in job.lanes:
         size = guessed(job.analysis.lanes[own])
         tiles = ceil_div(size, seats)
-        tile[own] = (
-            size
-            if tiles == 1
-            else min(round_up(ceil_div(size, tiles), 8), floor_power_of_two(seats))
-        )
+        even = min(round_up(ceil_div(size, tiles), 8), floor_power_of_two(seats))
+        tile[own] = size if tiles == 1 else even
         seats //= tile[own]
     return tile
 
@@ -219,10 +216,8 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
     spread = 3 * job.lane_count * team.members // (2 * target.multiprocessors)
     most_threads = budget.most_threads if team.members == 1 else budget.most_team_threads
     most_threads = max(min(most_threads, floor_power_of_two(spread)), WARP)
-    every, length = (
-        job.form.every * bool(job.form.saved or job.form.replayed),
-        guessed(job.form.length),
-    )
+    every = job.form.every * bool(job.form.saved or job.form.replayed)
+    length = guessed(job.form.length)
     most_steps = max(min(budget.most_steps, ceil_power_of_two(length)), every)
     run = _least_steps(budget, job)
     wanted = max(min(max(run, 4), most_steps), every)
