@@ -262,3 +262,15 @@ def test_explain_tells_the_two_backward_passes_apart(tuned):
     )
     assert ["stores every step" in own for own in texts] == [False, True, False]
     assert "call jax_scan.lax.scan" in texts[2]
+
+
+def test_many_lanes_keep_a_wide_matrix_spread_over_a_team(planned):
+    """In a small team each thread would have thousands of products to compile."""
+
+    def run(x, weights):
+        return jax_scan.lax.scan(lambda h, now: (jnp.tanh(h @ weights + now),) * 2, x[0], x)
+
+    lower_for_cuda(
+        run, *(jax.ShapeDtypeStruct(own, "float32") for own in ((20, 65536, 64), (64, 64)))
+    )
+    assert [plan.tuning.members for plan in planned] == [32]

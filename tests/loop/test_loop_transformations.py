@@ -230,7 +230,7 @@ def test_sharded_lanes_that_share_or_count(kernels, rng, spec, mode):
     with jax.set_mesh(mesh_of(mode)):
         got = jax.jit(ours)(jax.device_put(x, spec), jax.device_put(shared, P(spec[0])))
     assert_agree(got, jax.jit(theirs)(x, shared))
-    assert kernel_names(kernels) == ["loop", "loop_backward"]
+    assert kernel_names(kernels) == ["loop_forward", "loop_backward"]
 
 
 def test_an_export_serves_any_length_and_any_lanes(without_native, rng):
@@ -262,4 +262,6 @@ def test_a_cpu_exports_the_kernels_of_a_gradient(planned):
     gradient = jax.grad(total(functools.partial(model, jax_scan.lax.scan)))
     with jax.default_device(jax.devices("cpu")[0]):
         text = lower_for_cuda(gradient, np.ones((9, 5), np.float32), np.ones(5, np.float32))
-    assert kernel_names(planned) == ["loop", "loop_backward"] and "stablehlo.while" not in text
+    assert (
+        kernel_names(planned) == ["loop_forward", "loop_backward"] and "stablehlo.while" not in text
+    )

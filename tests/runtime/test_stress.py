@@ -19,7 +19,15 @@ from lowered import kernel_names, lower_for_cuda
 from jax_scan._backends.cuda.core import compiler
 
 SUPPORT = Path(__file__).parents[1] / "support"
-PREFIXES = "scan_", "sort_", "top_k_", "nonzero_", "search_", "loop"  # of every kernel's name
+PREFIXES = (
+    "scan_",
+    "sort_",
+    "top_k_",
+    "nonzero_",
+    "search_",
+    "loop_forward",
+    "loop_backward",
+)  # of every kernel's name
 
 
 def run(*command, **environment):

@@ -178,7 +178,8 @@ def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team
         warps = ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
         prepared = body.prepared_cost / team.members * math.hypot(warps, _LATENCY_WARPS)
         time = (1 + body.cost) * warps + prepared
-        if best and time > _NEAR * best[0]:
+        # A smaller team has a longer step, which past a point takes many seconds to compile.
+        if best and (time > _NEAR * best[0] or (team.width and body.cost > budget.lone_cost)):
             break
         best = min(time, best[0] if best else time), team, body
     assert best
