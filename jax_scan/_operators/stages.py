@@ -30,6 +30,7 @@ class Stages:
     """What each method of the functor in device_loop.cuh computes."""
 
     fixed: list[Scalar]  # the same at every step
+    reloaded_words: int  # of such values, if they are too many to keep
     prepared: list[Scalar]  # the same in every member, and independent of the carries
     carry: list[Scalar]  # as inputs
     replayed: list[Scalar]  # likewise
@@ -173,7 +174,8 @@ def stage(analysis: LoopAnalysis, team: Team) -> Stages:
     results = replay + next_carry + outputs
 
     fixed = _frontier(results, {"load", "lane"}, {"input", "read"})
-    fixed = fixed if word_count(fixed) <= _MOST_FIXED_WORDS else []
+    reloaded = word_count(fixed) if word_count(fixed) > _MOST_FIXED_WORDS else 0
+    fixed = [] if reloaded else fixed
     prepared = _frontier(results, {"read"}, {"input", "member", "exchange", "from_member"})
     prepared = [x for x in prepared if x.op != "read"]
     if team.members == 1 or emit.cost(prepared, set(fixed)) < _LEAST_PREPARED_COST:
@@ -182,6 +184,7 @@ def stage(analysis: LoopAnalysis, team: Team) -> Stages:
     carries = [(x, stager.states[x]) for x in inputs["carry"]]
     return Stages(
         fixed=fixed,
+        reloaded_words=reloaded,
         prepared=prepared,
         carry=[field for _, own in carries for field in own.flat],
         replayed=[field for x in inputs["replayed"] for field in stager.states[x].flat],

@@ -274,3 +274,7 @@ def test_many_lanes_keep_a_wide_matrix_spread_over_a_team(planned):
         run, *(jax.ShapeDtypeStruct(own, "float32") for own in ((20, 65536, 64), (64, 64)))
     )
     assert [plan.tuning.members for plan in planned] == [32]
+    for lanes, stays in (128, False), (65536, True):
+        specs = (jax.ShapeDtypeStruct(own, "float32") for own in ((20, lanes, 64), (64, 64)))
+        said = jax_scan.explain(jax.grad(lambda *xs: run(*xs)[0].sum(), (0, 1)), *specs)
+        assert ("XLA is faster" in said) == stays

@@ -69,12 +69,14 @@ def test_sanitizer(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    options.append("--show-backtrace=device")
     if tool != "initcheck":  # which must see what XLA's kernels write
         options += [f"--kernel-name=kns={prefix}" for prefix in PREFIXES]
     # With an allocation for each buffer, an overrun is out of bounds, and no memory is used twice.
     script = sys.executable, SUPPORT / "kernel_sample.py"
     settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    settings["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # it would only time XLA's own kernels
+    # Autotuning would only time XLA's own kernels, and the soak covers CUDA graphs.
+    settings["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
     printed = run("compute-sanitizer", *options, *script, **settings)
     assert f"{len(SAMPLE)} calls ran on gpu" in printed
     assert re.search(r"SUMMARY: 0 (errors|hazards)", printed)

@@ -8,7 +8,7 @@ import functools
 from typing import NamedTuple
 
 import jax
-import loops
+import jax.numpy as jnp
 import numpy as np
 import reference
 
@@ -46,7 +46,7 @@ def _recurrence_gradient(rng, shape, dtype, reverse):
 
     def function(a, b):
         solve = functools.partial(jax_scan.linear_recurrence, axis=1, **options)
-        return jax.numpy.stack(jax.vjp(solve, a, b)[1](b))
+        return jnp.stack(jax.vjp(solve, a, b)[1](b))
 
     return Call(
         function, lambda a, b: np.stack(reference.recurrence_vjp(a, b, b, **options)), (a, b)
@@ -136,20 +136,46 @@ def _search(rng, rows, n, count, dtype):
     return Call(jax.vmap(jax_scan.searchsorted), plain, (np.sort(tables), queries))
 
 
-def _loop(name, dtype=np.float32):
-    """A loop's values and gradients, beside those of JAX's own loop on the CPU."""
+def _loop(rng, step, state, *shapes):
+    """A loop along axis 1 of all arrays but the last, which the body closes over, and its gradient.
 
-    def run(scan, *arrays):
-        found = loops.with_gradients(functools.partial(loops.LOOPS[name][0], scan))(*arrays)
-        floats = (y for y in jax.tree.leaves(found) if y.dtype == dtype)
-        return jax.numpy.concatenate([y.ravel() for y in floats])
+    The reference takes a tiny imaginary step along the inputs, which gives a derivative exactly.
+    """
+    arrays = tuple(rng.uniform(-1, 1, shape) for shape in shapes)
+
+    def states(*arrays):
+        xs, body = [x.swapaxes(0, 1) for x in arrays[:-1]], functools.partial(step, jnp, arrays[-1])
+        ys = jax_scan.lax.scan(body, jnp.zeros(state), xs)[1].ravel()
+        return ys.mean(), ys
+
+    def run(*arrays):
+        gradients, ys = jax.grad(lambda own: states(*own), has_aux=True)(arrays)
+        return jnp.append(ys, sum(map(jnp.vdot, gradients, arrays)))
 
     def plain(*arrays):
-        with jax.default_device(jax.devices("cpu")[0]):
-            return np.asarray(jax.jit(functools.partial(run, jax.lax.scan))(*arrays))
+        *xs, shared = (x * (1 + 1e-30j) for x in arrays)
+        h, ys = np.zeros(state), []
+        for now in zip(*(x.swapaxes(0, 1) for x in xs), strict=True):
+            h, y = step(np, shared, h, now)
+            ys.append(y)
+        return np.append(np.real(ys), 1e30 * np.mean(ys).imag)
 
-    arrays = tuple(map(np.asarray, loops.inputs(name, dtype)))
-    return Call(functools.partial(run, jax_scan.lax.scan), plain, arrays)
+    return Call(run, plain, arrays)
+
+
+def _selective_step(lib, rates, h, now):
+    x, b = now[0][..., None], now[1][:, None]
+    h = lib.exp(-lib.exp(x) * rates[None] ** 2 - 1) * h + x * b
+    return h, (h * b).sum(-1)
+
+
+def _mixing_step(lib, weights, h, now):
+    return (lib.sin(h @ weights / 4 + now[0]),) * 2
+
+
+def _summing_step(lib, leak, h, now):
+    h = lib.sin(leak[None] * h / 2 + now[0])
+    return h, h.sum(-1)
 
 
 def _widened_loop(rng):
@@ -157,7 +183,7 @@ def _widened_loop(rng):
         def step(h, now):
             return h + now[0][:, None] * now[1][None], h.sum(-1, "float32")
 
-        return jax_scan.lax.scan(step, jax.numpy.zeros((99, 16), x.dtype), (x, shared))[1]
+        return jax_scan.lax.scan(step, jnp.zeros((99, 16), x.dtype), (x, shared))[1]
 
     def plain(x, shared):
         steps = x.astype(np.float32) * shared.astype(np.float32).sum(-1, keepdims=True)
@@ -168,9 +194,12 @@ def _widened_loop(rng):
     )
 
 
-LOOPS = "mamba", "hmm_of_11", "steps_adjoin", "sums_over_lanes", "shared_inputs_in_reverse"
 SAMPLE = {
-    **{f"rounded loop: {name}": lambda _, name=name: _loop(name, np.float64) for name in LOOPS},
+    "rounded selective loop": lambda rng: _loop(
+        rng, _selective_step, (2, 70, 16), (2, 301, 70), (2, 301, 16), (70, 16)
+    ),
+    "rounded mixing loop": lambda rng: _loop(rng, _mixing_step, (7, 11), (7, 301, 11), (11, 11)),
+    "rounded summing loop": lambda rng: _loop(rng, _summing_step, (3, 99), (3, 19, 99), (99,)),
     "loop with widened inputs": _widened_loop,
     "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),
     "clustered rows": lambda rng: _scan(rng, (2, 30011), "float32"),

@@ -26,6 +26,7 @@ from jax_scan._operators.teams import Team
 _MOST_WORDS = 192  # of the carries that one thread holds
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
 _LATENCY_WARPS = 2.7  # with so many warps preparing steps, a scheduler waits as long as it works
+_MOST_RELOADED_WORDS = 1600  # in each step, by the warps of a scheduler
 _NEAR = 1.05  # a smaller team is taken if it is estimated to be no more than this much slower
 _PREPARED_COST = 640  # of the steps that a member prepares together
 
@@ -165,6 +166,11 @@ def _registers(body: Stages) -> int:
     return min(ceil_power_of_two(needed + body.cost // 32), 256)
 
 
+def _warps(job: LoopJob, team: Team, target: Target) -> int:
+    """Counts those of the busiest scheduler."""
+    return ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
+
+
 def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team, Stages]:
     """Takes the team with the shortest step on the busiest scheduler."""
     best: tuple[float, Team, Stages] | None = None
@@ -175,7 +181,7 @@ def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team
             if best is None:
                 raise
             break
-        warps = ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
+        warps = _warps(job, team, target)
         prepared = body.prepared_cost / team.members * math.hypot(warps, _LATENCY_WARPS)
         time = (1 + body.cost) * warps + prepared
         # A smaller team has a longer step, which past a point takes many seconds to compile.
@@ -183,7 +189,12 @@ def _choose_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[Team
             break
         best = min(time, best[0] if best else time), team, body
     assert best
-    return best[1:]
+    _, team, body = best
+    if team.width and body.reloaded_words * _warps(job, team, target) > _MOST_RELOADED_WORDS:
+        raise Unsupported(
+            "its matrices overflow the registers, so with this many lanes XLA is faster"
+        )
+    return team, body
 
 
 def _tile(job: LoopJob, seats: int) -> dict[int, int]:
