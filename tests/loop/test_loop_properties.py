@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from loops import assert_agree, with_gradients
 from overrides import change_budget
-from properties import holds_on
 
 import jax_scan
 from jax_scan._backends.cuda.loop.tuning import LoopBudget
@@ -71,13 +71,14 @@ def random_loop(rng):
     return run, [jnp.asarray(rng.uniform(-1, 1, own)) for own in shapes]
 
 
-@holds_on("small")
-def test_values_and_gradients(draw):
-    for _ in range(3):
-        rng = draw.rng
-        change_budget(
-            LoopBudget, members=int(rng.choice([0, 2, 4, 32])), most_stages=int(rng.integers(2, 4))
-        )
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", range(24))
+def test_values_and_gradients(kernels, request, seed):
+    """`--hypothesis-seed` gives other loops here too."""
+    rng = np.random.default_rng([seed, int(request.config.getoption("hypothesis_seed") or 0)])
+    members, stages = int(rng.choice([0, 2, 4, 32])), int(rng.integers(2, 4))
+    change_budget(LoopBudget, members=members, most_stages=stages)
+    with jax.enable_x64(seed % 3 == 0):
         run, arrays = random_loop(rng)
         ours, theirs = (
             jax.jit(with_gradients(functools.partial(run, own)))
@@ -85,9 +86,5 @@ def test_values_and_gradients(draw):
         )
         lowered = ours.lower(*arrays)
         assert "stablehlo.while" not in lowered.as_text(), jax_scan.explain(ours, *arrays)
-        assert_agree(
-            lowered.compile()(*arrays),
-            theirs(*arrays),
-            2e-4 if arrays[0].dtype == np.float32 else 1e-10,
-            least_scale=1,
-        )
+        tolerance = 2e-4 if arrays[0].dtype == np.float32 else 1e-10
+        assert_agree(lowered.compile()(*arrays), theirs(*arrays), tolerance, least_scale=1)
