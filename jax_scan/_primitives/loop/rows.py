@@ -13,6 +13,7 @@ from jax_scan._operators.replay import bind_as_it_is
 from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._shared.forms import ScanForm, ScanOperands
 from jax_scan._shared.order import index_dtype
+from jax_scan._shared.segments import aligned
 
 READS = {"dynamic_slice", "gather"}
 WRITES = {"dynamic_update_slice", "scatter", "scatter-add"}
@@ -64,13 +65,9 @@ def _take(table: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _along(x: jax.Array, like: jax.Array, axis: int) -> jax.Array:
-    return lax.expand_dims(x, [i for i in range(like.ndim) if i != axis])
-
-
 def _sum_runs(x: jax.Array, rows: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
     form = ScanForm(axis, "add", x.dtype, reverse=reverse, boundary_kind="keys")
-    return bind_scan(ScanOperands(x, boundaries=_along(rows, x, axis)), form)
+    return bind_scan(ScanOperands(x, boundaries=aligned(rows, x, axis)), form)
 
 
 def _sorted(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -90,13 +87,9 @@ def _take_rows_jvp(axis: int, primals: Any, tangents: Any) -> Any:
     """Reads each row once and copies it on by a scan, so that the transpose scatters only sums."""
     table, rows = primals
     ordered, steps, is_first = _sorted(rows)
-    firsts = jnp.where(_along(is_first, table, axis), _take(tangents[0], ordered, axis), 0)
+    firsts = jnp.where(aligned(is_first, table, axis), _take(tangents[0], ordered, axis), 0)
     places = jnp.zeros_like(steps).at[steps].set(lax.iota(steps.dtype, steps.shape[0]))
     return take_rows(table, rows, axis), _take(_sum_runs(firsts, ordered, axis), places, axis)
-
-
-def is_key(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def read(equation: Any, table: jax.Array, at_each_step: Callable[..., Any]) -> jax.Array:
@@ -150,4 +143,4 @@ def _set_rows(
     last = last.at[rows].max(turns[::-1] if reverse else turns, mode="drop")
     steps = jnp.maximum(last, 0)
     written = _take(updates, count - 1 - steps if reverse else steps, axis)
-    return jnp.where(_along(last >= 0, table, axis), written, table)
+    return jnp.where(aligned(last >= 0, table, axis), written, table)

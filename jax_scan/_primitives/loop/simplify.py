@@ -27,6 +27,10 @@ from jax_scan._shared.forms import Arrays, LoopForm
 _FREE = {"broadcast_in_dim", "transpose"}  # in a kernel, whereas XLA would store their results
 
 
+def _is_key(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
 def _inlined(equation: Any, *operands: Any) -> list[Any]:
     if (name := equation.primitive.name) in CALLS:
         return evaluate(equation.params[CALLS[name]], operands, _inlined)
@@ -34,12 +38,12 @@ def _inlined(equation: Any, *operands: Any) -> list[Any]:
 
 
 def _raw(x: Any) -> Any:
-    return jax.random.key_data(x) if rows.is_key(jax.typeof(x)) else x
+    return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
 
 
 def _typed(x: Any, variable: Any) -> Any:
-    is_key = rows.is_key(variable.aval)
-    return jax.random.wrap_key_data(x, dtype=variable.aval.dtype) if is_key else x
+    aval = variable.aval
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else x
 
 
 def _stays(equation: Any, outside: Outside) -> bool:

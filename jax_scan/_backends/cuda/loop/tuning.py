@@ -247,12 +247,13 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
         threads = min(budget.resident_threads, target.most_threads, _REGISTERS // _registers(body))
         return max(min(ceil_div(own.blocks, target.multiprocessors), threads // own.threads), 1)
 
+    def with_fewer_resident(own: Shape) -> Iterator[tuple[Shape, int]]:
+        most = resident(own)
+        return ((own, blocks) for blocks in range(most, min(most, 2) - 1, -1))
+
     first = shape(most_threads, wanted, 2)
     if length <= min(2 * run, most_steps):  # whole lanes then lie in one piece, with no ragged edge
-        whole = shape(WARP, most_steps, 1)
-        yield from (
-            (whole, blocks) for blocks in range(resident(whole), min(resident(whole), 2) - 1, -1)
-        )
+        yield from with_fewer_resident(shape(WARP, most_steps, 1))
     for steps in _halving(most_steps, wanted):
         size = shape(most_threads, steps, 1).stage_bytes
         if steps == wanted or size <= budget.stage_bytes:
@@ -264,8 +265,7 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
                 for depth in range(deepest, 1, -1)
             )
     for threads in _halving(most_threads, WARP):
-        own = shape(threads, wanted, 2)
-        yield from ((own, blocks) for blocks in range(resident(own), min(resident(own), 2) - 1, -1))
+        yield from with_fewer_resident(shape(threads, wanted, 2))
     for depth in 2, 1:
         for steps in _halving(wanted, every or 1):
             for threads in _halving(most_threads, WARP):
