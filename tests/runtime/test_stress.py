@@ -70,6 +70,7 @@ def test_sanitizer(tool):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     options.append("--show-backtrace=device")
+    options.append("--target-processes=application-only")  # following children makes it crash
     if tool != "initcheck":  # which must see what XLA's kernels write
         options += [f"--kernel-name=kns={prefix}" for prefix in PREFIXES]
     # With an allocation for each buffer, an overrun is out of bounds, and no memory is used twice.
