@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from jax_scan._accelerate.fuse import fuse
 from jax_scan._accelerate.replace import replace, respell
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array, check_callable
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
@@ -81,6 +82,7 @@ def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
         if isinstance(jaxpr, Jaxpr):
             makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
             equations = [new for old in jaxpr.eqns for new in _visit(old, makers, is_backward)]
+            equations = fuse(equations, jaxpr.outvars)
             is_same = all(map(operator.is_, equations, jaxpr.eqns))
             _rewritten[jaxpr] = None if is_same else jaxpr.replace(eqns=equations)
         else:

@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_scan._api.checks import ARRAYS, check_callable
 from jax_scan._backends import ffi
 from jax_scan._backends.context import OVERRIDE
-from jax_scan._backends.lowering import KERNELS, default_platform, trace_kernels
+from jax_scan._backends.lowering import KERNELS, default_platform, kernels_enabled, trace_kernels
 from jax_scan._operators import Unsupported
-from jax_scan._operators.replay import equations_in
+from jax_scan._operators.replay import equations_in, line_of
 from jax_scan._primitives.fallback import fallback_p
+from jax_scan._primitives.fusion.fused import fused_p
 from jax_scan._primitives.guard import guard_p
 from jax_scan._primitives.loop.adopt import from_jax, is_transposed
 from jax_scan._primitives.loop.derivatives import UNFIT_SCOPE
@@ -24,7 +24,7 @@ from jax_scan._primitives.loop.derivatives import tangent_p as loop_tangent_p
 from jax_scan._primitives.loop.loop import loop_p
 from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._primitives.scan.function_scan import function_scan_p
-from jax_scan._primitives.scan.recurrence import adjoint_p, tangent_p
+from jax_scan._primitives.scan.recurrence import tangent_p
 from jax_scan._primitives.scan.scan import scan_p, sharded_scan_p
 from jax_scan._primitives.select.compact import compact_p
 from jax_scan._primitives.select.search import search_p
@@ -60,7 +60,11 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive is fallback_p or equation.primitive in KERNELS:
+        if equation.primitive is fused_p and (
+            default_platform() != "cuda" or not kernels_enabled()
+        ):
+            yield from _our_equations(equation.params["function"].jaxpr.jaxpr)
+        elif equation.primitive is fallback_p or equation.primitive in KERNELS:
             yield equation
         elif equation.primitive is sharded_scan_p:
             yield equation.replace(primitive=scan_p)
@@ -81,6 +85,8 @@ def _title(equation: Any) -> str:
         return f"call that gives {types}"
     if primitive in (lax.scan_p, loop_p, loop_tangent_p):
         return _loop_title(equation, types)
+    if primitive is fused_p:
+        return f"{'backward ' * is_transposed(equation)}scan with the work around it, of {types}{line_of(equation)}"
     if primitive is function_scan_p:
         return f"scan of {types} along axis {form.axes[0]}, by a function"
     if primitive is sort_p:
@@ -90,7 +96,7 @@ def _title(equation: Any) -> str:
         return f"top {equation.params['k']} of {types} along axis {equation.params['axis']}"
     if primitive in (compact_p, search_p):
         return f"{'search' if primitive is search_p else 'nonzero items'} of {types}"
-    what = {scan_p: "scan", tangent_p: "tangent scan", adjoint_p: "backward scan"}[primitive]
+    what = {scan_p: "scan", tangent_p: "tangent scan"}[primitive]
     what += " of each shard" * bool(form.shards)
     return f"{what} of {types} along axis {form.axis}, by {form.op}"
 
@@ -103,8 +109,7 @@ def _loop_title(equation: Any, types: str) -> str:
     else:
         form = equation.params["form"]
         what = "backward loop" if form.is_backward else "loop"
-    line = source_info_util.summarize(equation.source_info)
-    return f"{what} of {form.length} steps over {types}" + f", at {line}" * bool(line)
+    return f"{what} of {form.length} steps over {types}{line_of(equation)}"
 
 
 def _why_left_to_jax(equation: Any) -> str:
@@ -133,7 +138,7 @@ def _paths(equation: Any) -> Iterator[str]:
     if equation.primitive is lax.scan_p:
         yield f"plain XLA, because {_why_left_to_jax(equation)}"
         return
-    is_loop = equation.primitive in (loop_p, loop_tangent_p)
+    is_loop = equation.primitive in (loop_p, loop_tangent_p, fused_p)
     if not is_loop and any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
         return

@@ -62,7 +62,7 @@ def _whole_or_absent(x: jax.Array, operand: jax.Array, axis: int) -> jax.Array:
 
 def scan(context: Context, *flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive. XLA widens narrow types, and finds where keys change."""
-    x, gate, boundaries, init, _ = form.unpack(flat)
+    x, gate, boundaries, init = form.unpack(flat)
     if form.dtype.kind == "c" and form.op in ("min", "max", "logaddexp"):
         raise Unsupported(f"the CPU kernels have no complex {form.op}")
     if x.size == 0:

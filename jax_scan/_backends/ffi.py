@@ -52,10 +52,11 @@ def call(
 ) -> list[jax.Array]:
     """Runs `plan`. XLA may split the first `batch_axes` axes of each buffer that has so many.
 
-    It gives each device the whole of any other buffer. If an operand is broadcast along a batch
+    It gives each device the whole of any other buffer. If a buffer is broadcast along a batch
     axis the call is not split, since all devices but the first would get padding.
     """
-    batch_axes *= len({x.shape[:batch_axes] for x, _ in operands if x.ndim >= batch_axes}) == 1
+    batches = {x.shape[:batch_axes] for x, _ in (*operands, *results) if x.ndim >= batch_axes}
+    batch_axes *= len(batches) == 1 and any(x.ndim >= batch_axes for x, _ in operands)
     shapes = [Buffer(jax.ShapeDtypeStruct(y.shape, y.dtype), layout) for y, layout in results]
     described = Call(plan, [x.layout for x in operands], shapes, aliases, batch_axes)
     return call_p.bind(*(x.array for x in operands), call=described)

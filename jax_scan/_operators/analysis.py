@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._operators import expand
@@ -97,10 +95,10 @@ class Analysis:
     def captured_by(self, results: Iterable[int]) -> list[int]:
         return sorted({x.value for x in self.scalars(results) if x.op == "load"})
 
-    def arrays_of(self, captured: Sequence[jax.Array], results: Iterable[int]) -> list[jax.Array]:
+    def arrays_of(self, captured: Sequence[Any], results: Iterable[int]) -> list[Any]:
         """Returns the values of `captured_by(results)`."""
         every = [*captured, *(array.content for array in self.captured[len(captured) :])]
-        return [jnp.asarray(every[i]) for i in self.captured_by(results)]
+        return [every[i] for i in self.captured_by(results)]
 
     @functools.cached_property
     def needs(self) -> list[frozenset[int]]:

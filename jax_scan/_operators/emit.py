@@ -43,6 +43,10 @@ def _literal(value: np.generic) -> str:
     return f"bit_cast<{kind}>(u{8 * value.itemsize}({bits:#x}u))"
 
 
+def function_name(op: str) -> str:
+    return f"lax::{op}{'_' * (op in _KEYWORDS)}"
+
+
 def _expression(x: Scalar, arguments: list[str]) -> str:
     if x.op == "constant":
         return _literal(x.constant_value.astype(held(x.dtype)))
@@ -50,7 +54,7 @@ def _expression(x: Scalar, arguments: list[str]) -> str:
         return f" {_ON_FLOATS[x.op]} ".join(arguments)
     if x.op in _FORMS:
         return _FORMS[x.op].format(*arguments)
-    function = f"lax::{x.op}{'_' * (x.op in _KEYWORDS)}"
+    function = function_name(x.op)
     if x.op == "convert":
         function += f"<{C_TYPES[x.dtype.name]}>"
     elif x.op == "bitcast":
@@ -88,6 +92,11 @@ def statements(
         if x.args and not is_read and x not in given:
             name(x)
     return lines, list(map(name, results))
+
+
+def cost_of_primitive(name: str) -> int:
+    """Estimates the instructions that one of JAX's elementwise primitives takes on floats."""
+    return {"logistic": 24, "rsqrt": 24, "div": 8, "rem": 8}.get(name) or _COSTS.get(name, 1)
 
 
 def cost(results: Sequence[Scalar], given: Container[Scalar] = ()) -> int:

@@ -66,7 +66,7 @@ def loop_counts(params: Any) -> tuple[int, int]:
     return captured, carried
 
 
-def _keeps_precision(dtype: np.dtype, exponent_bits: int, mantissa_bits: int) -> bool:
+def keeps_precision(dtype: np.dtype, exponent_bits: int, mantissa_bits: int) -> bool:
     info = jax.dtypes.finfo(dtype)
     return exponent_bits >= info.nexp and mantissa_bits >= info.nmant
 
@@ -179,7 +179,7 @@ class Flattener:
             return [self.add("reshape", [x], avals[0].shape)]
         if name == "concatenate" and (filled := [x for x in xs if 0 not in x.shape]):
             return [self.join(filled, params["dimension"])]
-        if name == "reduce_precision" and _keeps_precision(xs[0].dtype, **params):
+        if name == "reduce_precision" and keeps_precision(xs[0].dtype, **params):
             return xs
         if name == "stack":
             return [self.stack(xs, axis)]

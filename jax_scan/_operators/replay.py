@@ -7,7 +7,7 @@ of that comparison, and become operands.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -62,6 +62,26 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
             yield from equations_in(inner)
 
 
+def line_of(equation: Any) -> str:
+    """Returns ", at" and the user's line that made an equation, if that is known."""
+    line = source_info_util.summarize(equation.source_info)
+    return f", at {line}" * bool(line)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [x for x in atoms if not isinstance(x, Literal)]
+
+
+def live_equations(equations: Sequence[Any], results: Iterable[Any]) -> list[Any]:
+    """Returns the equations that have effects, or that `results` need."""
+    needed, live = set(variables(results)), []
+    for equation in reversed(equations):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed.update(variables(equation.invars))
+            live.append(equation)
+    return live[::-1]
+
+
 def bind_as_it_is(equation: Any, *operands: Any) -> list[Any]:
     """Applies one equation to other operands."""
     params = equation.primitive.get_bind_params(equation.params)
@@ -75,14 +95,24 @@ def evaluate(closed: Any, arguments: Sequence[Any], apply: Callable[..., list[An
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, arguments, strict=True))
+    return run(jaxpr.eqns, values, jaxpr.outvars, apply)
+
+
+def run(
+    equations: Sequence[Any],
+    values: dict[Any, Any],
+    wanted: Sequence[Any],
+    apply: Callable[..., list[Any]] = bind_as_it_is,
+) -> list[Any]:
+    """Runs `equations` on the `values` of their variables, and returns those of `wanted`."""
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
-    for equation in jaxpr.eqns:
+    for equation in equations:
         results = apply(equation, *map(read, equation.invars))
         values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return list(map(read, wanted))
 
 
 def _content(value: Any) -> Hashable:

@@ -5,6 +5,7 @@ zero. JAX would still multiply those by whatever the discarded steps held, and a
 result into the gradient of any value that all steps share.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from jax.interpreters import ad, batching
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators.flatten import CALLS, CUSTOM_DERIVATIVES
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
-from jax_scan._primitives.common import moving, new_primitive, with_others, zero_tangent
+from jax_scan._primitives.calls import jvp_in_two_calls, transpose_in_a_call
+from jax_scan._primitives.common import moving, new_primitive
 from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import Arrays
 
@@ -52,23 +54,11 @@ def guarded_jvp(
     spares: bool = False,
 ) -> tuple[Arrays, list[Any]]:
     """Returns the results and their tangents, given tangents for some arguments, by position."""
-    structure = None
+    primal = functools.partial(guarded, spares=spares)
+    return jvp_in_two_calls(primal, _sparing_call, function, flat, moved)
 
-    def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
-        ys = with_others(function, flat)(dict(zip(moved, values, strict=True)))
-        return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
 
-    def linearized(*values: jax.Array) -> Arrays:
-        """Flattens the linearisation, so that a second derivative finds its residuals guarded."""
-        nonlocal structure
-        leaves, structure = jax.tree.flatten(jax.linearize(of_moved, *values, has_aux=True))
-        return leaves
-
-    leaves = guarded(linearized, *(flat[i] for i in moved), spares=spares)
-    inexact, push, ys = jax.tree.unflatten(structure, leaves)
-    pushed = guarded(lambda *ts: list(push(*ts).values()), *moved.values(), spares=True)
-    tangents = dict(zip(sorted(inexact), pushed, strict=True))
-    return ys, [tangents[i] if i in tangents else zero_tangent(y) for i, y in enumerate(ys)]
+_sparing_call = functools.partial(guarded, spares=True)
 
 
 def _spared(x: Any, is_idle: Any) -> jax.Array:
@@ -88,8 +78,6 @@ def _spared_in_dot(x: jax.Array, own: Sequence[int], other: jax.Array, axes: Seq
 
 def _spared_operands(equation: Any, a: jax.Array, b: jax.Array) -> tuple[Any, Any]:
     name = equation.primitive.name
-    if name == "mul":
-        return _spared(a, b == 0), _spared(b, a == 0)
     if name == "div":
         return a, jnp.where((a == 0) & ~(abs(b) > 0), jnp.ones((), b.dtype), b)
     if name == "dot_general":
@@ -119,7 +107,11 @@ def _sparing(equation: Any, *operands: Any) -> Arrays:
     multiplies = name in ("mul", "div", "dot_general", "triangular_solve")
     if multiplies and all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.invars):
         with equation.ctx.manager:
-            operands = _spared_operands(equation, *map(jnp.asarray, operands))
+            a, b = map(jnp.asarray, operands)
+            if name == "mul":
+                (product,) = bind_as_it_is(equation, a, b)
+                return [jnp.where((a == 0) | (b == 0), jnp.zeros_like(product), product)]
+            operands = _spared_operands(equation, a, b)
     return bind_as_it_is(equation, *operands)
 
 
@@ -132,19 +124,7 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed, sp
 
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, function: Replayed, spares: bool) -> Any:
-    linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
-    used = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
-
-    def of_linear(*values: jax.Array) -> Arrays:
-        ys = with_others(function, flat)(dict(zip(linear, values, strict=True)))
-        return [ys[i] for i in used]
-
-    def pull_back(*cotangents: jax.Array) -> Arrays:
-        return list(jax.linear_transpose(of_linear, *linear.values())(list(cotangents)))
-
-    pulled = guarded(pull_back, *(cotangents[i] for i in used), spares=True)
-    found = dict(zip(linear, pulled, strict=True))
-    return [found.get(i) for i in range(len(flat))]
+    return transpose_in_a_call(_sparing_call, function, cotangents, flat)
 
 
 def _batch(

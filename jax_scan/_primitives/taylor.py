@@ -17,11 +17,10 @@ from jax.extend.core import Primitive
 from jax_scan._operators import AFFINE, accumulator
 from jax_scan._primitives.common import jvp_of_moved
 from jax_scan._primitives.fallback import fallback_p
+from jax_scan._primitives.fusion.fused import fused_p
 from jax_scan._primitives.guard import guard_p
 from jax_scan._primitives.scan.function_scan import function_scan_p, in_xla
 from jax_scan._primitives.scan.recurrence import (
-    adjoint_by_parts,
-    adjoint_p,
     tangent_by_parts,
     tangent_p,
 )
@@ -122,7 +121,7 @@ def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: Sc
     return primitive.bind(*flat, form=form), found
 
 
-def _call(*flat: jax.Array, function: Any, spares: bool) -> list[jax.Array]:
+def _call(*flat: jax.Array, function: Any, **_: Any) -> list[jax.Array]:
     return function(*flat)
 
 
@@ -135,6 +134,6 @@ _RULES: dict[Primitive, Any] = {
     function_scan_p: functools.partial(_through, in_xla),
     guard_p: functools.partial(_through, _call),
     tangent_p: functools.partial(_through, tangent_by_parts),
-    adjoint_p: functools.partial(_through, adjoint_by_parts),
+    fused_p: functools.partial(_through, _call),
 }
 jet.jet_rules.update(_RULES)

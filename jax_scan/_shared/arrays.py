@@ -100,6 +100,13 @@ def shard_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return results
 
 
+def of_type(x: jax.Array, aval: Any) -> jax.Array:
+    """Casts `x`, and makes it vary and be sharded as `aval` is."""
+    x = vary_over(x.astype(aval.dtype), aval.manual_axis_type.varying)
+    is_alike = tuple(jax.typeof(x).sharding.spec) == tuple(aval.sharding.spec)
+    return x if is_alike else jax.sharding.reshard(x, aval.sharding)
+
+
 def is_sharded(aval: Any, axis: int) -> bool:
     """Whether an explicit mesh splits `axis`."""
     return aval.sharding.spec[axis] is not None

@@ -4,13 +4,14 @@ It checks only JAX's primitives, and has no public way to learn others. But it c
 unused results are dropped. So these functions add some whose results go unused, and XLA never runs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from jax_scan._operators.replay import equations_in
 
@@ -27,6 +28,21 @@ def show_nans(y: jax.Array) -> jax.Array:
 def is_checked(jaxpr: Any) -> bool:
     """Whether `div_checks` or `index_checks` could find anything in it."""
     return any(equation.primitive.name.startswith(_CHECKED) for equation in equations_in(jaxpr))
+
+
+def show_function(
+    function: Callable[..., Any],
+    xs: Sequence[Any],
+    ys: Sequence[jax.Array],
+    equations: Iterable[Any],
+) -> None:
+    """Shows the checks a `function` of `xs` that has those `equations`, and that gave `ys`."""
+    inner = (jaxpr for own in equations for jaxpr in jaxprs_in_params(own.params))
+    names = (own.primitive.name for own in equations)
+    if any(name.startswith(_CHECKED) for name in names) or any(map(is_checked, inner)):
+        jax.jit(lambda *xs: (function(*xs), None)[1])(*lax.stop_gradient(list(xs)))
+    for y in ys:
+        show_nans(y)
 
 
 def show_operator(

@@ -30,7 +30,6 @@ class ScanOperands(NamedTuple):
     gate: Any = None  # only for AFFINE
     boundaries: Any = None
     init: Any = None  # of size 1 on the scanned axis
-    state: Any = None  # only for an adjoint
 
     def present(self) -> list[Any]:
         return [operand for operand in self if operand is not None]

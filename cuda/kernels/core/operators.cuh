@@ -1,4 +1,4 @@
-// The scan operators. Each has a `State`, builds one from an element and its gate, and joins two
+// The scan operators. Each has a `State`, which a load makes of each step, and joins two
 // with `combine(earlier, later)`. None needs an identity.
 //
 // An operator with kIsChecked also says when a total is doubtful (doubt.cuh). Its `Screen` sees the
@@ -23,7 +23,6 @@ struct ScalarOperator {
   using Audit = NoAudit;
   // False if `combine` has multiplies and adds that the compiler may fuse as it likes.
   static constexpr bool kRoundsAlike = true;
-  static State state(T x, T /*gate*/) { return x; }
   static T result(State state) { return state; }
   static State resume(T result) { return result; }  // the state that a later tile continues from
 };
@@ -157,7 +156,6 @@ struct Affine {
   using Part = Real<T>;
   static constexpr bool kIsFloatSum = false, kIsCheap = true, kRoundsAlike = true;
   static constexpr bool kIsChecked = kIsInexact<T>;
-  static State state(T x, T gate) { return {x, gate}; }
   static T result(State state) { return state.offset; }
   static State resume(T result) { return {result, {}}; }
   static State combine(State a, State b) {

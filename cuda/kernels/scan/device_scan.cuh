@@ -8,12 +8,13 @@
 // Where that grouping is in doubt (doubt.cuh), one thread scans the tile's share of the sequence in
 // order instead, from the state that the chain gives it.
 //
-// Config names the operator and the result's type (Op, Out), how to read each operand (X, Gate,
-// Boundaries, Init, State), the variant (kBoundaryKind, kExclusive, kReverse, kAdjoint, kHasResult,
-// kBare) and the fields of ScanTuning in scan/tile.py. An exclusive scan always has an init.
+// That is one sweep (sweep.cuh). A kernel may have several, which pass values on in shared memory.
+// Only if a tile holds whole sequences may more than one of them be a scan.
+//
+// Config lists the Arrays (scan_operand.cuh) and the Sweeps, and names the scan that a chain serves
+// (Chained), its direction (kReverse), kBare, and the fields of ScanTuning in scan/tile.py.
 #pragma once
 
-#include "core/operators.cuh"
 #include "scan/block_scan.cuh"
 #include "scan/cluster_chain.cuh"
 #include "scan/look_back.cuh"
@@ -43,8 +44,8 @@ struct NoChain {
   void finish(int /*column*/, Result) const {}
 };
 
-template <class Config, class Op = typename Config::Op,
-          bool kSegmented = Config::kBoundaryKind != kNoBoundaries>
+template <class Config, class Op = typename Config::Chained::Op,
+          bool kSegmented = Config::Chained::kSegmented>
 using ChainOf =
     Either<(Config::kGroup > 0),
            LookBackChain<Op, Config::kThreads, Config::kColumns, Config::kGroup, Config::kWindow,
@@ -62,15 +63,14 @@ struct ScanArguments {
 
 template <class Config>
 class DeviceScan {
-  using Op = typename Config::Op;
   using Tile = ScanTile<Config>;
   using Chain = ChainOf<Config>;
   static constexpr int kThreads = Config::kThreads, kParts = Config::kParts;
   static constexpr int kAdjacentLanes = Config::kAdjacentLanes, kColumns = Config::kColumns;
   static constexpr int kSteps = kParts * Config::kItems;
   static constexpr bool kChained = Chain::kLevels > 0;
-  using Block =
-      BlockScan<Op, kThreads, kParts, kAdjacentLanes, Config::kBoundaryKind != kNoBoundaries>;
+  template <class Sweep>
+  using Block = BlockScan<typename Sweep::Op, kThreads, kParts, kAdjacentLanes, Sweep::kSegmented>;
 
   // A tile of many short sequences takes several rounds.
   static constexpr int kPerRound = kThreads / kParts;
@@ -78,23 +78,33 @@ class DeviceScan {
   static_assert(kThreads % kWarp == 0 && kThreads % (kParts * kAdjacentLanes) == 0);
   static_assert(!kChained || (kRounds == 1 && Config::kSlices == 1));
 
+  template <class... Sweeps>
+  static constexpr int block_bytes(List<Sweeps...>) {
+    int most = 0;
+    ((most = greater<int>(most, sizeof(typename Block<Sweeps>::Storage))), ...);
+    return most;
+  }
   struct Storage {
     typename Tile::Storage tile;
-    typename Block::Storage block;
+    alignas(16) char block[block_bytes(typename Config::Sweeps{})];  // each sweep's in turn
     typename Chain::Storage chain;
   };
   static_assert(sizeof(Storage) <= Config::kSharedBytes);
 
-  struct Place {
-    Frame frame;
-    u32 link;  // the tile's position along its sequences, in the direction of travel
-  };
-
   // A thread's last result, and whether it is the column's last and a later tile may need it.
+  template <class Sweep>
   struct Ending {
-    typename Op::Result last;
+    typename Sweep::Op::Result last;
     int column;
     bool is_sent;
+  };
+
+  // What a block knows of its tile.
+  struct Work {
+    const Frame& frame;
+    const Tile& tile;
+    const Chain& chain;
+    Ending<typename Config::Chained> ending;
   };
 
  public:
@@ -102,18 +112,37 @@ class DeviceScan {
       : args_(arguments), storage_(shared_storage<Storage>()) {}
 
   void run() const {
-    const Place place = locate(block_index());
-    const Box& box = place.frame.box;
-    const Tile tile(storage_.tile, args_.arrays, place.frame);
+    const Frame frame = locate(block_index());
+    const Tile tile(storage_.tile, args_.arrays, frame);
     tile.load();
-    const i64 first_sequence = box.slice * place.frame.shape.inner + box.column;
+    const i64 first_sequence = frame.box.slice * frame.shape.inner + frame.box.column;
     const Chain chain(storage_.chain, args_.chain,
-                      {place.link, u32(args_.links), first_sequence, box.columns});
+                      {frame.link, frame.links, first_sequence, frame.box.columns});
     if constexpr (Config::kPrefetch > 0) prefetch_tile(block_index() + Config::kPrefetch);
     wait_for_copies();
-    sync_block();
+    if constexpr (kParts == 1) sync_block();
 
-    Ending ending{};
+    Work work{frame, tile, chain, {}};
+    sweep_all(work, typename Config::Sweeps{});
+
+    sync_block();
+    tile.store();
+    if constexpr (Config::Chained::Op::kIsChecked) {
+      if (work.ending.is_sent) chain.finish(work.ending.column, work.ending.last);
+    }
+  }
+
+ private:
+  template <class... Sweeps>
+  void sweep_all(Work& work, List<Sweeps...>) const {
+    (sweep<Sweeps>(work), ...);
+  }
+
+  template <class Sweep>
+  void sweep(Work& work) const {
+    // A sweep may read what another thread wrote, unless each sequence has only one.
+    if constexpr (kParts > 1) sync_block();
+    const Box& box = work.frame.box;
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       // From fastest to slowest, the thread index counts kAdjacentLanes adjacent sequences, their
@@ -126,58 +155,75 @@ class DeviceScan {
       if (slice < box.slices && part.column < box.columns) {
         part.count = lesser(Config::kItems, box.steps - part.step);
       }
-      if constexpr (kParts > 1 || kChained) {
-        ending = scan_in_parts(tile, chain, place.frame, part, rank);
-      } else if (part.count > 0) {
-        Prefix<Op, 0, false> prefix;  // one thread has the whole sequence, and takes it in order
-        tile.scan(part, prefix);
+      if constexpr (Sweep::kKind == kTotal) {
+        total_in_parts<Sweep>(work, part, rank);
+      } else if constexpr (Sweep::kKind == kScan && kChained) {
+        work.ending = scan_in_parts<Sweep>(work, part, rank);
+      } else if constexpr (Sweep::kKind == kScan && kParts > 1) {
+        scan_in_parts<Sweep>(work, part, rank);
+      } else if (part.count > 0) {  // a map, or a scan by one thread, which takes it in order
+        Prefix<typename Sweep::Op, 0, false> prefix;
+        work.tile.template scan<Sweep>(part, prefix);
       }
-      if (Block::kCrossesWarps && round + 1 < kRounds) sync_block();  // storage_.block is reused
-    }
-
-    sync_block();
-    tile.store();
-    if constexpr (Op::kIsChecked) {
-      if (ending.is_sent) chain.finish(ending.column, ending.last);
+      if (Sweep::kKind != kMap && Block<Sweep>::kCrossesWarps && round + 1 < kRounds) {
+        sync_block();  // storage_.block is reused
+      }
     }
   }
 
- private:
-  // Every thread calls it, with the part that has that `rank` in its sequence.
-  Ending scan_in_parts(const Tile& tile, const Chain& chain, const Frame& frame, Part part,
-                       int rank) const {
-    const bool has_items = part.count > 0, sends = has_items && frame.has_later;
-    Seat seat{part.column, has_items, sends && rank == kParts - 1};
+  template <class Sweep>
+  auto& block_storage() const {
+    return *reinterpret_cast<typename Block<Sweep>::Storage*>(storage_.block);
+  }
 
-    Prefix<Op, Block::kLevels + Chain::kLevels> prefix;
+  // Every thread calls these two, with the part that has that `rank` in its sequence.
+  template <class Sweep, class Op = typename Sweep::Op>
+  void total_in_parts(const Work& work, const Part& part, int rank) const {
+    const bool has_items = part.count > 0;
+    Prefix<Op, Block<Sweep>::kLevels> unused;
     Span<Op> total{};
-    if (has_items) total = tile.reduce(part);
-    total = Block::scan(total, rank, has_items, prefix, storage_.block);
-    total.doubtful |= chain.pass(seat, total, prefix, Block::kLevels);
+    if (has_items) total = work.tile.template reduce<Sweep>(part);
+    total = Block<Sweep>::scan(total, rank, has_items, unused, block_storage<Sweep>());
+    if (has_items && part.step + part.count == work.frame.box.steps) {
+      work.tile.template store_total<Sweep>(part, total.value);
+    }
+  }
+
+  template <class Sweep, class Op = typename Sweep::Op>
+  Ending<Sweep> scan_in_parts(const Work& work, Part part, int rank) const {
+    const bool has_items = part.count > 0, sends = has_items && work.frame.has_later();
+    Seat seat{part.column, has_items, sends && rank == kParts - 1};
+    auto& storage = block_storage<Sweep>();
+
+    Prefix<Op, Block<Sweep>::kLevels + Chain::kLevels> prefix;
+    Span<Op> total{};
+    if (has_items) total = work.tile.template reduce<Sweep>(part);
+    total = Block<Sweep>::scan(total, rank, has_items, prefix, storage);
+    total.doubtful |= work.chain.pass(seat, total, prefix, Block<Sweep>::kLevels);
 
     if constexpr (Op::kIsChecked) {
       // A sum's folds add no doubt, so its parts agree already.
       const bool doubts = has_items && total.doubtful;
       if (JAX_SCAN_RARELY(Op::kIsFloatSum ? doubts
-                                          : Block::any_part(doubts, rank, storage_.block))) {
+                                          : Block<Sweep>::any_part(doubts, rank, storage))) {
         // Only the chain precedes the first part, and it gives nothing doubtful.
         if (rank > 0) return {};
-        part.count = frame.box.steps;
+        part.count = work.frame.box.steps;
         seat.publishes = sends;
         if constexpr (Op::kIsFloatSum) {
           SumInOrder<Op> sum(prefix.value());
-          tile.template scan<1>(part, sum);
+          work.tile.template scan<Sweep, 1>(part, sum);
           return {sum.value(), part.column, sends};
         }
       }
     }
-    if (has_items) tile.scan(part, prefix);
+    if (has_items) work.tile.template scan<Sweep>(part, prefix);
     return {Op::result(prefix.value()), part.column, seat.publishes};
   }
 
   // Tile numbers count columns, then slices, then links, so that a tile's predecessor has had as
   // long a start as the batch allows. But the links of a cluster count first.
-  Place locate(u32 number) const {
+  Frame locate(u32 number) const {
     // Only an array without inner axes gets tiles of one column.
     const Shape shape{args_.shape.outer, args_.shape.n, kColumns == 1 ? 1 : args_.shape.inner};
     const u32 across = Config::kSpans ? 1 : args_.column_tiles, down = args_.slice_tiles;
@@ -193,10 +239,10 @@ class DeviceScan {
     // A cluster has a fixed size, so sequences shorter than planned leave its last tiles empty.
     if (Config::kCluster > 1 && link >= u32(args_.links)) {
       box.step = box.steps = 0;
-      return {{shape, box, false, false}, link};
+      return {shape, box, link, u32(args_.links)};
     }
     if (Config::kReverse) box.step = shape.n - box.step - box.steps;
-    return {{shape, box, link > 0, kChained && link + 1 < u32(args_.links)}, link};
+    return {shape, box, link, kChained ? u32(args_.links) : 1};
   }
 
   // A block that waits for a carry has no loads in flight. Fetching a later tile into L2 keeps
@@ -205,7 +251,7 @@ class DeviceScan {
   void prefetch_tile(u32 number) const {
     const u32 tiles = u32(args_.slice_tiles) * u32(args_.links) * u32(args_.column_tiles);
     if ((!Config::kSpans || warp_index() == kThreads / kWarp - 1) && number < tiles) {
-      Tile(storage_.tile, args_.arrays, locate(number).frame).prefetch_into_l2();
+      Tile(storage_.tile, args_.arrays, locate(number)).prefetch_into_l2();
     }
   }
 

@@ -144,7 +144,7 @@ def _serially(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax
 
 def scan(*flat: jax.Array, form: ScanForm, is_serial: bool = False) -> jax.Array:
     """Implements the scan primitive."""
-    x, gate, boundaries, init, _ = form.unpack(flat)
+    x, gate, boundaries, init = form.unpack(flat)
     if x.size == 0:
         return x.astype(form.dtype)
     x = widened(x, form.dtype)

@@ -33,8 +33,8 @@ from jax_scan._primitives.loop.adopt import scan_on_kernels
 from jax_scan._primitives.loop.loop import loop_p, stacked
 from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._primitives.loop.passes import Passes
-from jax_scan._primitives.loop.probe import sparse_jvp
 from jax_scan._primitives.loop.simplify import simplify
+from jax_scan._primitives.probe import sparse_jvp
 from jax_scan._shared.forms import Arrays, LoopForm
 
 UNFIT_SCOPE = "jax_scan_unfit"  # it tells `explain` that JAX's own loops within it are meant

@@ -5,18 +5,19 @@ Its derivatives are in derivatives.py, and its lowering in lowering.py.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching, partial_eval
 
 from jax_scan._operators import trace
 from jax_scan._operators.replay import Replayed
 from jax_scan._primitives.common import batch_together, new_primitive
-from jax_scan._primitives.loop.probe import close_over_carries, probed
+from jax_scan._primitives.probe import close_over_carries, probed
+from jax_scan._primitives.pruning import Part, register_pruning
 from jax_scan._shared.forms import Arrays, LoopForm
 
 loop_p = new_primitive("jax_scan_loop", multiple_results=True)
@@ -53,29 +54,8 @@ def bind_loop(
     """Traces `function` as the body, and leaves out the operands that it does not need."""
     jaxpr, captured = trace(function, argument_types(flat, form))
     count = len(jaxpr.out_avals) - form.replayed + len(form.saved)
-    body, own, read, _ = prune(Body(jaxpr), form, [True] * count)
-    return bind(*itertools.compress([*flat, *captured], read), body=body, form=own)
-
-
-class Part(NamedTuple):
-    """A loop with some of another's operands and results."""
-
-    body: Replayed
-    form: LoopForm
-    read: list[bool]
-    made: list[bool]
-
-    def bind(self, flat: Iterable[Any]) -> dict[int, jax.Array]:
-        """Takes all the other's operands, and returns results by their positions there."""
-        operands = itertools.compress(flat, self.read)
-        ys = loop_p.bind(*operands, body=self.body, form=self.form) if any(self.made) else []
-        return dict(zip(itertools.compress(itertools.count(), self.made), ys, strict=True))
-
-    def restrict(self, equation: Any) -> Any | None:
-        inputs = list(itertools.compress(equation.invars, self.read))
-        outputs = list(itertools.compress(equation.outvars, self.made))
-        params = {"body": self.body, "form": self.form}
-        return equation.replace(invars=inputs, outvars=outputs, params=params) if outputs else None
+    part = prune(Body(jaxpr), form, [True] * count)
+    return bind(*itertools.compress([*flat, *captured], part.read), **part.params)
 
 
 def prune(body: Replayed, form: LoopForm, used: Sequence[bool]) -> Part:
@@ -94,19 +74,13 @@ def prune(body: Replayed, form: LoopForm, used: Sequence[bool]) -> Part:
         body = Body(ClosedJaxpr(jaxpr, body.jaxpr.consts))
     counts: Any = {"replayed": sum(kept.replayed), "carries": sum(kept.carry), "xs": sum(kept.xs)}
     form = dataclasses.replace(form, saved=tuple(sum(kept.carry[:i]) for i in saved), **counts)
-    return Part(body, form, kept.flat(), kept.carry + ys + saves)
+    return Part(loop_p, {"body": body, "form": form}, kept.flat(), kept.carry + ys + saves)
 
 
 def _abstract_eval(*_: Any, body: Replayed, form: LoopForm) -> list[Any]:
     avals = body.jaxpr.out_avals[form.replayed :]
     ys = [stacked(y, form.length) for y in avals[form.carries :]]
     return [*avals[: form.carries], *ys, *(stacked(avals[i], form.spans) for i in form.saved)]
-
-
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # what precedes it depends on JAX's version
-    part = prune(**equation.params, used=used)
-    return part.read, part.restrict(equation)
 
 
 def _batch(
@@ -160,35 +134,6 @@ def _batch_some(
     return [jnp.moveaxis(batched(i), 0, places[i]) if marks[i] else x for i, x in enumerate(flat)]
 
 
-def _known_part(body: Replayed, form: LoopForm, unknown: Sequence[bool]) -> Part:
-    """Prunes the loop to the results that need no unknown operand."""
-    results = range(len(_abstract_eval(body=body, form=form)))
-    needs = (prune(body, form, [i == own for i in results]).read for own in results)
-    return prune(body, form, [not any(itertools.compress(unknown, read)) for read in needs])
-
-
-def _partial_eval(trace: Any, *tracers: Any, body: Replayed, form: LoopForm) -> Arrays:
-    """Keeps what is known apart, as JAX's rule does. A loop in a custom JVP rule needs that."""
-    results = list(trace.default_process_primitive(loop_p, tracers, {"body": body, "form": form}))
-    if any(unknown := [not x.pval.is_known() for x in tracers]):
-        known = _known_part(body, form, unknown).bind(x.pval.get_known() for x in tracers)
-        results = [known.get(i, y) for i, y in enumerate(results)]
-    return results
-
-
-def _rematerialise(_: Any, unknown: Sequence[bool], present: Sequence[bool], equation: Any) -> Any:
-    """The same under `jax.checkpoint`, where a loop is always run again, whatever the policy."""
-    pairs = zip(equation.invars, present, strict=True)
-    residuals = [x for x, own in pairs if not own and not isinstance(x, Literal)]
-    known, made = equation, [True] * len(equation.outvars)
-    if any(unknown):
-        part = _known_part(**equation.params, unknown=unknown)
-        known, made = part.restrict(equation), part.made
-    return known, equation, [not own for own in made], [True] * len(made), residuals
-
-
 loop_p.def_abstract_eval(_abstract_eval)
-partial_eval.dce_rules[loop_p] = _drop_unused
-partial_eval.custom_partial_eval_rules[loop_p] = _partial_eval
-partial_eval.partial_eval_jaxpr_custom_rules[loop_p] = _rematerialise
+register_pruning(loop_p, prune)
 batching.fancy_primitive_batchers[loop_p] = _batch

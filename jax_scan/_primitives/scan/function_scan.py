@@ -1,8 +1,9 @@
 """The primitive of scans with a user's operator. Its derivative is in function_derivatives.py."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -151,9 +152,13 @@ def in_xla(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
     return scan(*flat, op=op, form=form)
 
 
-def _on_gpu(context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
-    """Routes the leaves again, as some may have been dropped since the call was bound."""
-    results: dict[int, jax.Array] = {}
+def kernel_forms(
+    flat: Sequence[Any], op: Traced, form: FunctionScanForm
+) -> Iterator[tuple[FunctionScanForm, bool | None]]:
+    """Routes the leaves again, as some may have been dropped since the call was bound.
+
+    It yields each group's form, and whether that is a recurrence, or None if it is builtin scans.
+    """
     for group in op.analysis.groups(form.wanted):
         builtin, generated = op.route(group)
         # One kernel makes a float recurrence and then its gates' products, or several integer
@@ -162,12 +167,25 @@ def _on_gpu(context: Context, *flat: jax.Array, op: Traced, form: FunctionScanFo
         are_floats = any(map(op.is_inexact, group))
         is_pair = are_floats and sorted(pair) == group and len({flat[i].dtype for i in pair}) == 1
         own = dataclasses.replace(form, wanted=tuple(pair if is_pair else group))
-        if generated or is_pair or (len(group) > 1 and not are_floats):
-            ys = cuda.function_scan(context, *flat, op=op, form=own, is_recurrence=is_pair)
-        else:
+        yield own, is_pair if generated or is_pair or (len(group) > 1 and not are_floats) else None
+
+
+def by_kernels(
+    launch: Callable[..., Leaves], *flat: jax.Array, op: Traced, form: FunctionScanForm
+) -> Leaves:
+    """Scans with builtin scans where it can, and calls `launch` for each other group of leaves."""
+    results: dict[int, jax.Array] = {}
+    for own, is_recurrence in kernel_forms(flat, op, form):
+        if is_recurrence is None:
             ys = by_builtin_scans(*flat, op=op, form=own)
+        else:
+            ys = launch(*flat, op=op, form=own, is_recurrence=is_recurrence)
         results.update(zip(own.wanted, ys, strict=True))
     return [results[leaf] for leaf in form.wanted]
+
+
+def _on_gpu(context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
+    return by_kernels(functools.partial(cuda.function_scan, context), *flat, op=op, form=form)
 
 
 def _on_cpu(_: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:

@@ -43,13 +43,12 @@ def batch_scan(
             for x, dim in zip(flat[1:], dims[1:], strict=True)
         ]
         flat = batch_together(axis_data, flat[:1], dims[:1], position) + others
-    results = primitive.bind(*vary_together(flat), form=form, **params)
-    return results, [position] * len(results) if primitive.multiple_results else position
+    return primitive.bind(*vary_together(flat), form=form, **params), position
 
 
-def new_scan_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
+def new_scan_primitive(name: str) -> Primitive:
     """Returns a primitive with a ScanForm, whose other operands broadcast against the first."""
-    primitive = new_primitive(name, multiple_results=multiple_results)
+    primitive = new_primitive(name)
     batching.fancy_primitive_batchers[primitive] = functools.partial(batch_scan, primitive)
     return primitive
 

@@ -40,7 +40,7 @@ def _linear_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -
 
 def _product_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """A product is the recurrence whose gate is x, and which adds nothing."""
-    x, _, boundaries, init, _ = primals
+    x, _, boundaries, init = primals
     y, recurrence = bind_scan(primals, form), dataclasses.replace(form, op=AFFINE, keeps_zero=True)
     if tangents.x is None:
         return y, bind_scan(
@@ -108,7 +108,7 @@ class Exponentials(NamedTuple):
 
 def _logaddexp_jvp(primals: ScanOperands, tangents: ScanOperands, form: ScanForm) -> Pair:
     """Each result's tangent is the mean of those so far, weighted by exp(x)."""
-    _, total, (weights, gate, boundaries, start, _), wide = Exponentials.of(primals, form)
+    _, total, (weights, gate, boundaries, start), wide = Exponentials.of(primals, form)
     # The weighted sums are kept in units of a power of two above the total weight. So they are no
     # larger than the means, and most gates are still exactly 1.
     bound = 1.5 * jnp.fmax(abs(lax.stop_gradient(total)), 1)

@@ -126,7 +126,7 @@ def scan_shard(*flat: jax.Array, form: ScanForm) -> jax.Array:
     is_float = jnp.issubdtype(form.dtype, jnp.floating)
     arrays = [(widened if is_float else cast)(x, form.dtype) for x in operands.present()]
     *arrays, starts = vary_together(shard_together([*arrays, starts]))
-    x, gate, _, init, _ = ScanOperands.named(operands.names(), arrays)
+    x, gate, _, init = ScanOperands.named(operands.names(), arrays)
 
     boundary_kind = form.boundary_kind and "starts"
     local = dataclasses.replace(

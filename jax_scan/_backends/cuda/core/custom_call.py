@@ -46,6 +46,7 @@ class Plan:
     # a multiple of one needs an axis for its factor.
     scratch: tuple[Any, ...] = ()
     overwrites: tuple[int, ...] = ()  # operands; XLA copies any that is still needed
+    notes: tuple[str, ...] = ()  # further lines for `explain`
     # `emit` fills in the next two fields.
     rows: tuple[Any, ...] = ()
     architectures: tuple[int, ...] = ()
@@ -68,7 +69,8 @@ class Plan:
     def describe(self) -> str:
         facts = dataclasses.asdict(self.tuning).items()
         tile = " ".join(f"{name}={int(value)}" for name, value in facts if value)
-        return f"{', '.join(self.program.entries)}: tile {tile}; scratch {self.scratch_bytes} bytes"
+        line = f"{', '.join(self.program.entries)}: tile {tile}; scratch {self.scratch_bytes} bytes"
+        return "\n    ".join([line, *self.notes])
 
 
 def compile_images(source: str, architectures: Sequence[int]) -> list[bytes]:

@@ -1,12 +1,16 @@
-"""How the scan kernel reads an operand that may be broadcast. See scan_operand.cuh."""
+"""How the scan kernel reaches an array that may be broadcast. See scan_operand.cuh."""
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_scan._backends.cuda.core.program import Value, address
+from jax_scan._backends.cuda.core.program import Value, address, constant
 from jax_scan._backends.cuda.core.sizes import volume
+from jax_scan._backends.cuda.scan.job import ScanJob
+from jax_scan._backends.cuda.scan.sweep_source import element, reduction
+from jax_scan._backends.cuda.scan.sweeps import Slot
 from jax_scan._backends.cuda.scan.tile import Stage
 
 
@@ -20,61 +24,71 @@ def _axis_groups(
     return varying, len(varying) == len(groups)
 
 
+def _spell(template: str, *arguments: str | int) -> str:
+    words = (x if isinstance(x, str) else str(x).lower() for x in arguments)
+    return f"{template}<{', '.join(words)}>"
+
+
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """The way to one operand: through shared memory if it has a `stage`, else directly."""
+    """The way to one slot: through shared memory if it has a `stage`, else directly."""
 
-    c_type: str
-    axis: int
-    rank: int
+    job: ScanJob
+    slot: Slot
     outer_groups: list[range]
     has_steps: bool
     inner_groups: list[range]
     stage: Stage | None
 
     @classmethod
-    def of(
-        cls,
-        c_type: str,
-        size: int,
-        shape: Sequence[Any],
-        full: Sequence[Any],
-        axis: int,
-        *,
-        stages: bool,
-    ) -> "Access":
-        """Chooses the way to elements of `size` bytes, whose `shape` broadcasts to `full`."""
-        rank = len(full)
+    def of(cls, job: ScanJob, slot: Slot) -> "Access":
+        full, axis = job.shape, job.axis
+        shape = slot.operand.shape if slot.operand else full
         outer, has_outer = _axis_groups(shape, full, range(axis))
-        inner, has_inner = _axis_groups(shape, full, range(axis + 1, rank))
-        has_steps = shape[axis] == full[axis]
+        inner, has_inner = _axis_groups(shape, full, range(axis + 1, len(full)))
+        has_steps = shape[axis] != 1 or full[axis] == 1
         stage = None
-        if stages and has_steps and (has_outer or not outer) and (has_inner or not inner):
-            stage = Stage(size, has_outer, has_inner)
-        return cls(c_type, axis, rank, outer, has_steps, inner, stage)
+        if has_steps and (has_outer or not outer) and (has_inner or not inner):
+            stage = Stage(slot.size, has_outer, has_inner, not slot.holds_totals)
+        return cls(job, slot, outer, has_steps, inner, stage)
 
-    def spelling(self) -> str:
-        if self.stage:
-            kind, facts = "Staged", f"{self.stage.has_outer}, {self.stage.has_inner}"
-        else:
-            kind = "Direct"
-            facts = f"{len(self.outer_groups)}, {self.has_steps}, {len(self.inner_groups)}"
-        return f"{kind}<{self.c_type}, {facts.lower()}>"
+    @property
+    def excess(self) -> int:
+        return self.job.excess(self.slot.operand) if self.slot.operand else 0
 
-    def arguments(self, buffer: int) -> list[Value]:
-        """Returns the fields of this operand's Argument. Buffer 0 has the full shape."""
+    @property
+    def halo(self) -> tuple[int, int]:
+        """The steps before and after a tile that its stage holds too."""
+        return -min(self.slot.shifts), max(*self.slot.shifts, self.excess)
 
-        def size(of: int, start: int, stop: int) -> Value:
-            return volume(of, range(start, stop), self.axis, self.rank)
+    def spelling(self, number: int) -> str:
+        slot, item = self.slot, element(self.slot.dtype, self.slot.fields)
+        if not self.stage:
+            groups = len(self.outer_groups), self.has_steps, len(self.inner_groups)
+            return _spell("Array", number, _spell("Direct", item, *groups, self.excess))
+        kind = _spell("Staged", item, *self.stage[1:3], *self.halo, self.excess)
+        end = "Stored" if slot.output else "Dropped"
+        if slot.output and (across := slot.output.across):
+            end = _spell("Across", reduction(across.op, slot.output.dtype), across.width)
+        kind = _spell("Totals", item) if slot.holds_totals else kind
+        return _spell("Array", number, kind, bool(slot.operand), end)
 
-        if self.stage:
-            return [address(buffer)]
-        fields = [address(buffer), size(buffer, self.axis + 1, self.rank)]
+    def arguments(self, sizes: Sequence[Value]) -> list[Value | int]:
+        """Returns the fields of this slot's Argument, given the frame's sizes at launch."""
+        job, (operand, output) = self.job, (self.slot.operand, self.slot.output)
+        buffer = job.operands.index(operand) if operand else None
+        if self.stage or buffer is None:
+            stored = address(len(job.operands) + job.outputs.index(output)) if output else 0
+            return [0 if buffer is None else address(buffer), stored]
+
+        def size(start: int, stop: int) -> Value:
+            return math.prod(sizes[start:stop], start=constant(1))
+
+        def stride(axis: int) -> Value:
+            return volume(buffer, range(axis, len(sizes)), job.axis, len(sizes))
+
+        fields: list[Value | int] = [address(buffer), stride(job.axis + 1)]
         for group in self.outer_groups + self.inner_groups:
-            divisor = size(0, group.stop, self.axis if group.start < self.axis else self.rank)
-            fields += [
-                divisor,
-                size(0, group.start, group.stop),
-                size(buffer, group.stop, self.rank),
-            ]
+            divisor = size(group.stop, job.axis if group.start < job.axis else len(sizes))
+            fields += [divisor, size(group.start, group.stop), stride(group.stop)]
         return fields

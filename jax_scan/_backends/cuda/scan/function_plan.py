@@ -1,8 +1,12 @@
 """Plans a scan with a user's operator, on the kernel that suits its state and its cost."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import bands, custom_call, functor
@@ -14,7 +18,7 @@ from jax_scan._operators import Traced
 from jax_scan._operators.analysis import Analysis
 from jax_scan._shared.arrays import with_batch_of
 from jax_scan._shared.fields import FieldView
-from jax_scan._shared.forms import FunctionScanForm, split_captured
+from jax_scan._shared.forms import Arrays, FunctionScanForm, split_captured
 
 _MOST_WORDS = 128  # of one kernel's state
 
@@ -28,10 +32,13 @@ def check(analysis: Analysis) -> None:
         functor.check_size(arrays, len(analysis.captured_by(state)), _MOST_WORDS)
 
 
-def function_scan(
-    context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm, is_recurrence: bool
-) -> list[jax.Array]:
-    """Implements the function scan primitive, for one of the operator's groups of leaves."""
+def describe(
+    flat: Sequence[Any], op: Traced, form: FunctionScanForm, is_recurrence: bool
+) -> tuple[FunctionScanJob, list[Any]]:
+    """Returns the job of one of the operator's groups of leaves, and its operands.
+
+    Those are some of `flat`, which need only have shapes, and the operator's own constants.
+    """
     (leaves, values), analysis = split_captured(flat, op), op.analysis
     lanes = analysis.leaves[form.wanted[0]].lanes
     # The leaves that are only read follow the written ones, in descending order of their lanes.
@@ -43,21 +50,37 @@ def function_scan(
     arrays = [analysis.leaves[i] for i in state] + [analysis.captured[i] for i in captured]
     axes = [form.axes[i] for i in state] + [None] * len(captured)
     triples = zip(arrays, operands, axes, strict=True)
-    views = [FieldView.of(array, x.shape, axis, lanes) for array, x, axis in triples]
-    if context.is_partitioned:
-        views = [dataclasses.replace(view, rows=views[0].shape[:-2]) for view in views]
+    views = [
+        FieldView.of(array, getattr(x, "aval", x).shape, at, lanes) for array, x, at in triples
+    ]
     results = {leaf: analysis.results[leaf] for leaf in state}
     traits = form.reverse, analysis.flat.is_heavy, is_recurrence
-    job = FunctionScanJob(arrays, views, results, captured, len(form.wanted), *traits)
-    is_light = is_recurrence or tuple_plan.suits(context.budget(TreeBudget), job)
+    return FunctionScanJob(arrays, views, results, captured, len(form.wanted), *traits), operands
 
-    viewed = [view.view(x) for view, x in zip(views, operands, strict=True)]
-    viewed = [with_batch_of(viewed[0], x, range(len(views[0].rows))) for x in viewed]
 
-    def build(context: Context) -> list[jax.Array]:
-        plan, layouts = (tuple_plan if is_light else tree_plan).plan(context, job)
-        buffers = list(map(Buffer, viewed, layouts))
-        return custom_call.emit(context, plan, buffers, buffers[: job.written], job.rows)
+def is_light(context: Context, job: FunctionScanJob) -> bool:
+    return job.is_recurrence or tuple_plan.suits(context.budget(TreeBudget), job)
 
-    outputs = bands.by_length(context, (*job.rows, job.n), len(job.rows), build)
-    return [view.restore(y) for view, y in zip(views, outputs, strict=False)]
+
+def _on_the_tree(job: FunctionScanJob, viewed: Arrays, context: Context) -> Arrays:
+    plan, layouts = tree_plan.plan(context, job)
+    buffers = list(map(Buffer, viewed, layouts))
+    return custom_call.emit(context, plan, buffers, buffers[: job.written], job.rows)
+
+
+def function_scan(
+    context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm, is_recurrence: bool
+) -> Arrays:
+    """Implements the function scan primitive, for one of the operator's groups of leaves."""
+    job, operands = describe(flat, op, form, is_recurrence)
+    if context.is_partitioned:
+        views = [dataclasses.replace(view, rows=job.rows) for view in job.views]
+        job = dataclasses.replace(job, views=views)
+    viewed = [view.view(jnp.asarray(x)) for view, x in zip(job.views, operands, strict=True)]
+    viewed = [with_batch_of(viewed[0], x, range(len(job.views[0].rows))) for x in viewed]
+    if is_light(context, job):
+        outputs = tuple_plan.run(context, job, viewed)
+    else:
+        build = functools.partial(_on_the_tree, job, viewed)
+        outputs = bands.by_length(context, (*job.rows, job.n), len(job.rows), build)
+    return [view.restore(y) for view, y in zip(job.views, outputs, strict=False)]

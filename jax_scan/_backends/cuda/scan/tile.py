@@ -17,6 +17,7 @@ class Stage(NamedTuple):
     size: int  # of an element
     has_outer: bool = True
     has_inner: bool = True
+    has_steps: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +27,16 @@ class Footprint:
     stages: tuple[Stage, ...]  # x first
     state: int
     carry: int
-    has_halos: bool = False  # some stages hold a step of the neighbouring tile
+    halo: int = 0  # the most steps of neighbouring tiles that a stage holds
     is_segmented: bool = False
     is_bare: bool = False  # a tile's total travels without a status; see slots.cuh
     most_batch: int = 8  # a costly operator is unrolled less
     scratch_share: float = 0.01  # of a large input
     last: int = 0  # a result, if the operator is checked and so sends each tile's last; doubt.cuh
     is_last_bare: bool = False
+    is_light: bool = True  # its loads and stores take few registers
+    is_whole: bool = False  # a tile must hold whole sequences
+    width: int = 1  # a tile's columns must be a multiple of this
 
     @property
     def size(self) -> int:
@@ -42,7 +46,8 @@ class Footprint:
         """Returns the shared memory of one step of one slice, with room to align each `piece`."""
         return sum(
             size * columns + max(piece - size, 0) if has_inner else size
-            for size, _, has_inner in self.stages
+            for size, _, has_inner, has_steps in self.stages
+            if has_steps
         )
 
 
@@ -74,15 +79,19 @@ class ScanTuning:
         return self.parts * self.items
 
     @property
+    def is_chained(self) -> bool:
+        return self.group > 0 or self.cluster > 1
+
+    @property
     def adjacent_lanes(self) -> int:
         return math.gcd(self.columns, WARP)
 
 
 def shared_bytes(tuning: ScanTuning, footprint: Footprint) -> int:
     """Returns a bound on the kernel's shared memory, which the kernel checks as it compiles."""
-    steps = tuning.steps + footprint.has_halos
 
-    def stage_bytes(size: int, has_outer: bool, has_inner: bool) -> int:
+    def stage_bytes(size: int, has_outer: bool, has_inner: bool, has_steps: bool) -> int:
+        steps = tuning.steps + footprint.halo if has_steps else 1
         vector, items = VECTOR_BYTES // size, steps * (tuning.columns if has_inner else 1)
         if has_inner and not tuning.spans:
             items += steps * max(tuning.piece // size - 1, 0)
@@ -129,7 +138,7 @@ def most_threads(footprint: Footprint) -> int:
 def resident_blocks(tuning: ScanTuning, footprint: Footprint, target: Target) -> int:
     """Returns the blocks that a multiprocessor should hold, leaving a thread enough registers."""
     by_memory = target.blocks_that_fit(shared_bytes(tuning, footprint))
-    light = footprint.carry <= 8 and len(footprint.stages) <= 2
+    light = footprint.is_light and footprint.carry <= 8 and len(footprint.stages) <= 2
     threads = target.most_threads if light and not tuning.group else 1024
     threads //= 2 if footprint.carry > 16 else 1
     return max(1, min(by_memory, threads // tuning.threads, 16))

@@ -25,6 +25,7 @@ from jax_scan._backends.cuda.scan.tile import (
     shared_bytes,
     stretch,
 )
+from jax_scan._operators import Unsupported
 
 _SECTOR_BYTES = 32
 
@@ -35,6 +36,7 @@ class ScanBudget:
 
     # Sequences that fit in one tile.
     longest_whole_bytes: int = 72 * KIB
+    longest_fused_bytes: int = 108 * KIB  # if a chain cannot serve
     whole_bytes: int = 34 * KIB
     whole_threads: int = 256
     whole_width_bytes: int = 128  # the least of x that a tile of columns takes from each step
@@ -108,6 +110,9 @@ class _Tuner:
         return self.sizes.n * self.step_bytes(columns) if self.sizes.exact_n else math.inf
 
     def columns(self, width_bytes: int) -> int:
+        return round_up(self._even_columns(width_bytes), self.footprint.width)
+
+    def _even_columns(self, width_bytes: int) -> int:
         """Returns about `width_bytes` of columns, such that the last tile across is not thin."""
         inner, size = self.sizes.inner, self.footprint.size
         usual = max(width_bytes // size, 2)
@@ -258,7 +263,7 @@ class _Tuner:
         return tile
 
     def tile(self) -> ScanTuning:
-        if tile := self.clustered():
+        if not self.footprint.is_whole and (tile := self.clustered()):
             return tile
         # A ragged step touches one line more than it fills, which matters less the wider it is.
         ragged_widths = self.budget.ragged_width_bytes, self.budget.ragged_width_bytes // 2
@@ -266,7 +271,13 @@ class _Tuner:
             columns = self.columns(width)
             if self.strip_bytes(columns) <= min(self.budget.longest_whole_bytes, self.ceiling):
                 return self.whole(columns)
-        return self.chained()
+        if not self.footprint.is_whole:
+            return self.chained()
+        # Fusing whole sequences saves so much that a narrow tile, or a large one, still gains.
+        columns = self.columns(2 * _SECTOR_BYTES)
+        if self.strip_bytes(columns) > min(self.budget.longest_fused_bytes, self.ceiling):
+            raise Unsupported("a row does not fit a block")
+        return self.whole(columns)
 
 
 def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
@@ -276,4 +287,6 @@ def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
         tile = _Tuner(sizes, footprint, target, context.budget(ScanBudget), ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
             return tile
+        if ceiling < KIB:
+            raise Unsupported("its arrays do not fit a block")
         ceiling = ceiling * 7 // 8

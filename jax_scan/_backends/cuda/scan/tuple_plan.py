@@ -1,20 +1,30 @@
-"""Runs a user's light operator on the builtin scans' kernel. See scan_tuple.cuh."""
+"""Runs a user's light operator on the builtin scans' kernel. See tuple_operators.cuh."""
 
-import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import functor
-from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.program import Value
-from jax_scan._backends.cuda.scan.access import Access
+from jax_scan._backends.cuda.scan import launch
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
-from jax_scan._backends.cuda.scan.kernel import ScanKernel
-from jax_scan._backends.cuda.scan.tile import VECTOR_BYTES, Footprint
+from jax_scan._backends.cuda.scan.job import (
+    ExactBuilder,
+    Operand,
+    Operator,
+    Output,
+    Read,
+    Scan,
+    ScanJob,
+)
+from jax_scan._backends.cuda.scan.plan import result_of
+from jax_scan._backends.cuda.scan.tile import VECTOR_BYTES
 from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._operators import accumulator, emit
 from jax_scan._operators.dtypes import C_TYPES
 from jax_scan._operators.ir import Scalar, reachable
 from jax_scan._operators.signature import OPERANDS
+from jax_scan._shared.forms import Arrays
 
 _UNROLLED_COST = 64  # the most operations in one batch of items
 
@@ -54,57 +64,58 @@ def _carrying_captured(job: FunctionScanJob) -> dict[int, tuple[Scalar, ...]]:
     return {leaf: tuple(new[x] for x in own) for leaf, own in job.results.items()} | captured
 
 
-def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[tuple[int, ...]]]:
-    """Returns the plan and each operand's layout, which is the first one's."""
-    rank = len(job.rows) + 1
-    axis = [i for i in job.views[0].layout if i < rank].index(rank - 1)
-    layout = (*range(axis), rank - 1, *range(axis, rank - 1), rank)
-    shapes = [[view.shape[i] for i in layout[:-1]] for view in job.views]
-
-    starts, kinds, stages = functor.first_words(job.arrays), [], []
-    inputs: list[Value | int] = []
-    outputs: list[Value | int] = []
-    for i, (array, shape) in enumerate(zip(job.arrays, shapes, strict=True)):
-        element = f"Element<{C_TYPES[array.dtype.name]}, {array.fields}>"
-        size, is_written = array.fields * array.dtype.itemsize, i < job.written
-        access = Access.of(element, size, shape, shapes[0], axis, stages=i < len(job.results))
-        kinds.append(f"TupleLeaf<{access.spelling()}, {starts[i]}, {str(is_written).lower()}>")
-        inputs += access.arguments(i)
-        outputs += access.arguments(len(job.arrays) + i if is_written else i)
-        if access.stage:
-            stages.append(access.stage)
-
-    state, cost = 4 * starts[-1], emit.cost(job.fields)
-    stages.sort(key=lambda stage: (stage.has_inner, stage.size), reverse=True)
+def scan_of(context: Context, job: FunctionScanJob, read: Callable[[int, int], Scalar]) -> Scan:
+    """Returns the scan of the arrays that `read` gives, by their number and a field."""
+    starts, cost = functor.first_words(job.arrays), emit.cost(job.fields)
     is_bare = all(accumulator(x.dtype).name in ("float32", "complex64") for x in job.arrays)
-    footprint = Footprint(
-        tuple(stages),
-        state,
-        state,
-        is_bare=is_bare and all(x.op != "bitcast" for x in reachable(job.fields)),
-        most_batch=max(_UNROLLED_COST // max(cost, 1), 1),
-        scratch_share=0.01 * state / sum(s.size for s in stages if s.has_inner),
-    )
-    budget, source = context.budget(TreeBudget), '#include "scan/scan_tuple.cuh"\n'
+    budget, state = context.budget(TreeBudget), 4 * starts[-1]
+    source = '#include "scan/tuple_operators.cuh"\n'
     if job.is_recurrence:
-        footprint = dataclasses.replace(footprint, last=state, is_last_bare=is_bare)
-        op = f"AffineAndGates<{C_TYPES[accumulator(job.arrays[0].dtype).name]}>"
+        spelling = f"AffineAndGates<{C_TYPES[accumulator(job.arrays[0].dtype).name]}>"
     else:
         results = _carrying_captured(job)
         fields = [field for leaf in results.values() for field in leaf]
         source += functor.write(OPERANDS, dict(zip(results, starts, strict=False)), fields, [])
         is_inlined = state <= budget.inlined_state_bytes or cost <= budget.inlined_cost
-        op = f"{'GeneratedOperator' if is_inlined else 'OutOfLine'}<Function>"
-    absent = ["Gate", "Boundaries", "Init", "State"]
-    types = {"Op": op, "Out": "Op::Result", "X": f"Tuple<{', '.join(kinds)}>"}
-    kernel = ScanKernel(
-        "scan_tuples",
-        types | dict.fromkeys(absent, "Absent"),
-        footprint,
-        [*inputs, 0, *(0 for _ in absent), *outputs, 0],  # an empty Tuple ends each list
-        aligned=list(range(len(job.arrays) + job.written)),
-        scratch=len(job.arrays) + job.written,
-        reverse=job.reverse,
-        functor=source,
+        spelling = f"{'GeneratedOperator' if is_inlined else 'OutOfLine'}<Function>"
+    operator = Operator(
+        "tuples",
+        spelling,
+        state,
+        state,
+        is_bare=is_bare and all(x.op != "bitcast" for x in reachable(job.fields)),
+        last=state * job.is_recurrence,
+        is_last_bare=is_bare,
+        most_batch=max(_UNROLLED_COST // max(cost, 1), 1),
+        is_function=True,
+        source=source,
     )
-    return kernel.plan(context, shapes[0], axis), [layout] * len(job.arrays)
+    item = (read(i, field) for i, array in enumerate(job.arrays) for field in range(array.fields))
+    return Scan(operator, tuple(x.to(emit.held(x.dtype)) for x in item), job.reverse)
+
+
+def leaf_of(scan: Scan, job: FunctionScanJob, leaf: int, field: int, shift: int = 0) -> Scalar:
+    first = sum(array.fields for array in job.arrays[:leaf])
+    return result_of(scan, job.arrays[leaf].dtype, first + field, shift)
+
+
+def run(context: Context, job: FunctionScanJob, viewed: Arrays) -> Arrays:
+    """Scans arrays of shape [*lanes, n, fields], whose steps lie in memory as the first's do."""
+    builder, last = ExactBuilder(), len(job.rows)
+    axis = [i for i in job.views[0].layout if i <= last].index(last)
+    arrays = {}
+    for x, array in zip(viewed, job.arrays, strict=True):
+        x = jnp.moveaxis(x if array.fields > 1 else x[..., 0], last, axis)
+        arrays[Operand(array.dtype, x.shape[: last + 1], array.fields)] = x
+    operands = list(arrays)
+
+    def read(number: int, field: int) -> Scalar:
+        return builder.leaf(operands[number].dtype, Read(operands[number], field))
+
+    scan = scan_of(context, job, read)
+    outputs = [
+        Output(array.dtype, tuple(leaf_of(scan, job, i, field) for field in range(array.fields)))
+        for i, array in enumerate(job.arrays[: job.written])
+    ]
+    ys = launch.run(context, ScanJob(operands[0].shape, axis, outputs), arrays)
+    return [jnp.moveaxis(y, axis, last).reshape(x.shape) for x, y in zip(viewed, ys, strict=False)]

@@ -1,0 +1,115 @@
+"""Writes the load and the store of each sweep, for cuda/kernels/scan/sweep.cuh."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_scan._backends.cuda.core import functor
+from jax_scan._backends.cuda.scan.job import POSITION, Margin, Operand, Read, Scan, Total
+from jax_scan._backends.cuda.scan.sweeps import Schedule, Sweep, Write
+from jax_scan._operators import emit
+from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.ir import Scalar, reachable
+
+
+def element(dtype: np.dtype, fields: int) -> str:
+    return C_TYPES[dtype.name] if fields == 1 else f"Element<{C_TYPES[dtype.name]}, {fields}>"
+
+
+def reduction(op: str, dtype: np.dtype) -> str:
+    return f"Reduction<{C_TYPES[dtype.name]}, {emit.function_name(op)}>"
+
+
+def _held(x: Scalar) -> str:
+    return C_TYPES[emit.held(x.dtype).name]
+
+
+def _base(sweep: Sweep) -> str:
+    match sweep.fold:
+        case Scan(operator, _, reverse, starts, init, exclusive):
+            flags = (str(bool(flag)).lower() for flag in (reverse, exclusive, starts, init))
+            return f"Scan<{operator.spelling}, {', '.join(flags)}>"
+        case Total(op, (x,)):
+            return f"Total<{reduction(op, x.dtype)}>"
+    return "Map"
+
+
+def _read(schedule: Schedule, x: Scalar) -> str:
+    """Spells a scalar that a load is given."""
+    if x.value == POSITION:
+        return "at.position()"
+    if isinstance(x.value, Margin):
+        return f"at.has_{x.value.side}({x.value.steps})"
+    read = x.value if isinstance(x.value, Read) else None
+    operand = read.source if read and isinstance(read.source, Operand) else None
+    kind = element(operand.dtype, operand.fields) if operand else _held(x)
+    value = (
+        f"read<{kind}, {schedule.slots.index(schedule.home(x))}, {read.shift if read else 0}>(at)"
+    )
+    return f"hold({value}.fields[{read.field}])" if read and kind[0] == "E" else f"hold({value})"
+
+
+def _unrounded(x: Scalar, write: Write) -> Scalar:
+    """Drops a last rounding to a narrow float, which storing it repeats."""
+    rounds = x.op == "convert" and x.dtype == write.dtype != emit.held(x.dtype)
+    return x.args[0] if rounds and emit.held(x.args[0].dtype) == np.float32 else x
+
+
+def _method(signature: str, lines: Sequence[str]) -> list[str]:
+    body = (f"    {line}" for line in lines)
+    return ["  template <class At>", f"  static {signature} {{", *body, "  }"]
+
+
+def _struct(schedule: Schedule, sweep: Sweep, name: str) -> list[str]:
+    fold, read = sweep.fold, functools.partial(_read, schedule)
+    written = [[_unrounded(x, write) for x in write.fields] for write in sweep.writes]
+    stored = [x for fields in written for x in fields]
+    # The store computes what needs the result. The load computes the rest, and keeps it.
+    late: set[Scalar] = set()
+    for x in reachable(stored, sweep.saved):
+        is_result = isinstance(x.value, Read) and x.value.source is fold
+        if is_result or (x not in sweep.saved and late.intersection(x.args)):
+            late.add(x)
+    handed = dict.fromkeys([*stored, *(x for y in reachable(late) if y in late for x in y.args)])
+    kept = [x for x in handed if x not in late and x.op != "constant"]
+
+    item = fold.item if fold else ()
+    starts = [fold.starts] if isinstance(fold, Scan) and fold.starts else []
+    lines, names = emit.statements([*item, *starts, *kept], read, sweep.saved)
+    state = f"state({', '.join(names[: len(item)])})" if item else "0"
+    members = [state, *["false"] * (not starts), *names[len(item) :]]
+    declared = "".join(f" {_held(x)} kept{i};" for i, x in enumerate(kept))
+    source = [
+        f"struct {name} : {_base(sweep)} {{",
+        f"  struct Loaded {{ State item; bool starts;{declared} }};",
+        *_method("Loaded load(const At& at)", [*lines, f"return {{{', '.join(members)}}};"]),
+    ]
+    if isinstance(fold, Scan) and fold.init:
+        lines, names = emit.statements(fold.init, read, sweep.saved)
+        source += _method(
+            "State init(const At& at)", [*lines, f"return state({', '.join(names)});"]
+        )
+
+    def given(x: Scalar) -> str:
+        if x in kept:
+            return f"loaded.kept{kept.index(x)}"
+        return f"field<{_held(x)}>(result.words, {functor.offsets(item)[x.value.field]})"
+
+    lines, names = emit.statements(stored, given, set(kept))
+    for write in sweep.writes:
+        values = [f"convert<{C_TYPES[write.dtype.name]}>({names.pop(0)})" for _ in write.fields]
+        slot = schedule.slots.index(schedule.homes[write.output or write.fields[0]])
+        value = f"{element(write.dtype, len(values))}{{{', '.join(values)}}}"
+        lines.append(f"write<{slot}>(at, {value if len(values) > 1 else values[0]});")
+    signature = "void store(const At& at, const Loaded& loaded, const Result& result)"
+    return [*source, *_method(signature, lines), "};"]
+
+
+def write(schedule: Schedule) -> tuple[str, list[str]]:
+    """Returns the source of a struct for each sweep, and their names."""
+    names = [f"Sweep{i}" for i in range(len(schedule.sweeps))]
+    pairs = zip(schedule.sweeps, names, strict=True)
+    return "\n".join(
+        line for sweep, name in pairs for line in _struct(schedule, sweep, name)
+    ), names

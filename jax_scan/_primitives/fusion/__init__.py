@@ -1,0 +1,1 @@
+"""Puts the work around a scan into its kernel."""
