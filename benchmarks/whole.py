@@ -13,7 +13,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,41 +21,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import precompile
-from benchmarks.programs import CASES
+from benchmarks import precompile, tables
+from benchmarks.programs import CASES, FAMILIES
 from benchmarks.programs.program import Case, Function, Program, kernels_in, matching
+from benchmarks.tables import MOST_ERROR, Cell, Row, flags
 from benchmarks.wall_clock import seconds_per_call
 
 SHORT_MICROSECONDS = 200
 SLOW_SECONDS = 0.01  # a slower call is timed three times alone, and not in streams
-MOST_ERROR = 0.02
-MOST_OVERHEAD = 1.02  # in time and in scratch, of a loop that stays with JAX
-
-COLUMNS = (
-    *("program", "floor", "JAX's fastest", "JAX's plain loop", "import", "accelerate", "around"),
-    *("speed-up", "around over loop", "floors", "scratch, MiB", "JAX's scratch", "error", "flags"),
-)
-
-
-@dataclasses.dataclass
-class Cell:
-    """What is known of one contender."""
-
-    microseconds: float | None = None
-    error: float = 0
-    scratch_mib: float = 0
-    kernels: list[str] = dataclasses.field(default_factory=list)
-    has_while: bool = False
-    failure: str = ""
-
-
-@dataclasses.dataclass
-class Row:
-    """One program's contenders, the reference first. Those that lower alike share a cell."""
-
-    cells: dict[str, Cell] = dataclasses.field(default_factory=dict)
-    moved_bytes: int = 0
-    floor: float | None = None
 
 
 def note(text: str) -> None:
@@ -168,60 +141,28 @@ def use_the_device_clock(program: Program, row: Row, short: dict[str, Function])
     row.floor = clock.copy_microseconds(row.moved_bytes // 32 * 32 + 32)  # in whole 16-byte words
 
 
-def flags(program: Program, row: Row) -> Iterable[str]:
-    reference = next(iter(row.cells.values()))
-    for label, cell in row.cells.items():
-        if cell.failure:
-            yield f"{label}: FAILED"
-            continue
-        found = {"WRONG": cell.error > MOST_ERROR}
-        is_ours = not label.startswith("jax")
-        if is_ours and program.stays_with_jax:
-            ours, theirs = cell.microseconds, reference.microseconds
-            found["lowers as JAX does"] = cell is reference
-            found["kernels"] = bool(cell.kernels)
-            found["slower"] = bool(ours and theirs and ours > MOST_OVERHEAD * theirs)
-            found["more scratch"] = cell.scratch_mib > MOST_OVERHEAD * reference.scratch_mib
-        elif is_ours:
-            found |= {"no kernel": not cell.kernels, "while": cell.has_while}
-        if any(found.values()):
-            yield f"{label}: {', '.join(flag for flag, holds in found.items() if holds)}"
+def time_the_peer(name: str, program: Program, row: Row) -> None:
+    """Times the same program under `torch.compile`, if it has been written in PyTorch."""
+    from benchmarks import clock
+    from benchmarks.programs import peers
 
-
-def table_line(name: str, program: Program, row: Row) -> str:
-    """Speed-up, floors and scratch are those of the worse of the import and `accelerate`."""
-
-    def fastest(kind: str) -> Cell | None:
-        cells = [c for label, c in row.cells.items() if label.startswith(kind) and c.microseconds]
-        return min(cells, key=lambda cell: cell.microseconds, default=None)
-
-    def figure(value: float | None) -> str:
-        return "" if value is None else f"{value:,.{int(value < 100)}f}"
-
-    def ratio(above: float | None, below: float | None) -> str:
-        return f"{above / below:,.2f}" if above and below else ""
-
-    cells = [fastest(kind) for kind in ("jax", "jax loop", "import", "accelerate", "around")]
-    times = best, loop, _, _, around = [cell and cell.microseconds for cell in cells]
-    ours = [cell for cell in cells[2:4] if cell]
-    worse = max((cell.microseconds for cell in ours), default=None)
-    reference = next(iter(row.cells.values()))
-    texts = (
-        name,
-        *map(figure, (row.floor, *times)),
-        *(ratio(best, worse), ratio(loop, around), ratio(worse, row.floor)),
-        figure(max((cell.scratch_mib for cell in ours), default=None)),
-        figure(None if reference.failure else reference.scratch_mib),
-        f"{max(cell.error for cell in row.cells.values()):.0e}",
-        "; ".join(flags(program, row)),
-    )
-    return f"| {' | '.join(texts)} |"
+    if (builder := name.split()[0]) in peers.PEERS:
+        arrays = program.arrays()
+        call = peers.compiled_call(builder, arrays)
+        got = call()  # the clock waits for the device, so this is complete before JAX reads it
+        microseconds = clock.device_microseconds(call)
+        want = jax.jit(next(iter(program.contenders().values())))(*arrays)
+        if relative_error([want], [jnp.from_dlpack(got)]) > MOST_ERROR:
+            raise ValueError("PyTorch's answer differs from JAX's")
+        row.peer = microseconds
 
 
 def parse_options(command: str, description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=f"python -m {command}", description=description)
     add = parser.add_argument
     add("patterns", nargs="*", metavar="REGEX", help="time only the programs whose names match")
+    add("--family", choices=FAMILIES, help="time only the programs of this family")
+    add("--torch", action="store_true", help="also time the peers under torch.compile")
     add("--contenders", default="", metavar="REGEX", help="time only these, as in 'import|around'")
     add("--json", type=Path, metavar="FILE", help="write all figures here, after each program")
     add("--workers", type=int, default=14, help="how many processes compile first; 0 for none")
@@ -241,7 +182,7 @@ def main(
         folder = Path.home() / ".cache" / "jax_scan_benchmarks"
         jax.config.update("jax_compilation_cache_dir", str(folder))
 
-    chosen = matching(cases, options.patterns)
+    chosen = matching(FAMILIES.get(options.family, cases), options.patterns)
     if not chosen:
         sys.exit("No program's name matches.")
     programs = {name: build(*sizes) for name, (build, *sizes) in chosen.items()}
@@ -280,11 +221,15 @@ def main(
             except Exception as failure:
                 note(f"{name} keeps its wall times: {precompile.describe(failure)}")
     save()
+    for name, row in rows.items() if options.torch else ():
+        try:
+            time_the_peer(name, programs[name], row)
+        except Exception as failure:
+            note(f"{name} has no time in PyTorch: {precompile.describe(failure)}")
+        save()
 
     print(f"{jax.devices()[0].device_kind}; JAX {jax.__version__}.\n")
-    print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 2)}---|")
-    for name, row in rows.items():
-        print(table_line(name, programs[name], row))
+    print(*tables.by_program(programs, rows), "", *tables.by_way(programs, rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Whole programs, written as users write them. Each family has a module and a list of cases."""
 
+from benchmarks.programs.fused import FUSED
 from benchmarks.programs.loops import LEFT_TO_JAX, LOOPS
 
-CASES = [*LOOPS, *LEFT_TO_JAX]
+FAMILIES = {"fused": FUSED, "loops": [*LOOPS, *LEFT_TO_JAX]}
+CASES = [case for family in FAMILIES.values() for case in family]

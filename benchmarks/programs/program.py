@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 import jax_scan
@@ -28,7 +29,15 @@ class Library(NamedTuple):
 
     scan: Function = lax.scan
     associative_scan: Function = lax.associative_scan
+    cumsum: Function = jnp.cumsum
+    cumprod: Function = jnp.cumprod
+    cummax: Function = lax.cummax
     decorate: Function = lambda model: model  # applied to a model before it is differentiated
+
+
+IMPORTED = Library(
+    jax_scan.lax.scan, jax_scan.associative_scan, jax_scan.cumsum, jax_scan.cumprod, jax_scan.cummax
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +50,11 @@ class Program:
     inputs: list[Input]
     ways: dict[str, Function]
     baselines: dict[str, Function] = dataclasses.field(default_factory=dict)  # run only in JAX
+    our_ways: dict[str, Function] = dataclasses.field(default_factory=dict)  # that JAX lacks
     primals: int = 0  # how many of the first inputs a backward pass reads again, if there is one
     is_editable: bool = True  # another library's code can be neither unrolled nor given our imports
     stays_with_jax: bool = False  # no kernel is expected, and no cost either
+    may_lack_kernels: tuple[str, ...] = ()  # the kinds of contender that XLA may serve better
 
     @property
     def specs(self) -> list[jax.ShapeDtypeStruct]:
@@ -73,10 +84,9 @@ class Program:
         found = {f"jax {name}": partial(way, Library()) for name, way in jax_ways.items()}
         if "loop" in self.ways and self.is_editable and not self.stays_with_jax:
             found["jax unrolled"] = partial(self.ways["loop"], Library(partial(lax.scan, unroll=8)))
-        for name, way in self.ways.items():
+        for name, way in (self.ways | self.our_ways).items():
             if self.is_editable:
-                swapped = Library(jax_scan.lax.scan, jax_scan.lax.associative_scan)
-                found[f"import {name}"] = partial(way, swapped)
+                found[f"import {name}"] = partial(way, IMPORTED)
             if self.primals:
                 found[f"accelerate {name}"] = partial(way, Library(decorate=jax_scan.accelerate))
             kind = "around" if self.primals else "accelerate"
@@ -85,7 +95,10 @@ class Program:
 
 
 def vjp_of(build: Callable[..., Program]) -> Callable[..., Program]:
-    """A program's forward and backward pass together. The cotangents follow its own inputs."""
+    """A program's forward and backward pass together. The cotangents follow its own inputs.
+
+    Flags and integers get no gradient.
+    """
 
     def build_both(*sizes: Any) -> Program:
         forward = build(*sizes)
@@ -94,13 +107,18 @@ def vjp_of(build: Callable[..., Program]) -> Callable[..., Program]:
         def both_passes(way: Function, lib: Library, *arrays: jax.Array) -> Any:
             model = lib.decorate(partial(way, lib))
             results, pull = jax.vjp(lambda *xs: jax.tree.leaves(model(*xs)), *arrays[:count])
-            return results, pull(list(arrays[count:]))
+            gradients = pull(list(arrays[count:]))
+            return results, [x for x in gradients if x.dtype != jax.dtypes.float0]
+
+        def trained(ways: dict[str, Function]) -> dict[str, Function]:
+            return {name: partial(both_passes, way) for name, way in ways.items()}
 
         return dataclasses.replace(
             forward,
             inputs=forward.inputs + [Input(y.shape, y.dtype.name) for y in forward.results()],
-            ways={name: partial(both_passes, way) for name, way in forward.ways.items()},
-            baselines={name: partial(both_passes, way) for name, way in forward.baselines.items()},
+            ways=trained(forward.ways),
+            baselines=trained(forward.baselines),
+            our_ways=trained(forward.our_ways),
             primals=count,
         )
 
