@@ -25,9 +25,10 @@ from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._primitives.scan.short_rows import SerialBudget
 
 _BUDGETS = ScanBudget, TreeBudget, SortBudget, TransposeBudget, TopKBudget
-_BUDGETS += CompactBudget, SearchBudget
+_BUDGETS += CompactBudget, SearchBudget, SerialBudget
 
 
 def budgets_with(changes: dict[str, Any]) -> Override:

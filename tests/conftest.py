@@ -90,7 +90,7 @@ def _run_on(path, request, patch):
             launches.setdefault(image, emulator.launch_count(image))
 
     patch.setenv("JAX_SCAN_BACKEND", "xla" if path == "xla" else "")
-    override(budgets=small_tiles.BUDGETS if path == "small" else ())
+    override(budgets=(small_tiles.NEVER_SERIAL, *(small_tiles.BUDGETS if path == "small" else ())))
     if emulated:
         emulator.install(patch)
     jax.clear_caches()
@@ -121,7 +121,7 @@ def planned(monkeypatch):
     plans = []
     monkeypatch.delenv("JAX_SCAN_BACKEND", raising=False)
     monkeypatch.setattr(custom_call, "compile_images", lambda *_: [b"never run"])
-    override(target=H100)
+    override(target=H100, budgets=(small_tiles.NEVER_SERIAL,))
     jax.clear_caches()
     with lowered.watching(plans.append):
         yield plans
@@ -132,6 +132,7 @@ def planned(monkeypatch):
 def native(request, monkeypatch):
     """The CPU kernels, with small tasks on several threads."""
     monkeypatch.setenv("JAX_SCAN_BACKEND", "")
+    override(budgets=(small_tiles.NEVER_SERIAL,))
     _cpu.tune(threads=3, piece=256)
     calls = _cpu.call_count()
     jax.clear_caches()

@@ -9,7 +9,9 @@ from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._primitives.scan.short_rows import SerialBudget
 
+NEVER_SERIAL = SerialBudget(short_steps=0, tiny_steps=0)  # so that short rows test the kernels too
 SCAN = ScanBudget(
     longest_whole_bytes=2048,
     whole_bytes=2048,

@@ -133,17 +133,19 @@ def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> ja
         doubts = doubt.may_overflow_a_sum(x, x.shape[axis]) & has_overflowed
     rows = doubts.any(axis, keepdims=True)
     return lax.cond(
-        rows.any(), lambda: jnp.where(rows, _serially(x, gate, starts, form), y), lambda: y
+        rows.any(), lambda: jnp.where(rows, in_a_loop(x, gate, starts, form), y), lambda: y
     )
 
 
-def _serially(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+def in_a_loop(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
     steps = jax.tree.map(lambda x: jnp.moveaxis(x, form.axis, 0), (x, gate, starts))
     return jnp.moveaxis(in_order(form, *steps), 0, form.axis)
 
 
-def scan(*flat: jax.Array, form: ScanForm, is_serial: bool = False) -> jax.Array:
-    """Implements the scan primitive."""
+def scan(
+    *flat: jax.Array, form: ScanForm, inclusive: Callable[..., jax.Array] = _inclusive
+) -> jax.Array:
+    """Implements the scan primitive, by an `inclusive` scan that has no init and casts nothing."""
     x, gate, boundaries, init, _ = form.unpack(flat)
     if x.size == 0:
         return x.astype(form.dtype)
@@ -153,7 +155,7 @@ def scan(*flat: jax.Array, form: ScanForm, is_serial: bool = False) -> jax.Array
     if init is not None:
         init = broadcast_like(widened(init, form.dtype), x)
         x = jnp.where(starts, advance(form, init, x, gate), x)
-    y = (_serially if is_serial else _inclusive)(x, gate, starts, form)
+    y = inclusive(x, gate, starts, form)
     if form.exclusive:
         y = previous(y, init, starts, form)
     return y.astype(form.dtype)

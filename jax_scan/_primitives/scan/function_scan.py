@@ -12,14 +12,16 @@ from jax.interpreters import batching, partial_eval
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.scan import function_plan as cuda
-from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import scan as xla_scan
+from jax_scan._backends.xla import serial
 from jax_scan._operators import Traced, Unsupported
+from jax_scan._operators.flatten import SPELLINGS
 from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.scan.scan import bind_scan
+from jax_scan._primitives.scan.short_rows import register_with_serial_form, suits_function_scan
 from jax_scan._shared.arrays import castable, is_sharded
 from jax_scan._shared.forms import FunctionScanForm, ScanForm, ScanOperands, split_captured
 
@@ -151,6 +153,11 @@ def in_xla(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
     return scan(*flat, op=op, form=form)
 
 
+def _serially(*flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
+    scan = serial.function_scan if op.route(form.wanted).generated else by_builtin_scans
+    return scan(*flat, op=op, form=form)
+
+
 def _on_gpu(context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm) -> Leaves:
     """Routes the leaves again, as some may have been dropped since the call was bound."""
     results: dict[int, jax.Array] = {}
@@ -220,4 +227,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 function_scan_p.def_abstract_eval(lambda *flat, op, form: [flat[leaf] for leaf in form.wanted])
 batching.fancy_primitive_batchers[function_scan_p] = _batch
 partial_eval.dce_rules[function_scan_p] = _drop_unused
-register_lowering(function_scan_p, in_xla, cuda=_on_gpu, cpu=_on_cpu)
+register_with_serial_form(
+    function_scan_p, suits_function_scan, _serially, in_xla, cuda=_on_gpu, cpu=_on_cpu
+)
+SPELLINGS[function_scan_p.name] = in_xla

@@ -13,11 +13,12 @@ from jax.interpreters import batching
 
 from jax_scan._backends import cpu
 from jax_scan._backends.cuda.scan import plan as cuda
-from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import scan as xla_scan
+from jax_scan._backends.xla import serial
 from jax_scan._operators import AFFINE
 from jax_scan._operators.flatten import SPELLINGS
 from jax_scan._primitives.common import batch_together, new_primitive
+from jax_scan._primitives.scan.short_rows import register_with_serial_form, suits_scan
 from jax_scan._shared.arrays import shard_together, vary_together
 from jax_scan._shared.forms import ScanForm, ScanOperands
 from jax_scan._shared.segments import previous, segment_starts
@@ -83,5 +84,7 @@ def _abstract_eval(x: Any, *_: Any, form: ScanForm) -> Any:
 
 scan_p.def_abstract_eval(_abstract_eval)
 sharded_scan_p.def_abstract_eval(_abstract_eval)
-register_lowering(scan_p, xla_scan.scan, cuda=cuda.scan, cpu=cpu.scan)
-SPELLINGS[scan_p.name] = functools.partial(xla_scan.scan, is_serial=True)
+register_with_serial_form(
+    scan_p, suits_scan, serial.scan, xla_scan.scan, cuda=cuda.scan, cpu=cpu.scan
+)
+SPELLINGS[scan_p.name] = functools.partial(xla_scan.scan, inclusive=xla_scan.in_a_loop)

@@ -1,0 +1,95 @@
+"""Decides which scans are too short for a kernel, and take the serial form that XLA fuses.
+
+A custom call costs a launch, and ends the fusion of the work on each side of it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from jax_scan._backends.context import OVERRIDE, Context
+from jax_scan._backends.cuda.core.devices import PORTABLE
+from jax_scan._backends.lowering import register_lowering
+from jax_scan._operators import Traced, Unsupported, accumulator, emit
+from jax_scan._operators.pointwise import is_pointwise
+from jax_scan._shared.forms import FunctionScanForm, ScanForm
+
+
+@dataclasses.dataclass(frozen=True)
+class SerialBudget:
+    """The serial form's work for each item grows with the row, so these measured limits end it."""
+
+    short_steps: int = 8  # at any size
+    tiny_steps: int = 32  # within `tiny_items`
+    tiny_items: int = 4096
+    serial_cost: int = 16  # of a function as the operator, in instructions
+
+
+def _is_within(size: Any, most: int) -> bool:
+    return not jax.export.is_symbolic_dim(size) and 0 < size <= most
+
+
+def is_tiny(context: Context, shape: Sequence[Any], axis: int) -> bool:
+    """Whether a launch would take longer than XLA takes for all of this scan."""
+    budget = context.budget(SerialBudget)
+    is_small = _is_within(math.prod(shape), budget.tiny_items)
+    return is_small and _is_within(shape[axis], budget.tiny_steps)
+
+
+def _is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
+    return _is_within(shape[axis], context.budget(SerialBudget).short_steps)
+
+
+def suits_scan(context: Context, x: jax.Array, *_: jax.Array, form: ScanForm, **__: Any) -> bool:
+    """Dozens of copies of `logaddexp` would take seconds to compile."""
+    is_cheap = form.op != "logaddexp"
+    shape, axis = x.shape, form.axis
+    return _is_short(context, shape, axis) or (is_cheap and is_tiny(context, shape, axis))
+
+
+def suits_function_scan(
+    context: Context, *flat: jax.Array, op: Traced, form: FunctionScanForm
+) -> bool:
+    """XLA would round a function's narrow floats at each step, which a kernel does not."""
+    leaves = [(x.shape, axis) for x, axis in zip(flat, form.axes, strict=False)]
+    if not all(_is_short(context, *leaf) or is_tiny(context, *leaf) for leaf in leaves):
+        return False
+    analysis, floats = op.analysis, (own for own in op.dtypes if jnp.issubdtype(own, jnp.floating))
+    cost = emit.cost([scalar for result in analysis.results for scalar in result])
+    is_cheap = not analysis.flat.is_heavy and cost <= context.budget(SerialBudget).serial_cost
+    is_wide = all(dtype == accumulator(dtype) for dtype in floats)
+    rounds_alike = is_wide or not op.route(form.wanted).generated
+    return is_cheap and rounds_alike and is_pointwise(op.jaxpr.jaxpr)
+
+
+def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `kernels`, but they refuse a call that the serial form `suits`."""
+
+    def others(context: Context, *flat: jax.Array, **params: Any) -> Any:
+        if suits(context, *flat, **params):
+            raise Unsupported("its rows are short enough for a serial form, which XLA fuses")
+        return kernels(context, *flat, **params)
+
+    return others
+
+
+def register_with_serial_form(
+    primitive: Primitive,
+    suits: Callable[..., bool],
+    serial: Callable[..., Any],
+    fallback: Callable[..., Any],
+    **kernels: Callable[..., Any],
+) -> None:
+    """As `register_lowering`, but on every platform a call that it `suits` runs as `serial`."""
+
+    def in_xla(*flat: jax.Array, **params: Any) -> Any:
+        context = Context(PORTABLE, OVERRIDE.value.budgets)
+        return (serial if suits(context, *flat, **params) else fallback)(*flat, **params)
+
+    refusing = {platform: unless_serial(suits, own) for platform, own in kernels.items()}
+    register_lowering(primitive, in_xla, sees_orders=False, **refusing)
