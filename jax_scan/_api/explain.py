@@ -86,7 +86,8 @@ def _title(equation: Any) -> str:
     if primitive in (lax.scan_p, loop_p, loop_tangent_p):
         return _loop_title(equation, types)
     if primitive is fused_p:
-        return f"{'backward ' * is_transposed(equation)}scan with the work around it, of {types}{line_of(equation)}"
+        what = "backward scan" if is_transposed(equation) else "scan"
+        return f"{what} with the work around it, of {types}{line_of(equation)}"
     if primitive is function_scan_p:
         return f"scan of {types} along axis {form.axes[0]}, by a function"
     if primitive is sort_p:

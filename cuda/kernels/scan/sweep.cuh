@@ -1,10 +1,10 @@
 // A sweep is one visit to every item of a tile: a load, an operator and a store.
 //
 // The planner derives each from Map, Scan or Total, and generates the rest:
-//   Loaded              an `item` for the operator, whether a segment `starts`, and what the store keeps
-//   load(at)            reads the arrays at one step or near it, and makes a Loaded
-//   store(at, loaded, result)   writes to any number of stages
-//   init(at)            the state from which a segment starts, if kHasInit
+//   Loaded              an `item` for the operator, whether a segment `starts`, and what the store
+//   keeps load(at)            reads the arrays at one step or near it, and makes a Loaded store(at,
+//   loaded, result)   writes to any number of stages init(at)            the state from which a
+//   segment starts, if kHasInit
 #pragma once
 
 #include "core/arithmetic.cuh"

@@ -221,14 +221,13 @@ class Graph:
         """Whether the view's index along the steps is at least `index`."""
         # That is so from the frame's step `edge` on, or with a negative sign, before it.
         edge = index - view.offset if view.sign > 0 else view.offset - index + 1
-        if (steps := _small(edge, _FARTHEST_EDGE)) is not None:
-            holds, is_opposite = Margin("before", steps), view.sign < 0
-        elif (steps := _small(view.frame.n - edge, _FARTHEST_EDGE)) is not None:
-            holds, is_opposite = Margin("after", steps), view.sign > 0
-        else:
+        sides = {"before": edge, "after": view.frame.n - edge}
+        near = {side: n for side, n in sides.items() if _small(n, _FARTHEST_EDGE) is not None}
+        if not near:
             raise Unsupported("it joins arrays far from their ends")
-        x = self.builder.leaf(BOOL, holds)
-        return x.apply("not") if is_opposite else x
+        side = min(near, key=near.__getitem__)
+        x = self.builder.leaf(BOOL, Margin(side, int(near[side])))
+        return x if (side == "before") == (view.sign > 0) else x.apply("not")
 
     def _joined(self, equation: Any, view: View) -> Scalar:
         places = view.places(equation.outvars[0].aval.shape)

@@ -21,6 +21,7 @@ from jax_scan._primitives.fusion.fused import fused_p
 from jax_scan._primitives.fusion.graph import Graph, Refused
 from jax_scan._primitives.fusion.region import Region
 from jax_scan._primitives.fusion.views import Frame, View
+from jax_scan._primitives.scan.short_rows import is_tiny
 from jax_scan._shared.arrays import of_type, vary_over, with_batch_of
 from jax_scan._shared.forms import Arrays
 
@@ -201,6 +202,8 @@ def fuse(
     If none fits, or nothing around it does, it raises Unsupported.
     """
     first, own = scans.own_view(seed)
+    if is_tiny(context, own.frame.shape, own.frame.axis):
+        raise Unsupported("XLA fuses it")
 
     def attempt(view: View, refusals: dict[Any, str], whole_rows: bool, reduces: bool) -> Attempt:
         def admits(equation: Any) -> bool:
@@ -226,10 +229,12 @@ def fuse(
             found = attempt(own, refusals, whole_rows, reduces)
             if (view := found.best_view(own)) != own:
                 found = attempt(view, refusals := {}, whole_rows, reduces)
+            if len(found.region.members) == 1:
+                break
             call = _call(found, seed, first, view, _notes(found.region, seed, refusals))
         except Unsupported:
             if not reduces:
                 raise
         else:
             return found.region.replaced_by(call)
-    raise AssertionError
+    raise Unsupported("nothing around it fits")
