@@ -7,7 +7,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_scan import lax
-from jax_scan._accelerate.walk import accelerate
+from jax_scan._accelerate.wrapper import accelerate
 from jax_scan._api.cumulative import (
     cumlogsumexp,
     cummax,

@@ -12,16 +12,10 @@ import numpy as np
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from jax_scan._accelerate.reach import ENTERED, is_offloaded, trace_intercepting
 from jax_scan._accelerate.replace import replace, respell
-from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array, check_callable
+from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
-
-# The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
-_ENTERED = {
-    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "shard_map", "run_state"),
-    *("remat2", "checkpoint", "remat_opt", "custom_linear_solve", "linear_call"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
-}
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -30,21 +24,11 @@ _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `fun` with JAX's own scans, loops, sorts and top-k run by jax_scan.
+def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call, and runs its rewritten jaxpr."""
+    given = {id(x) for x in jax.tree.leaves((args, kwargs))}
 
-    >>> accelerate(jnp.median)(jnp.array([5.0, 1.0, 2.0]))
-    Array(2., dtype=float32)
-
-    That reaches into other libraries' code, control flow and custom derivative rules. `fun` is
-    traced on each call, as under `jit`, except that Python values among its arguments stay as they
-    are.
-    """
-    check_callable("accelerate", "fun", fun, "a function")
-
-    @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        given = {id(x) for x in jax.tree.leaves((args, kwargs))}
+    def trace(_: bool) -> tuple[Any, ...]:
         kept: list[Any] = []  # the structure of the result, and its leaves that are not arrays
 
         def arrays_returned() -> dict[int, Any]:
@@ -54,13 +38,12 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
             return arrays
 
         closed, shapes = jax.make_jaxpr(arrays_returned, return_shape=True)()
-        results = jax.core.eval_jaxpr(_rewrite(closed.jaxpr), closed.consts)
-        structure, *leaves = kept
-        for i, y in zip(sorted(shapes), results, strict=True):
-            leaves[i] = as_jax_array(y)
-        return jax.tree.unflatten(structure, leaves)
+        return closed.jaxpr, closed.consts, sorted(shapes), *kept
 
-    return accelerated
+    jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
+    for i, y in zip(places, jax.core.eval_jaxpr(_rewrite(jaxpr), constants), strict=True):
+        leaves[i] = as_jax_array(y)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _is_array(leaf: Any, given: set[int]) -> bool:
@@ -91,11 +74,11 @@ def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
 
 def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any]:
     is_backward = is_backward or is_transposed(equation)
-    if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
+    if is_offloaded(equation):
         return [equation]
     if loop := adopt(equation, is_backward):
         return respell(equation, loop)
-    if equation.primitive.name not in _ENTERED or not (equation.outvars or equation.effects):
+    if equation.primitive.name not in ENTERED or not (equation.outvars or equation.effects):
         return replace(equation, makers)
     within = functools.partial(_within, is_backward)
     params = {name: _RULES.get(name, within)(value) for name, value in equation.params.items()}
@@ -115,15 +98,24 @@ def _within(is_backward: bool, parameter: Any) -> Any:
     return getattr(parameter, "_make", tuple)(parts)
 
 
+class _Afresh(int):
+    """A flag that misses the cache in which JAX keeps a rule's trace for each tuple of flags."""
+
+    def __hash__(self) -> int:
+        return self + 2
+
+
 @linear_util.transformation2
-def _rewriting_its_jaxpr(trace_rule: Callable[..., Any], *args: Any) -> Any:
-    jaxpr, *rest = trace_rule(*args)
+def _rewriting_its_jaxpr(trace_rule: Callable[..., Any], *flags: bool) -> Any:
+    jaxpr, *rest = trace_intercepting(
+        lambda is_first: trace_rule(*(flags if is_first else map(_Afresh, flags)))
+    )
     return _rewrite(jaxpr), *rest
 
 
 @linear_util.transformation2
 def _accelerating(rule: Callable[..., Any], *args: Any) -> Any:
-    return accelerate(rule)(*args)
+    return run(rule, *args)
 
 
 # Custom derivative rules are functions, which JAX calls only if it differentiates.

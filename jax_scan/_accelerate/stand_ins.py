@@ -1,0 +1,53 @@
+"""What runs in place of the intercepted functions. Each takes JAX's `own`, then its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_scan._api import function_scans
+from jax_scan._operators.replay import equations_in
+from jax_scan._primitives.fallback import fallback_p
+
+
+def associative_scan(
+    own: Callable[..., Any], fn: Any, elems: Any, reverse: Any = False, axis: Any = 0
+) -> Any:
+    def sample() -> Any:
+        """Three steps give the types of any number, and take only two applications to trace."""
+        at = range(jnp.ndim(jax.tree.leaves(elems)[0]))[axis]
+        few = jax.tree.map(lambda x: lax.slice_in_dim(x, 0, min(x.shape[at], 3), axis=at), elems)
+        return own(fn, few, reverse, axis)
+
+    arguments = fn, elems, reverse, axis
+    results = _if_alike(lambda: function_scans.associative_scan(*arguments), sample)
+    return jax.tree.unflatten(jax.tree.structure(elems), results) if results else own(*arguments)
+
+
+def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Array]:
+    """Returns the leaves of `ours()`, or none unless a kernel fits and JAX gives the same types.
+
+    `sample` gives JAX's results, but for their sizes. If either raises an error, it is left to
+    JAX's own function to accept the call or to say what is wrong with it.
+    """
+    try:
+        wanted = jax.make_jaxpr(sample)().out_avals
+        closed = jax.make_jaxpr(lambda: list(map(_weak_like, jax.tree.leaves(ours()), wanted)))()
+    except Exception:
+        return []
+    pairs = zip(closed.out_avals, wanted, strict=True)
+    are_alike = all(got == want.update(shape=got.shape) for got, want in pairs)
+    if not are_alike or any(own.primitive is fallback_p for own in equations_in(closed.jaxpr)):
+        return []
+    return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+
+
+def _weak_like(y: jax.Array, aval: Any) -> jax.Array:
+    if not aval.weak_type:
+        return y
+    return lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {lax.associative_scan: associative_scan}

@@ -1,0 +1,27 @@
+"""The function that `accelerate` returns."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax_scan._accelerate.walk import run
+from jax_scan._api.checks import check_callable
+
+
+def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fun` with JAX's own scans, loops, sorts and top-k run by jax_scan.
+
+    >>> accelerate(jnp.median)(jnp.array([5.0, 1.0, 2.0]))
+    Array(2., dtype=float32)
+
+    That reaches into other libraries' code, control flow and custom derivative rules. `fun` is
+    traced on each call, as under `jit`, except that Python values among its arguments stay as they
+    are.
+    """
+    check_callable("accelerate", "fun", fun, "a function")
+
+    @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return run(fun, *args, **kwargs)
+
+    return accelerated
