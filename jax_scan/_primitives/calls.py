@@ -1,6 +1,6 @@
 """The derivatives of a primitive that holds a function. Each is more calls of that primitive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,39 +10,43 @@ from jax.interpreters import ad
 from jax_scan._primitives.common import with_others, zero_tangent
 from jax_scan._shared.forms import Arrays
 
-Call = Callable[..., Arrays]  # takes a function, and then its arguments
+Call = Callable[..., Arrays]
 
 
-def jvp_in_two_calls(
-    primal: Call,
-    linear: Call,
-    function: Callable[..., Arrays],
-    flat: Sequence[Any],
-    moved: dict[int, Any],
-) -> tuple[Arrays, list[Any]]:
-    """Returns the results and their tangents, given tangents for some arguments, by position."""
-    structure = None
+class Linearized:
+    """A function of the `moved` arguments that returns `function`'s results and then residuals."""
 
-    def of_moved(*values: jax.Array) -> tuple[dict[int, jax.Array], Arrays]:
-        ys = with_others(function, flat)(dict(zip(moved, values, strict=True)))
-        return {i: y for i, y in enumerate(ys) if jnp.issubdtype(y.dtype, jnp.inexact)}, ys
+    def __init__(self, function: Call, flat: Sequence[Any], moved: Iterable[int]) -> None:
+        self._function, self._moved = with_others(function, flat), list(moved)
 
-    def linearized(*values: jax.Array) -> Arrays:
-        """Flattens the linearisation, so that the first call also makes its residuals."""
-        nonlocal structure
-        leaves, structure = jax.tree.flatten(jax.linearize(of_moved, *values, has_aux=True))
-        return leaves
+    def __call__(self, *values: jax.Array) -> Arrays:
+        def of_moved(*values: jax.Array) -> tuple[Arrays, Arrays]:
+            ys = self._function(dict(zip(self._moved, values, strict=True)))
+            return list(filter(_is_inexact, ys)), ys
 
-    leaves = primal(linearized, *(flat[i] for i in moved))
-    inexact, push, ys = jax.tree.unflatten(structure, leaves)
-    pushed = linear(lambda *ts: list(push(*ts).values()), *moved.values())
-    tangents = dict(zip(sorted(inexact), pushed, strict=True))
-    return ys, [tangents[i] if i in tangents else zero_tangent(y) for i, y in enumerate(ys)]
+        _, push, ys = jax.linearize(of_moved, *values, has_aux=True)
+        residuals, self._structure = jax.tree.flatten(push)
+        self.results = len(ys)
+        return [*ys, *residuals]
+
+    def push(self, residuals: Sequence[Any], *tangents: jax.Array) -> Arrays:
+        """Returns the tangents of the inexact results."""
+        return jax.tree.unflatten(self._structure, residuals)(*tangents)
+
+
+def _is_inexact(y: jax.Array) -> bool:
+    return jnp.issubdtype(y.dtype, jnp.inexact)
+
+
+def with_tangents(ys: Arrays, pushed: Arrays) -> tuple[Arrays, list[Any]]:
+    tangents = iter(pushed)
+    return ys, [next(tangents) if _is_inexact(y) else zero_tangent(y) for y in ys]
 
 
 def transpose_in_a_call(
-    call: Call, function: Callable[..., Arrays], cotangents: Sequence[Any], flat: Sequence[Any]
+    call: Call, function: Call, cotangents: Sequence[Any], flat: Sequence[Any]
 ) -> list[Any]:
+    """`call` takes a function and its arguments, and binds the primitive."""
     linear = {i: x.aval for i, x in enumerate(flat) if ad.is_undefined_primal(x)}
     used = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
 

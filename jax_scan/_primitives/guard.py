@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators.flatten import CALLS, CUSTOM_DERIVATIVES
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
-from jax_scan._primitives.calls import jvp_in_two_calls, transpose_in_a_call
+from jax_scan._primitives.calls import Linearized, transpose_in_a_call, with_tangents
 from jax_scan._primitives.common import moving, new_primitive
 from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import Arrays
@@ -54,11 +54,11 @@ def guarded_jvp(
     spares: bool = False,
 ) -> tuple[Arrays, list[Any]]:
     """Returns the results and their tangents, given tangents for some arguments, by position."""
-    primal = functools.partial(guarded, spares=spares)
-    return jvp_in_two_calls(primal, _sparing_call, function, flat, moved)
-
-
-_sparing_call = functools.partial(guarded, spares=True)
+    linearized = Linearized(function, flat, moved)
+    # The residuals are results too, so that a second derivative finds them guarded.
+    made = guarded(linearized, *(flat[i] for i in moved), spares=spares)
+    push = functools.partial(linearized.push, made[linearized.results :])
+    return with_tangents(made[: linearized.results], guarded(push, *moved.values(), spares=True))
 
 
 def _spared(x: Any, is_idle: Any) -> jax.Array:
@@ -124,7 +124,7 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed, sp
 
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, function: Replayed, spares: bool) -> Any:
-    return transpose_in_a_call(_sparing_call, function, cotangents, flat)
+    return transpose_in_a_call(functools.partial(guarded, spares=True), function, cotangents, flat)
 
 
 def _batch(

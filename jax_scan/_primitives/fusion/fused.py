@@ -9,13 +9,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_scan._backends.context import OVERRIDE
 from jax_scan._backends.lowering import expect_lowering
-from jax_scan._operators.replay import Replayed, equations_in, trace
-from jax_scan._primitives.calls import jvp_in_two_calls, transpose_in_a_call
+from jax_scan._operators.flatten import SPELLINGS
+from jax_scan._operators.replay import (
+    Replayed,
+    bind_as_it_is,
+    equations_in,
+    evaluate,
+    live_equations,
+    run,
+    trace,
+    variables,
+)
+from jax_scan._primitives.calls import Linearized, transpose_in_a_call, with_tangents
 from jax_scan._primitives.common import moving, new_primitive, zero_tangent
 from jax_scan._primitives.fusion import kinds
 from jax_scan._primitives.probe import probed
@@ -53,8 +63,19 @@ def fused(function: Callable[..., Arrays], *arrays: Any, compiles_ahead: bool = 
     return [made.get(i, x) for i, x in enumerate(passed)]
 
 
-def _is_saved(primitive: Primitive, *_: Any, **params: Any) -> bool:
-    return not kinds.is_pointwise(primitive.name, params)
+def inlined(closed: Any, arguments: Sequence[Any], *, keeps_rules: bool) -> Arrays:
+    """Runs a jaxpr with its calls opened. If it `keeps_rules`, those with derivatives stay."""
+
+    def apply(equation: Any, *operands: Any) -> Arrays:
+        name, params = equation.primitive.name, equation.params
+        inner = kinds.called(name, params)
+        if keeps_rules and name in kinds.WITH_RULES:
+            inner = None
+        elif name in ("jax_scan_guard", kinds.TANGENT):
+            inner = jax.make_jaxpr(functools.partial(SPELLINGS[name], **params))(*operands)
+        return evaluate(inner, operands, apply) if inner else bind_as_it_is(equation, *operands)
+
+    return evaluate(closed, arguments, apply)
 
 
 def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed) -> Any:
@@ -63,8 +84,25 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed) ->
         ys = fused_p.bind(*flat, function=function)
         return ys, list(map(zero_tangent, ys))
     reached: list[bool] = []
-    sparing = jax.checkpoint(lambda *xs: function(*xs), prevent_cse=False, policy=_is_saved)
-    ys, dys = jvp_in_two_calls(fused, fused, probed(sparing, min(moved), reached), flat, moved)
+    opened = probed(lambda *xs: inlined(function.jaxpr, xs, keeps_rules=True), min(moved), reached)
+    linearized, primals = Linearized(opened, flat, moved), [flat[i] for i in moved]
+    closed = jax.make_jaxpr(linearized)(*primals)
+    jaxpr, count = closed.jaxpr, linearized.results
+    given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *primals], strict=True))
+
+    results, residuals = jaxpr.outvars[:count], jaxpr.outvars[count:]
+    cheap = [own for own in jaxpr.eqns if kinds.is_pointwise(own.primitive.name, own.params)]
+    repeated = live_equations(cheap, residuals)
+    known = {*given, *(y for equation in repeated for y in equation.outvars)}
+    used = variables([*(x for equation in repeated for x in equation.invars), *residuals])
+    saved = [x for x in dict.fromkeys(used) if x not in known]
+    made = fused(lambda: run(jaxpr.eqns, dict(given), [*results, *saved]))
+
+    def push(*tangents: jax.Array) -> Arrays:
+        values = given | dict(zip(saved, made[count:], strict=True))
+        return linearized.push(run(repeated, values, residuals), *tangents)
+
+    ys, dys = with_tangents(made[:count], fused(push, *moved.values()))
     triples = zip(ys, dys, reached, strict=True)
     return ys, [dy if moves else zero_tangent(y) for y, dy, moves in triples]
 

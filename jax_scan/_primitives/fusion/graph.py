@@ -26,6 +26,7 @@ from jax_scan._operators import Unsupported, elementwise, emit
 from jax_scan._operators.dtypes import is_native
 from jax_scan._operators.flatten import Equation, Value, keeps_precision
 from jax_scan._operators.ir import BOOL, INDEX, Scalar
+from jax_scan._operators.replay import variables
 from jax_scan._primitives.fusion import kinds, scans, views
 from jax_scan._primitives.fusion.region import Region
 from jax_scan._primitives.fusion.views import View
@@ -66,6 +67,10 @@ class Graph:
         self._results: scans.Results = {}
         self._totals: dict[tuple[Any, View], Total] = {}
         self._seed = seed
+        outside = (own for own in region.equations if own not in region.members)
+        self._computed_outside = {
+            own.outvars[0] for own in outside if own.primitive.name in elementwise.ELEMENTWISE
+        }
         self._scalars: dict[tuple[Any, View], Scalar] = {}
         self._depth = 0
 
@@ -140,9 +145,11 @@ class Graph:
 
     def _apply(self, equation: Any, xs: list[Scalar], view: View) -> Scalar:
         name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
-        reads = reads_in(xs) if view.missing and emit.cost_of_primitive(name) >= _COSTLY else []
-        if reads and all(isinstance(read.source, Operand) for read in reads):
-            raise Refused(equation, "")  # XLA computes it once, for all the steps that share it
+        # XLA computes once what many steps or lanes share, if that is costly or adds no launch.
+        if view.missing and all(isinstance(read.source, Operand) for read in reads_in(xs)):
+            follows_xla = not self._computed_outside.isdisjoint(variables(equation.invars))
+            if follows_xla or (reads_in(xs) and emit.cost_of_primitive(name) >= _COSTLY):
+                raise Refused(equation, "")
         inputs, outputs = (
             [Value(0, (), x.aval.dtype) for x in own] for own in (equation.invars, equation.outvars)
         )
@@ -257,4 +264,5 @@ def _pieces(equation: Any, places: views.Places, steps: int) -> Iterator[tuple[A
     (x, fill), (low, high, interior) = equation.invars, config[changed[0]]
     if interior != 0:
         raise Unsupported("it pads between elements")
-    yield from [(fill, 0)] * (low != 0) + [(x, low)] + [(fill, low + lengths[0])] * (high != 0)
+    pieces = (fill, 0, low), (x, low, 1), (fill, low + lengths[0], high)
+    yield from ((own, start) for own, start, length in pieces if length != 0)

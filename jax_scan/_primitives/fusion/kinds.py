@@ -17,10 +17,11 @@ SCANS = {"jax_scan_scan", "jax_scan_function_scan"}
 # These make each element from a few others, so it is cheaper to repeat them than to store them.
 POINTWISE = {*ELEMENTWISE, *IDENTITIES, *LAYOUTS, *JOINS, "iota"}
 FUSED = {*POINTWISE, *TOTALS, *SCANS}
-_WITH_TANGENTS = {"jax_scan_tangent"}  # a recurrence's tangent is a scan with work around it
+TANGENT = "jax_scan_tangent"  # of a recurrence, which is a scan with work around it
+WITH_RULES = {"custom_jvp_call", "jax_scan_guard", TANGENT}
 
 
-def _called(name: str, params: Any) -> Any:
+def called(name: str, params: Any) -> Any:
     """Returns the closed jaxpr of a call that does nothing but run it."""
     if name in ("jax_scan_fused", "jax_scan_guard"):
         return params["function"].jaxpr
@@ -37,7 +38,7 @@ def _called(name: str, params: Any) -> Any:
 
 def names_in(name: str, params: Any) -> Iterator[str]:
     """Yields the names of the primitives that an equation amounts to."""
-    if (closed := _called(name, params)) is None:
+    if (closed := called(name, params)) is None:
         yield name
         return
     for equation in live_equations(closed.jaxpr.eqns, closed.jaxpr.outvars):
@@ -52,9 +53,9 @@ def is_fusable(equation: Any) -> bool:
     if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
         return False
     names = names_in(equation.primitive.name, equation.params)
-    return all(name in FUSED or name in _WITH_TANGENTS for name in names)
+    return all(name in FUSED or name == TANGENT for name in names)
 
 
 def has_scan(equation: Any) -> bool:
     names = names_in(equation.primitive.name, equation.params)
-    return any(name in SCANS or name in _WITH_TANGENTS for name in names)
+    return any(name in SCANS or name == TANGENT for name in names)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
@@ -14,33 +15,22 @@ from jax.interpreters import partial_eval
 from jax_scan._backends.context import Context
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators import Unsupported
-from jax_scan._operators.flatten import CALLS, SPELLINGS
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, run
 from jax_scan._primitives.fusion import kernel, kinds
-from jax_scan._primitives.fusion.fused import fused_p
+from jax_scan._primitives.fusion.fused import fused_p, inlined
 from jax_scan._primitives.scan.function_scan import by_kernels, function_scan_p
 from jax_scan._shared.forms import Arrays
 
-_CALLS = CALLS | {"custom_jvp_call": "call_jaxpr"}
-_SPELLED_OUT = {fused_p.name, "jax_scan_guard", "jax_scan_tangent"}
-
-
-def _inline(equation: Any, *operands: Any) -> Arrays:
-    name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
-        return evaluate(params[_CALLS[name]], operands, _inline)
-    if name in _SPELLED_OUT:
-        spelling = functools.partial(SPELLINGS[name], **params)
-        return evaluate(jax.make_jaxpr(spelling)(*operands), operands, _inline)
-    return bind_as_it_is(equation, *operands)
-
 
 def _simplify(equation: Any, *operands: Any) -> Arrays:
-    """Gives each scan one kernel's leaves, and each iota one axis."""
+    """Gives each scan one kernel's leaves and each iota one axis, and drops idle reductions."""
     params = equation.params
     if equation.primitive is function_scan_p:
         with source_info_util.user_context(equation.source_info.traceback):
             return by_kernels(_bind_one, *operands, **params)
+    is_reduction = equation.primitive.name in kinds.TOTALS
+    if is_reduction and all(jnp.shape(operands[0])[axis] == 1 for axis in params["axes"]):
+        return [lax.squeeze(operands[0], params["axes"])]
     if equation.primitive is lax.iota_p and not any(equation.outvars[0].aval.sharding.spec):
         shape, axis = params["shape"], params["dimension"]
         return [lax.broadcast_in_dim(lax.iota(params["dtype"], shape[axis]), shape, [axis])]
@@ -51,8 +41,8 @@ def _bind_one(*flat: Any, is_recurrence: bool, **params: Any) -> Arrays:
     return function_scan_p.bind(*flat, **params)
 
 
-def _rewritten(closed: Any, apply: Any) -> Any:
-    closed = jax.make_jaxpr(lambda *xs: evaluate(closed, xs, apply))(*closed.in_avals)
+def _rewritten(closed: Any, rewrite: Callable[..., Arrays]) -> Any:
+    closed = jax.make_jaxpr(lambda *xs: rewrite(closed, xs))(*closed.in_avals)
     used = [True] * len(closed.out_avals)
     return ClosedJaxpr(
         partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)[0], closed.consts
@@ -67,7 +57,8 @@ def _launch_or_bind(equation: Any, *operands: Any) -> Arrays:
 
 
 def _on_gpu(context: Context, *flat: jax.Array, function: Replayed) -> Arrays:
-    closed = _rewritten(_rewritten(function.jaxpr, _inline), _simplify)
+    closed = _rewritten(function.jaxpr, functools.partial(inlined, keeps_rules=False))
+    closed = _rewritten(closed, functools.partial(evaluate, apply=_simplify))
     jaxpr = closed.jaxpr
     equations: Sequence[Any] = jaxpr.eqns
     for seed in jaxpr.eqns:

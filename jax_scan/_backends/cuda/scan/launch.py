@@ -39,7 +39,7 @@ def _result(output: Output, job: ScanJob, links: Any) -> Buffer:
 
 def _joined(totals: jax.Array, op: str, axis: int) -> jax.Array:
     """Folds the totals of a lane's tiles."""
-    if op in REDUCE:
+    if op in REDUCE and totals.shape[axis] != 1:
         return lax.expand_dims(REDUCE[op](totals, [axis]), [axis])
     return lax.index_in_dim(totals, -(op == "last"), axis)
 
