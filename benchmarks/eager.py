@@ -18,6 +18,7 @@ def calls(n: int = 100) -> dict[str, tuple[Any, Any]]:
     """jax_scan's call, and JAX's."""
     x = jnp.asarray(np.random.default_rng(0).random(n, np.float32))
     keys, table = jnp.arange(n) // 7, jnp.sort(x)
+    step = jax.jit(lambda x, rate: jnp.cumsum(x) * rate)
 
     def drop_ins(module: Any, names: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         ours, prefix = (jax_scan.lax, "lax.") if module is lax else (jax_scan, "")
@@ -42,6 +43,7 @@ def calls(n: int = 100) -> dict[str, tuple[Any, Any]]:
         **additions("scan_by_key", jnp.cumsum, keys, x),
         **additions("linear_recurrence", jnp.cumsum, x, x),
         **additions("mergesort", jnp.sort, x),
+        "accelerate": (partial(jax_scan.accelerate(step), x, 0.5), partial(step, x, 0.5)),
     }
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jax_scan._accelerate.jitted import JITTED, accelerate_jitted
 from jax_scan._accelerate.walk import run
 from jax_scan._api.checks import check_callable
 
@@ -16,12 +17,13 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     That reaches into other libraries' code, control flow and custom derivative rules. `fun` is
     traced on each call, as under `jit`, except that Python values among its arguments stay as they
-    are.
+    are. If `fun` is itself jitted, it is traced only when `jit` would trace it.
     """
     check_callable("accelerate", "fun", fun, "a function")
 
-    @functools.wraps(fun, updated=())  # a callable object's attributes are not the wrapper's
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
+    def traced(*args: Any, **kwargs: Any) -> Any:
         return run(fun, *args, **kwargs)
 
-    return accelerated
+    accelerated = accelerate_jitted(fun) if isinstance(fun, JITTED) else traced
+    # A callable object's attributes are not the wrapper's.
+    return functools.update_wrapper(accelerated, fun, updated=())
