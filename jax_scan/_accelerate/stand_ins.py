@@ -13,6 +13,7 @@ from jax_scan._backends.lowering import default_platform
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
+from jax_scan._primitives.scan.function_scan import function_scan_p
 
 # XLA fuses a search without a loop into its neighbours. A kernel pays only beyond both of these.
 _MOST_FUSED_KEYS, _MOST_FUSED_COMPARISONS = 32, 2**21
@@ -75,9 +76,16 @@ def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Ar
         return []
     pairs = zip(closed.out_avals, wanted, strict=True)
     are_alike = all(got == want.update(shape=got.shape) for got, want in pairs)
-    if not are_alike or any(own.primitive is fallback_p for own in equations_in(closed.jaxpr)):
+    if not are_alike or any(map(_has_no_kernel, equations_in(closed.jaxpr))):
         return []
     return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+
+
+def _has_no_kernel(equation: Any) -> bool:
+    """Only a GPU has kernels for an operator that is not builtin."""
+    if equation.primitive is function_scan_p and default_platform() != "cuda":
+        return bool(equation.params["op"].route(equation.params["form"].wanted).generated)
+    return equation.primitive is fallback_p
 
 
 def _weak_like(y: jax.Array, aval: Any) -> jax.Array:

@@ -70,8 +70,9 @@ def test_it_is_found_however_a_library_calls_it(kernels, rng, name):
     assert text(library, xs) == before
 
 
+@pytest.mark.launches_nothing
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_no_cache_keeps_the_trace_for_a_caller_outside(rng, name):
+def test_no_cache_keeps_the_trace_for_a_caller_outside(kernels, rng, name):
     xs = maps(rng, (151, 2))
     assert is_ours(accelerate(LIBRARIES[name]), xs)
     assert "jax_scan_" not in text(LIBRARIES[name], xs)
@@ -127,6 +128,12 @@ def test_an_operator_that_no_kernel_fits_lowers_as_in_jax():
     x = np.ones((5, 40, 40), np.float32)
     for f in loss, jax.grad(loss):
         assert jax.jit(accelerate(f)).lower(x).as_text() == jax.jit(f).lower(x).as_text()
+
+
+def test_a_cpu_takes_only_builtin_operators(native, rng):
+    xs = maps(rng, (20, 2))
+    assert text(accelerate(BOUND), xs) == text(BOUND, xs)
+    assert_close(accelerate(recurrence)(X), reference.recurrence(X, X + 1))
 
 
 @pytest.mark.parametrize(
