@@ -37,6 +37,11 @@ def _inlined(equation: Any, *operands: Any) -> list[Any]:
     return bind_as_it_is(equation, *operands)
 
 
+def without_calls(body: Replayed) -> Any:
+    """Returns its closed jaxpr, with all calls inlined but those that have derivative rules."""
+    return jax.make_jaxpr(lambda *xs: evaluate(body.jaxpr, xs, _inlined))(*body.jaxpr.in_avals)
+
+
 def _raw(x: Any) -> Any:
     return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
 
@@ -90,7 +95,7 @@ def _bind(
 @functools.partial(jax.make_jaxpr, static_argnums=(0, 1, 2))
 def simplify(body: Replayed, form: LoopForm, is_differentiated: bool, *flat: Any) -> Arrays:
     """Returns a jaxpr of the loop's operands, which binds only simple loops."""
-    closed = jax.make_jaxpr(lambda *xs: evaluate(body.jaxpr, xs, _inlined))(*body.jaxpr.in_avals)
+    closed = without_calls(body)
     jaxpr: Any = closed.jaxpr
     outside = Outside(closed, form, flat, is_differentiated)
     writes = find_writes(jaxpr, form.carries, outside)
