@@ -14,6 +14,7 @@ import pytest
 from kernel_sample import SAMPLE
 from lowered import lower_for_cuda
 from overrides import H100, override
+from small_tiles import NEVER_SERIAL
 
 import jax_scan
 from jax_scan._backends import lowering
@@ -39,6 +40,11 @@ def with_kernels(monkeypatch):
 def cold_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_SCAN_CACHE_DIR", str(tmp_path / "cache"))
     compiler.compile_image.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _short_rows_get_kernels():
+    override(budgets=(NEVER_SERIAL,))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
+from overrides import override
+from small_tiles import NEVER_SERIAL
 
 import jax_scan
 from benchmarks.operators import STYLES
@@ -258,6 +260,7 @@ SAMPLE = {
 
 
 def main():
+    override(budgets=(NEVER_SERIAL,))
     for name, make in SAMPLE.items():
         print(name, flush=True)  # places what a sanitizer prints next
         function, plain, arguments = make(np.random.default_rng(0))
