@@ -1,5 +1,6 @@
 """Gathers the work around each scan of a jaxpr into a fused call."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,8 @@ from typing import Any
 from jax_scan._accelerate.replace import respell
 from jax_scan._operators.replay import live_equations, run, variables
 from jax_scan._primitives.fusion import kinds
-from jax_scan._primitives.fusion.fused import fused, fused_p
+from jax_scan._primitives.fusion.fused import fused_in_view, fused_p
 from jax_scan._primitives.fusion.region import Region
-from jax_scan._shared.debugging import show_function
 from jax_scan._shared.forms import Arrays
 
 
@@ -24,15 +24,14 @@ def _gathered(region: Region, seed: Any) -> list[Any]:
     def function(*flat: Any) -> Arrays:
         return run(list(region.members), dict(zip(inputs, flat, strict=True)), outputs)
 
-    def call(*flat: Any) -> Arrays:
-        results = fused(function, *flat)
-        show_function(function, flat, results, region.members)
-        return results
-
     whole = seed.replace(primitive=fused_p, params={}, invars=inputs, outvars=outputs)
     equations = region.replaced_by(whole)
     at = equations.index(whole)
-    return [*equations[:at], *respell(whole, call), *equations[at + 1 :]]
+    return [
+        *equations[:at],
+        *respell(whole, functools.partial(fused_in_view, function)),
+        *equations[at + 1 :],
+    ]
 
 
 def _others(equations: list[Any], some: list[Any]) -> list[Any]:

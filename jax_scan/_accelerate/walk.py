@@ -16,7 +16,9 @@ from jax_scan._accelerate.fuse import fuse
 from jax_scan._accelerate.reach import ENTERED, is_offloaded, trace_intercepting
 from jax_scan._accelerate.replace import replace, respell
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
+from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
+from jax_scan._primitives.loop.parallel import in_parallel
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -42,7 +44,10 @@ def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return closed.jaxpr, closed.consts, sorted(shapes), *kept
 
     jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
-    for i, y in zip(places, jax.core.eval_jaxpr(_rewrite(jaxpr), constants), strict=True):
+    jaxpr = _rewrite(jaxpr)
+    if not any(isinstance(x, jax.core.Tracer) for x in constants):  # checkify is not looking
+        jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
+    for i, y in zip(places, jax.core.eval_jaxpr(jaxpr, constants), strict=True):
         leaves[i] = as_jax_array(y)
     return jax.tree.unflatten(structure, leaves)
 
@@ -78,7 +83,7 @@ def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any
     is_backward = is_backward or is_transposed(equation)
     if is_offloaded(equation):
         return [equation]
-    if loop := adopt(equation, is_backward):
+    if loop := in_parallel(equation) or adopt(equation, is_backward):
         return respell(equation, loop)
     if equation.primitive.name not in ENTERED or not (equation.outvars or equation.effects):
         return replace(equation, makers)

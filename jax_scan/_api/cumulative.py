@@ -1,5 +1,6 @@
 """Drop-ins for the cumulative functions of jax.numpy and jax.lax."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax_scan._api.dispatch import dispatched
 from jax_scan._api.scan_arguments import check_operator
 from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators import NAMED
+from jax_scan._primitives.fusion.fused import fused_in_view
 from jax_scan._shared.arrays import castable
 
 
@@ -119,11 +121,15 @@ def _as_array_api(
     if axis is None and len(shape) > 1:
         raise ValueError(f"{function}: x has shape {shape}; pass an axis for more than 1 dimension")
     axis = check_axis(function, 0 if axis is None else axis, shape)
-    y = _as_numpy(function, op, x, axis, dtype, None)
-    if not check_flag(function, "include_initial", include_initial):
-        return y
-    edges = [(int(i == axis), 0, 0) for i in range(y.ndim)]
-    return lax.pad(y, np.array(NAMED[op].identity(y.dtype), y.dtype), edges)
+    scan = functools.partial(_as_numpy, function, op, x, axis, dtype, None)
+
+    def padded() -> list[jax.Array]:
+        y = scan()
+        edges = [(int(i == axis), 0, 0) for i in range(y.ndim)]
+        return [lax.pad(y, np.array(NAMED[op].identity(y.dtype), y.dtype), edges)]
+
+    is_padded = check_flag(function, "include_initial", include_initial)
+    return fused_in_view(padded)[0] if is_padded else scan()
 
 
 def _as_lax(function: str, op: str, operand: Any, axis: Any, reverse: Any) -> jax.Array:

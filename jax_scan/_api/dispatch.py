@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, would_wrap
+from jax_scan._shared.settings import WHILE_TRACING
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def dispatched(
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         static = [name for name in inspect.signature(function).parameters if name not in arrays]
-        compiled = jax.jit(function, static_argnames=static, inline=True)
+        compiled = jax.jit(function, static_argnames=static, inline=WHILE_TRACING)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -16,6 +16,7 @@ from jax import lax
 from jax_scan._api import function_options
 from jax_scan._api.checks import is_weak
 from jax_scan._operators import Unsupported
+from jax_scan._primitives.fusion.fused import fused_in_view
 from jax_scan._primitives.scan.function_scan import Combine, Leaves, aligned_gate, prepare
 from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._sharding import meshes
@@ -23,6 +24,7 @@ from jax_scan._shared.arrays import cast, precise
 from jax_scan._shared.debugging import show_nans
 from jax_scan._shared.forms import BoundaryKind, ScanForm, ScanOperands, Traversal
 from jax_scan._shared.segments import aligned, along_all_steps, segment_starts_of_all
+from jax_scan._shared.settings import WHILE_TRACING
 
 _STATIC = ["op", "axes", "dtypes", "convert", "boundary_kind", "exclusive", "reverse", "shards"]
 _BY_LEAF = "leaves", "axes", "dtypes", "inits"
@@ -55,10 +57,9 @@ class ScanCall:
             return _run_builtin(self)
         results = {i: _run_builtin(own)[0] for i, own in _recognise(self, self.op).items()}
         if len(results) < len(self.leaves):
-            leaves = function_options.as_precise_as(self.inits, self.op, self.leaves)
-            wide = dataclasses.replace(self, leaves=leaves, dtypes=tuple(x.dtype for x in leaves))
-            for i, (y, dtype) in enumerate(zip(_shard(_normalise(wide)), self.dtypes, strict=True)):
-                results.setdefault(i, show_nans(y if y.dtype == dtype else y.astype(dtype)))
+            run = functools.partial(_run_function, self, self.op)
+            fuses = (self.inits or self.boundaries) and not self.shards
+            results = dict(enumerate(fused_in_view(run) if fuses else run())) | results
         return [results[i] for i in range(len(self.leaves))]
 
     def placed(self) -> list[tuple[Any, int | None]]:
@@ -70,9 +71,16 @@ class ScanCall:
         return list(zip(jax.tree.leaves(self), axes, strict=True))
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, inline=WHILE_TRACING)
 def _run_builtin(call: ScanCall) -> Leaves:
     return list(map(show_nans, _shard(_normalise(call))))
+
+
+def _run_function(call: ScanCall, function: Combine) -> Leaves:
+    leaves = function_options.as_precise_as(call.inits, function, call.leaves)
+    wide = dataclasses.replace(call, leaves=leaves, dtypes=tuple(x.dtype for x in leaves))
+    pairs = zip(_shard(_normalise(wide)), call.dtypes, strict=True)
+    return [show_nans(y if y.dtype == dtype else y.astype(dtype)) for y, dtype in pairs]
 
 
 def _recognise(call: ScanCall, function: Combine) -> dict[int, ScanCall]:

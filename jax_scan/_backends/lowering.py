@@ -11,7 +11,7 @@ from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from jax_scan._backends import ffi
+from jax_scan._backends import ffi, producers
 from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.cuda.core.custom_call import compile_ahead
@@ -22,6 +22,8 @@ from jax_scan._shared.settings import for_types_of
 
 # Each primitive's kernels, by platform. They take a Context first, and may raise Unsupported.
 KERNELS: dict[Primitive, dict[str, Callable[..., Any]]] = {}
+# A GPU's kernels that read broadcast or cast operands at their sources. They also take `recipes`.
+FROM_SOURCES: dict[Primitive, Callable[..., Any]] = {}
 
 
 def kernels_enabled() -> bool:
@@ -96,37 +98,54 @@ def expect_lowering(primitive: Primitive, operands: Sequence[Any], **params: Any
             compile_ahead(_plans_in(closed, None))
 
 
-def _order_in_memory(value: Any) -> tuple[int, ...]:
-    """Returns a lowered array's axes from major to minor, as it lay before any transposes."""
-    maker = getattr(value.owner, "operation", None)  # an argument's owner is a block
-    if maker is None or maker.name != "stablehlo.transpose":
-        return tuple(range(value.type.rank))
-    permutation = list(maker.attributes["permutation"])
-    return tuple(map(permutation.index, _order_in_memory(maker.operands[0])))
+def _trace_from_sources(
+    primitive: Primitive, ctx: Any, operands: Any, params: Any
+) -> tuple[Any, Any]:
+    """Returns a jaxpr that takes the sources of some operands in their place, and its operands."""
+    found = list(map(producers.source_of, operands, ctx.avals_in))
+    if not kernels_enabled() or not any(map(producers.saves_bytes, found, ctx.avals_in)):
+        raise Unsupported("no operand is only broadcast or cast")
+    values, avals, recipes = zip(*found, strict=True)
+    own = tuple(sorted((params | {"recipes": recipes}).items()))
+    with for_types_of(ctx.avals_in, avals, params):
+        return _trace(
+            FROM_SOURCES[primitive], _context("cuda", ctx.module_context), own, *avals
+        ), values
 
 
 def register_lowering(
     primitive: Primitive,
     fallback: Callable[..., Any],
     sees_orders: bool = False,
+    sees_producers: bool = False,
     **kernels: Callable[..., Any],
 ) -> None:
     """Lowers `primitive` to a platform's `kernels` if they cover the call, or else `fallback`.
 
-    If it `sees_orders`, they are also told how each operand lies in memory.
+    If it `sees_orders`, they are also told how each operand lies in memory. If it
+    `sees_producers`, its entry in FROM_SOURCES is tried first.
     """
 
+    def on_kernels(platform: str, ctx: Any, operands: Any, params: Any) -> tuple[Any, Any]:
+        if sees_producers and platform == "cuda":
+            with contextlib.suppress(Unsupported):
+                return _trace_from_sources(primitive, ctx, operands, params)
+        if sees_orders:
+            params = params | {"orders": tuple(map(producers.order_in_memory, operands))}
+        return trace_kernels(
+            primitive, platform, ctx.avals_in, params, ctx.module_context
+        ), operands
+
     def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
-        function = functools.partial(fallback, **params)
-        is_list, module = primitive.multiple_results, ctx.module_context
+        function, is_list = functools.partial(fallback, **params), primitive.multiple_results
         if kernels and platform:
             platform = OVERRIDE.value.platform or platform
-            seen = {"orders": tuple(map(_order_in_memory, operands))} if sees_orders else {}
             with contextlib.suppress(Unsupported):
-                closed = trace_kernels(primitive, platform, ctx.avals_in, params | seen, module)
+                closed, operands = on_kernels(platform, ctx, operands, params)
                 if platform == "cuda":  # this thread compiles the first plan as it lowers it
-                    compile_ahead(list(_plans_in(closed, module))[1:])
+                    compile_ahead(list(_plans_in(closed, ctx.module_context))[1:])
                 function, is_list = jaxpr_as_fun(closed), True
+                ctx = ctx.replace(avals_in=closed.in_avals)
         with for_types_of(ctx.avals_in, ctx.avals_out, params):
             return mlir.lower_fun(function, is_list)(ctx, *operands)
 
@@ -135,4 +154,6 @@ def register_lowering(
     SPELLINGS[primitive.name] = fallback
     for platform in None, "cuda", "cpu":
         own = functools.partial(rule, platform)
-        mlir.register_lowering(primitive, own, platform=platform, cacheable=not sees_orders)
+        mlir.register_lowering(
+            primitive, own, platform=platform, cacheable=not (sees_orders or sees_producers)
+        )

@@ -28,6 +28,7 @@ _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 _ARITHMETIC = {
     *("jit", "add", "sub", "mul", "div", "rem", "min", "max", "clamp", "and", "or", "xor"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("jax_scan_function_scan", "jax_scan_guard"),
 }
 
 
@@ -237,3 +238,12 @@ class Replayed:
             return evaluate(self.jaxpr, arguments, apply)
 
         return jax.make_jaxpr(explicit)(list(self.jaxpr.in_avals), avals)
+
+
+def interned_params(params: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Interns the function among a primitive's parameters, if any. Also returns its operands."""
+    for name, value in params.items():
+        if isinstance(value, Replayed):
+            function, constants = value.interned()
+            return params | {name: function}, constants
+    return params, []

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jax_scan._operators import accumulator, trace
-from jax_scan._operators.replay import Replayed
+from jax_scan._operators.replay import interned_params
 from jax_scan._shared.arrays import vary_over, vary_together
 from jax_scan._shared.settings import for_types_of
 
@@ -20,10 +20,7 @@ _PRIMITIVES: list[Primitive] = []
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
     """Compiles and runs a call. The constants of its function, if any, become its last operands."""
-    constants: list[Any] = []
-    for name, value in params.items():
-        if isinstance(value, Replayed):
-            params[name], constants = value.interned()
+    params, constants = interned_params(params)
     return xla.apply_primitive(primitive, *operands, *constants, **params)
 
 

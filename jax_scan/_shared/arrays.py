@@ -69,15 +69,20 @@ def with_batch_of(full: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Arr
     )
 
 
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """Inside shard_map, returns the mesh axes over which an array of that type varies."""
+    return aval.manual_axis_type.varying
+
+
 def vary_over(x: jax.Array, names: frozenset[Any]) -> jax.Array:
     """Inside shard_map, marks `x` as varying over those mesh axes too."""
-    new = names - jax.typeof(x).manual_axis_type.varying
+    new = names - varying_axes(jax.typeof(x))
     return lax.pcast(x, tuple(sorted(new, key=str)), to="varying") if new else x
 
 
 def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
-    every = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    every = frozenset().union(*(varying_axes(jax.typeof(x)) for x in arrays))
     return [vary_over(x, every) for x in arrays]
 
 
@@ -102,7 +107,7 @@ def shard_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 def of_type(x: jax.Array, aval: Any) -> jax.Array:
     """Casts `x`, and makes it vary and be sharded as `aval` is."""
-    x = vary_over(x.astype(aval.dtype), aval.manual_axis_type.varying)
+    x = vary_over(x.astype(aval.dtype), varying_axes(aval))
     is_alike = tuple(jax.typeof(x).sharding.spec) == tuple(aval.sharding.spec)
     return x if is_alike else jax.sharding.reshard(x, aval.sharding)
 

@@ -4,14 +4,14 @@ It checks only JAX's primitives, and has no public way to learn others. But it c
 unused results are dropped. So these functions add some whose results go unused, and XLA never runs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 
 from jax_scan._operators.replay import equations_in
 
@@ -30,17 +30,11 @@ def is_checked(jaxpr: Any) -> bool:
     return any(equation.primitive.name.startswith(_CHECKED) for equation in equations_in(jaxpr))
 
 
-def show_function(
-    function: Callable[..., Any],
-    xs: Sequence[Any],
-    ys: Sequence[jax.Array],
-    equations: Iterable[Any],
-) -> None:
-    """Shows the checks a `function` of `xs` that has those `equations`, and that gave `ys`."""
-    inner = (jaxpr for own in equations for jaxpr in jaxprs_in_params(own.params))
-    names = (own.primitive.name for own in equations)
-    if any(name.startswith(_CHECKED) for name in names) or any(map(is_checked, inner)):
-        jax.jit(lambda *xs: (function(*xs), None)[1])(*lax.stop_gradient(list(xs)))
+def show_function(closed: Any, xs: Sequence[Any], ys: Sequence[jax.Array]) -> None:
+    """Shows the checks a closed jaxpr that gave `ys` of `xs`."""
+    if any(isinstance(y, jax.core.Tracer) for y in ys) and is_checked(closed.jaxpr):
+        unused = jax.jit(lambda *xs: jaxpr_as_fun(closed)(*xs)[:0])
+        unused(*lax.stop_gradient(list(xs)))
     for y in ys:
         show_nans(y)
 

@@ -21,7 +21,6 @@ class FieldView:
     factors: tuple[Any, ...]
     places: tuple[int, ...]  # of each factor
     rank: int
-    rows: tuple[Any, ...] = ()  # lanes to which the caller broadcasts the view
 
     @classmethod
     def of(
@@ -38,10 +37,6 @@ class FieldView:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.rows + self._own_shape[len(self.rows) :]
-
-    @property
-    def _own_shape(self) -> tuple[Any, ...]:
         pairs = list(zip(self.factors, self.places, strict=True))
         return tuple(math.prod(size for size, at in pairs if at == i) for i in range(self.rank))
 
@@ -52,7 +47,7 @@ class FieldView:
         return (*(i for i in range(self.rank) if i not in own), *own)
 
     def view(self, x: jax.Array) -> jax.Array:
-        return jnp.transpose(x.reshape(self.factors), self._order).reshape(self._own_shape)
+        return jnp.transpose(x.reshape(self.factors), self._order).reshape(self.shape)
 
     def restore(self, x: jax.Array) -> jax.Array:
         factored = x.reshape([self.factors[i] for i in self._order])

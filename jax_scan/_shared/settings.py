@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 
+# A `jit` with this for `inline` leaves no call, so a lowering sees what made its operands.
+WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # from JAX 0.11
+
 _WIDE_TYPES = {"int64", "uint64", "float64", "complex128"}
 
 

@@ -10,7 +10,8 @@
 //
 // The operator's code appears once, however deep the tree.
 //
-// Config names the types (Op, Leaves), kRank, kCaptured, kReverse and the fields of TreeTuning.
+// Config names the types (Op, Leaves), kRank, kSources, kCaptured, kReverse and the fields of
+// TreeTuning.
 #pragma once
 
 #include "core/slots.cuh"

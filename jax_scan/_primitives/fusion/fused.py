@@ -6,7 +6,7 @@ It keeps that work together through transformations, so the lowering sees a back
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.extend.core import ClosedJaxpr, Literal
@@ -18,8 +18,8 @@ from jax_scan._operators.flatten import SPELLINGS
 from jax_scan._operators.replay import (
     Replayed,
     bind_as_it_is,
-    equations_in,
     evaluate,
+    interned_params,
     live_equations,
     run,
     trace,
@@ -30,28 +30,36 @@ from jax_scan._primitives.common import moving, new_primitive, zero_tangent
 from jax_scan._primitives.fusion import kinds
 from jax_scan._primitives.probe import probed
 from jax_scan._primitives.pruning import Part, register_pruning
+from jax_scan._shared.debugging import show_function
 from jax_scan._shared.forms import Arrays
 
 fused_p = new_primitive("jax_scan_fused", multiple_results=True)
 
 
+class Function(Replayed):
+    def interned(self) -> tuple[Self, list[Any]]:
+        """Lifts the numbers out of the operators within too, so that new ones need no new kernel."""
+        if not any(isinstance(x, Replayed) for own in self.jaxpr.eqns for x in own.params.values()):
+            return super().interned()
+
+        def apply(equation: Any, *operands: Any) -> Arrays:
+            params, constants = interned_params(equation.params)
+            return bind_as_it_is(equation.replace(params=params), *operands, *constants)
+
+        closed = jax.make_jaxpr(lambda *xs: evaluate(self.jaxpr, xs, apply))(*self.jaxpr.in_avals)
+        return Replayed.interned(type(self)(closed))
+
+
 def _prune(function: Replayed, used: Sequence[bool]) -> Part:
     jaxpr, read = partial_eval.dce_jaxpr(function.jaxpr.jaxpr, list(used))
     if not all(read) or not all(used):
-        function = Replayed(ClosedJaxpr(jaxpr, function.jaxpr.consts))
+        function = Function(ClosedJaxpr(jaxpr, function.jaxpr.consts))
     return Part(fused_p, {"function": function}, list(read), list(used))
 
 
-def fused(function: Callable[..., Arrays], *arrays: Any, compiles_ahead: bool = False) -> Arrays:
-    """Returns `function(*arrays)`, which must be pure. If it scans, that is one call of `fused_p`.
-
-    JAX lowers one call at a time, and a backward pass last. If it `compiles_ahead`, its kernels
-    compile beside the forward one.
-    """
-    with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):  # a call inside has no kernel
-        closed, captured = trace(function, list(map(jax.typeof, arrays)))
-    flat, whole = [*arrays, *captured], Replayed(closed)
-    if not any(map(kinds.has_scan, equations_in(closed.jaxpr))):
+def _bind(closed: Any, flat: Sequence[Any], *, compiles_ahead: bool = False) -> Arrays:
+    whole = Function(closed)
+    if closed.effects or not any(map(kinds.has_scan, closed.jaxpr.eqns)):
         return whole(*flat)
     # An argument that is only passed on stays the same array, so JAX saves no copy of it.
     given = dict(zip(closed.jaxpr.invars, flat, strict=True))
@@ -61,6 +69,33 @@ def fused(function: Callable[..., Arrays], *arrays: Any, compiles_ahead: bool = 
         expect_lowering(fused_p, list(itertools.compress(flat, part.read)), **part.params)
     made = part.bind(flat)
     return [made.get(i, x) for i, x in enumerate(passed)]
+
+
+def _traced(function: Callable[..., Arrays], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):  # a call inside has no kernel
+        closed, captured = trace(function, list(map(jax.typeof, arrays)))
+    return closed, [*arrays, *captured]
+
+
+def fused(function: Callable[..., Arrays], *arrays: Any, compiles_ahead: bool = False) -> Arrays:
+    """Returns `function(*arrays)`. If that is pure and scans, it is one call of `fused_p`.
+
+    JAX lowers one call at a time, and a backward pass last. If it `compiles_ahead`, its kernels
+    compile beside the forward one.
+    """
+    return _bind(*_traced(function, arrays), compiles_ahead=compiles_ahead)
+
+
+def fused_in_view(function: Callable[..., Arrays], *arrays: Any) -> Arrays:
+    """Does the same for a user's work, which checkify must see, and which may need values."""
+    try:
+        closed, flat = _traced(function, arrays)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return function(*arrays)
+    results = _bind(closed, flat)
+    if not closed.effects:
+        show_function(closed, flat, results)
+    return results
 
 
 def inlined(closed: Any, arguments: Sequence[Any], *, keeps_rules: bool) -> Arrays:

@@ -58,7 +58,15 @@ def _check_type(x: Any) -> None:
 class Graph:
     """Finds the expression of a variable at a view. Only with `whole_rows` may it use a total."""
 
-    def __init__(self, context: Context, region: Region, seed: Any, *, whole_rows: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        region: Region,
+        seed: Any,
+        *,
+        whole_rows: bool,
+        moves_vectors: bool = True,
+    ) -> None:
         self.context, self.whole_rows, self.builder = context, whole_rows, ExactBuilder()
         self.makers = {y: equation for equation in region.members for y in equation.outvars}
         self.operands: dict[tuple[Any, View], Operand] = {}  # by variable and aligned view
@@ -66,7 +74,7 @@ class Graph:
         self.spreads: dict[Any, View] = {}  # of the operand of each total, by its result
         self._results: scans.Results = {}
         self._totals: dict[tuple[Any, View], Total] = {}
-        self._seed = seed
+        self._seed, self._moves_vectors = seed, moves_vectors
         outside = (own for own in region.equations if own not in region.members)
         self._computed_outside = {
             own.outvars[0] for own in outside if own.primitive.name in elementwise.ELEMENTWISE
@@ -106,7 +114,7 @@ class Graph:
         fields = math.prod(view.field_sizes)
         if view.length is not None and _small(view.length - view.frame.n) is None:
             raise Unsupported("an array has another length than the scan")
-        if VECTOR_BYTES % (fields * x.aval.dtype.itemsize):
+        if self._moves_vectors and VECTOR_BYTES % (fields * x.aval.dtype.itemsize):
             raise Unsupported("an array's elements do not fit a vector")
         if views.long_axes(x.aval.shape) != view.sizes and any(x.aval.sharding.spec):
             raise Unsupported("it reshapes a sharded array")

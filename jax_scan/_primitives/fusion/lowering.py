@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import partial_eval
 
+from jax_scan._backends import producers
 from jax_scan._backends.context import Context
-from jax_scan._backends.lowering import register_lowering
+from jax_scan._backends.lowering import FROM_SOURCES, register_lowering
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, run
 from jax_scan._primitives.fusion import kernel, kinds
+from jax_scan._primitives.fusion.edges import pad_first
 from jax_scan._primitives.fusion.fused import fused_p, inlined
 from jax_scan._primitives.scan.function_scan import by_kernels, function_scan_p
+from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._shared.forms import Arrays
 
 
@@ -56,17 +59,37 @@ def _launch_or_bind(equation: Any, *operands: Any) -> Arrays:
     )
 
 
-def _on_gpu(context: Context, *flat: jax.Array, function: Replayed) -> Arrays:
+def _on_gpu(
+    context: Context, *flat: jax.Array, function: Replayed, must_fuse: bool = False
+) -> Arrays:
     closed = _rewritten(function.jaxpr, functools.partial(inlined, keeps_rules=False))
     closed = _rewritten(closed, functools.partial(evaluate, apply=_simplify))
+    closed = _rewritten(closed, pad_first)
     jaxpr = closed.jaxpr
     equations: Sequence[Any] = jaxpr.eqns
     for seed in jaxpr.eqns:
         if seed.primitive.name in kinds.SCANS and seed in equations:
-            with contextlib.suppress(Unsupported):  # it then runs alone
+            with contextlib.suppress(*[Unsupported] * (not must_fuse)):  # it then runs alone
                 equations = kernel.fuse(context, seed, equations, jaxpr.outvars)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *flat], strict=True))
     return run(equations, values, jaxpr.outvars, _launch_or_bind)
 
 
-register_lowering(fused_p, lambda *flat, function: function(*flat), cuda=_on_gpu)
+def _from_sources(
+    primitive: Primitive, context: Context, *flat: jax.Array, recipes: Any, **params: Any
+) -> Any:
+    """Takes the sources of the operands, and fuses the broadcasts and casts that make those."""
+
+    def function(*sources: jax.Array) -> Arrays:
+        return jax.tree.leaves(primitive.bind(*map(producers.follow, recipes, sources), **params))
+
+    closed = jax.make_jaxpr(function)(*flat)
+    return _on_gpu(context, *flat, function=Replayed(closed), must_fuse=primitive is not fused_p)
+
+
+register_lowering(
+    fused_p, lambda *flat, function: function(*flat), sees_producers=True, cuda=_on_gpu
+)
+FROM_SOURCES.update(
+    (own, functools.partial(_from_sources, own)) for own in (scan_p, function_scan_p, fused_p)
+)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.scan import function_plan, tuple_plan
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
+from jax_scan._backends.cuda.scan.job import Operand, reads_in
 from jax_scan._backends.cuda.scan.plan import builtin_scan, result_of
 from jax_scan._operators import Unsupported
 from jax_scan._operators.ir import Scalar
-from jax_scan._primitives.fusion.views import FIELD, Frame, View
+from jax_scan._primitives.fusion.views import FIELD, Frame, Places, View
 from jax_scan._primitives.scan.function_scan import kernel_forms
 from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._shared.fields import FieldView
@@ -27,7 +28,7 @@ class Result(NamedTuple):
 Results = dict[Any, Result]  # by variable
 
 
-def _function_job(equation: Any) -> tuple[FunctionScanJob, list[Any]]:
+def function_job(equation: Any) -> tuple[FunctionScanJob, list[Any]]:
     op, form = equation.params["op"], equation.params["form"]
     ((own, is_recurrence),) = kernel_forms([x.aval for x in equation.invars], op, form)
     return function_plan.describe(equation.invars, op, own, bool(is_recurrence))
@@ -44,7 +45,7 @@ def own_view(equation: Any) -> tuple[Any, View]:
         steps, fields = form.axis, None
         kept = [(size, i) for i, size in enumerate(y.aval.shape) if size != 1]
     else:
-        job, _ = _function_job(equation)
+        job, _ = function_job(equation)
         y = equation.outvars[form.wanted.index(next(iter(job.results)))]
         steps, fields, kept = len(job.rows), len(job.rows) + 1, _kept(job.views[0])
     order = [place for _, place in kept if place != fields]
@@ -70,29 +71,60 @@ def _builtin(equation: Any, view: View, scalar: ScalarAt) -> Results:
     return {y: Result(view, functools.partial(result_of, scan, form.dtype))}
 
 
-def _function(context: Context, equation: Any, view: View, scalar: ScalarAt) -> Results:
-    job, operands = _function_job(equation)
-    if not function_plan.is_light(context, job):
-        raise Unsupported("its operator is costly or wide")
-    job = dataclasses.replace(job, reverse=job.reverse != (view.sign < 0))
-    axes = dict(zip((place for _, place in _kept(job.views[0])), view.axes, strict=True))
+def is_light(context: Context, equation: Any) -> bool:
+    """Whether it runs on the scan kernel, and not on the tree."""
+    return equation.primitive is scan_p or function_plan.is_light(
+        context, function_job(equation)[0]
+    )
 
-    def view_of(number: int) -> View:
-        kept = _kept(job.views[number])
-        sizes = [size for size, _ in kept]
-        return view.of(sizes, [FIELD if at > len(job.rows) else axes[at] for _, at in kept])
+
+def written(equation: Any, job: FunctionScanJob) -> list[Any]:
+    """Returns the equation's results in the job's order."""
+    made = dict(zip(equation.params["form"].wanted, equation.outvars, strict=True))
+    return [made[leaf] for leaf in list(job.results)[: job.written]]
+
+
+def _view_of(job: FunctionScanJob, number: int, first: View) -> View:
+    """Returns the view of one of the job's arrays, given that of the first."""
+    axes = dict(zip((place for _, place in _kept(job.views[0])), first.axes, strict=True))
+    kept = _kept(job.views[number])
+    places: Places = [FIELD if at > len(job.rows) else axes[at] for _, at in kept]
+    return first.of([size for size, _ in kept], places)
+
+
+def _function(context: Context, equation: Any, view: View, scalar: ScalarAt) -> Results:
+    job, operands = function_job(equation)
+    job = dataclasses.replace(job, reverse=job.reverse != (view.sign < 0))
 
     def read(number: int, field: int) -> Scalar:
         if not hasattr(operands[number], "aval"):
             raise Unsupported("its operator holds an array")
-        return scalar(operands[number], list(view_of(number).each_field())[field])
+        return scalar(operands[number], list(_view_of(job, number, view).each_field())[field])
 
     scan = tuple_plan.scan_of(context, job, read)
-    made = dict(zip(equation.params["form"].wanted, equation.outvars, strict=True))
     return {
-        made[leaf]: Result(view_of(i), functools.partial(tuple_plan.leaf_of, scan, job, i))
-        for i, leaf in enumerate(list(job.results)[: job.written])
+        y: Result(_view_of(job, i, view), functools.partial(tuple_plan.leaf_of, scan, job, i))
+        for i, y in enumerate(written(equation, job))
     }
+
+
+def tree_loads(
+    job: FunctionScanJob, operands: list[Any], view: View, scalar: ScalarAt
+) -> list[Scalar]:
+    """Returns the expression of each leaf's first field. The tree uses it for every field."""
+    items = []
+    for number, leaf in enumerate(job.leaves):
+        if leaf.fields > 1 and job.views[number].layout[-1] <= len(job.rows):
+            raise Unsupported("its fields do not adjoin")
+        fields = [scalar(operands[number], own) for own in _view_of(job, number, view).each_field()]
+        for field, x in enumerate(fields):
+            read = {
+                (r.source.fields, r.field) for r in reads_in([x]) if isinstance(r.source, Operand)
+            }
+            if not read <= {(1, 0), (leaf.fields, field)}:
+                raise Unsupported("the work before it moves fields")
+        items.append(fields[0])
+    return items
 
 
 def lift(

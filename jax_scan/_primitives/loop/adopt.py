@@ -16,10 +16,9 @@ from jax_scan._primitives.loop.loop import Body, loop_p
 from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._shared.debugging import is_checked, show_nans
 from jax_scan._shared.forms import Arrays, LoopForm
+from jax_scan._shared.settings import WHILE_TRACING
 
 Loop = Callable[..., Arrays]  # of the operands of JAX's equation
-
-_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # from JAX 0.11
 
 # A loop's source line is then that of the user's call.
 source_info_util.register_exclusion(f"{Path(__file__).parents[2]}/")
@@ -64,7 +63,7 @@ def adopt(equation: Any, is_backward: bool = False) -> Loop | None:
 
 # Through `jit`, an eager call finds its derivatives and its compiled code in JAX's caches. It is
 # inlined while tracing, so that the lowering can see the transposes around the loop.
-@functools.partial(jax.jit, static_argnames=("body", "form"), inline=_WHILE_TRACING)
+@functools.partial(jax.jit, static_argnames=("body", "form"), inline=WHILE_TRACING)
 def _bind(*flat: Any, body: Replayed, form: LoopForm) -> Arrays:
     results = loop_p.bind(*flat, body=body, form=form)
     _show_checkify(flat, results, body, form)

@@ -41,7 +41,7 @@ def is_tiny(context: Context, shape: Sequence[Any], axis: int) -> bool:
     return is_small and _is_within(shape[axis], budget.tiny_steps)
 
 
-def _is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
+def is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
     return _is_within(shape[axis], context.budget(SerialBudget).short_steps)
 
 
@@ -49,7 +49,7 @@ def suits_scan(context: Context, x: jax.Array, *_: jax.Array, form: ScanForm, **
     """Dozens of copies of `logaddexp` would take seconds to compile."""
     is_cheap = form.op != "logaddexp"
     shape, axis = x.shape, form.axis
-    return _is_short(context, shape, axis) or (is_cheap and is_tiny(context, shape, axis))
+    return is_short(context, shape, axis) or (is_cheap and is_tiny(context, shape, axis))
 
 
 def suits_function_scan(
@@ -57,7 +57,7 @@ def suits_function_scan(
 ) -> bool:
     """XLA would round a function's narrow floats at each step, which a kernel does not."""
     leaves = [(x.shape, axis) for x, axis in zip(flat, form.axes, strict=False)]
-    if not all(_is_short(context, *leaf) or is_tiny(context, *leaf) for leaf in leaves):
+    if not all(is_short(context, *leaf) or is_tiny(context, *leaf) for leaf in leaves):
         return False
     analysis, floats = op.analysis, (own for own in op.dtypes if jnp.issubdtype(own, jnp.floating))
     cost = emit.cost([scalar for result in analysis.results for scalar in result])
@@ -92,4 +92,4 @@ def register_with_serial_form(
         return (serial if suits(context, *flat, **params) else fallback)(*flat, **params)
 
     refusing = {platform: unless_serial(suits, own) for platform, own in kernels.items()}
-    register_lowering(primitive, in_xla, sees_orders=False, **refusing)
+    register_lowering(primitive, in_xla, False, sees_producers=True, **refusing)

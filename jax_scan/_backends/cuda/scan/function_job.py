@@ -1,8 +1,10 @@
 """One kernel's share of a scan with a user's operator."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_scan._backends.cuda.scan.job import Operand
 from jax_scan._operators.analysis import Array
 from jax_scan._operators.ir import Scalar
 from jax_scan._shared.fields import FieldView
@@ -23,6 +25,10 @@ class FunctionScanJob:
     reverse: bool
     is_marked_heavy: bool
     is_recurrence: bool  # the leaves are a recurrence and then its gates, of one inexact type
+    # The tree may compute each leaf from `sources`, which are then operands in the leaves' place.
+    loads: Sequence[Scalar] = ()
+    sources: Mapping[Operand, FieldView] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @property
     def leaves(self) -> list[Array]:

@@ -1,8 +1,7 @@
 """Plans a scan with a user's operator, on the kernel that suits its state and its cost."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +11,12 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import bands, custom_call, functor
 from jax_scan._backends.cuda.scan import tree_plan, tuple_plan
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
+from jax_scan._backends.cuda.scan.job import Operand
 from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._backends.ffi import Buffer
 from jax_scan._operators import Traced
 from jax_scan._operators.analysis import Analysis
+from jax_scan._operators.ir import Scalar
 from jax_scan._shared.arrays import with_batch_of
 from jax_scan._shared.fields import FieldView
 from jax_scan._shared.forms import Arrays, FunctionScanForm, split_captured
@@ -62,10 +63,24 @@ def is_light(context: Context, job: FunctionScanJob) -> bool:
     return job.is_recurrence or tuple_plan.suits(context.budget(TreeBudget), job)
 
 
-def _on_the_tree(job: FunctionScanJob, viewed: Arrays, context: Context) -> Arrays:
-    plan, layouts = tree_plan.plan(context, job)
-    buffers = list(map(Buffer, viewed, layouts))
-    return custom_call.emit(context, plan, buffers, buffers[: job.written], job.rows)
+def _viewed(context: Context, view: FieldView, x: Any, lead: jax.Array | None) -> jax.Array:
+    """XLA splits the lanes of a partitioned call only if every operand has all of them."""
+    x = view.view(jnp.asarray(x))
+    if lead is None or not context.is_partitioned:
+        return x
+    return with_batch_of(lead, x, range(view.rank - 2))
+
+
+def _on_the_tree(context: Context, job: FunctionScanJob, viewed: Arrays) -> Arrays:
+    def build(context: Context) -> Arrays:
+        plan, layouts = tree_plan.plan(context, job)
+        pairs = zip(job.arrays[: job.written], job.views, strict=False)
+        results = [Buffer(jax.ShapeDtypeStruct(at.shape, x.dtype), at.layout) for x, at in pairs]
+        return custom_call.emit(
+            context, plan, list(map(Buffer, viewed, layouts)), results, job.rows
+        )
+
+    return bands.by_length(context, (*job.rows, job.n), len(job.rows), build)
 
 
 def function_scan(
@@ -73,14 +88,35 @@ def function_scan(
 ) -> Arrays:
     """Implements the function scan primitive, for one of the operator's groups of leaves."""
     job, operands = describe(flat, op, form, is_recurrence)
-    if context.is_partitioned:
-        views = [dataclasses.replace(view, rows=job.rows) for view in job.views]
-        job = dataclasses.replace(job, views=views)
-    viewed = [view.view(jnp.asarray(x)) for view, x in zip(job.views, operands, strict=True)]
-    viewed = [with_batch_of(viewed[0], x, range(len(job.views[0].rows))) for x in viewed]
-    if is_light(context, job):
-        outputs = tuple_plan.run(context, job, viewed)
-    else:
-        build = functools.partial(_on_the_tree, job, viewed)
-        outputs = bands.by_length(context, (*job.rows, job.n), len(job.rows), build)
+    lead = job.views[0].view(operands[0])
+    viewed = [_viewed(context, view, x, lead) for view, x in zip(job.views, operands, strict=True)]
+    outputs = (tuple_plan.run if is_light(context, job) else _on_the_tree)(context, job, viewed)
     return [view.restore(y) for view, y in zip(job.views, outputs, strict=False)]
+
+
+def with_loads(
+    context: Context,
+    job: FunctionScanJob,
+    loads: Sequence[Scalar],
+    arrays: Mapping[Operand, jax.Array],
+    captured: Sequence[Any],
+    notes: tuple[str, ...],
+) -> Arrays:
+    """Runs the tree on leaves that `loads` computes. `arrays` have the first leaf's order of axes."""
+    first, rank = job.views[0], len(job.rows) + 2
+    order = [
+        at
+        for at, size in zip(first.places, first.factors, strict=True)
+        if size != 1 and at < rank - 1
+    ]
+
+    def view_of(shape: Sequence[Any]) -> FieldView:
+        kept = [pair for pair in zip(shape, [*order, rank - 1], strict=False) if pair[0] != 1]
+        return FieldView(tuple(shape), tuple(n for n, _ in kept), tuple(at for _, at in kept), rank)
+
+    sources = {operand: view_of(x.shape) for operand, x in arrays.items()}
+    viewed = [view.view(arrays[operand]) for operand, view in sources.items()]
+    pairs = zip(job.views[len(job.results) :], captured, strict=True)
+    viewed += [_viewed(context, view, x, next(iter(viewed), None)) for view, x in pairs]
+    job = dataclasses.replace(job, loads=loads, sources=sources, notes=notes)
+    return list(map(FieldView.restore, job.views, _on_the_tree(context, job, viewed)))

@@ -110,7 +110,7 @@ class Across(NamedTuple):
     width: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Output:
     """An array that has all of the frame's axes, unless it reduces one."""
 

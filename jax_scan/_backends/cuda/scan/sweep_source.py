@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_scan._backends.cuda.core import functor
-from jax_scan._backends.cuda.scan.job import POSITION, Margin, Operand, Read, Scan, Total
+from jax_scan._backends.cuda.scan.job import POSITION, Operand, Read, Scan, Total
 from jax_scan._backends.cuda.scan.sweeps import Schedule, Sweep, Write
 from jax_scan._operators import emit
 from jax_scan._operators.dtypes import C_TYPES
@@ -35,12 +35,15 @@ def _base(sweep: Sweep) -> str:
     return "Map"
 
 
+def place(x: Scalar) -> str:
+    """Spells a scalar that says where a step lies."""
+    return "at.position()" if x.value == POSITION else f"at.has_{x.value.side}({x.value.steps})"
+
+
 def _read(schedule: Schedule, x: Scalar) -> str:
     """Spells a scalar that a load is given."""
-    if x.value == POSITION:
-        return "at.position()"
-    if isinstance(x.value, Margin):
-        return f"at.has_{x.value.side}({x.value.steps})"
+    if x.op == "input" and not isinstance(x.value, Read):
+        return place(x)
     read = x.value if isinstance(x.value, Read) else None
     operand = read.source if read and isinstance(read.source, Operand) else None
     kind = element(operand.dtype, operand.fields) if operand else _held(x)
@@ -56,7 +59,7 @@ def _unrounded(x: Scalar, write: Write) -> Scalar:
     return x.args[0] if rounds and emit.held(x.args[0].dtype) == np.float32 else x
 
 
-def _method(signature: str, lines: Sequence[str]) -> list[str]:
+def method(signature: str, lines: Sequence[str]) -> list[str]:
     body = (f"    {line}" for line in lines)
     return ["  template <class At>", f"  static {signature} {{", *body, "  }"]
 
@@ -83,13 +86,11 @@ def _struct(schedule: Schedule, sweep: Sweep, name: str) -> list[str]:
     source = [
         f"struct {name} : {_base(sweep)} {{",
         f"  struct Loaded {{ State item; bool starts;{declared} }};",
-        *_method("Loaded load(const At& at)", [*lines, f"return {{{', '.join(members)}}};"]),
+        *method("Loaded load(const At& at)", [*lines, f"return {{{', '.join(members)}}};"]),
     ]
     if isinstance(fold, Scan) and fold.init:
         lines, names = emit.statements(fold.init, read, sweep.saved)
-        source += _method(
-            "State init(const At& at)", [*lines, f"return state({', '.join(names)});"]
-        )
+        source += method("State init(const At& at)", [*lines, f"return state({', '.join(names)});"])
 
     def given(x: Scalar) -> str:
         if x in kept:
@@ -103,7 +104,7 @@ def _struct(schedule: Schedule, sweep: Sweep, name: str) -> list[str]:
         value = f"{element(write.dtype, len(values))}{{{', '.join(values)}}}"
         lines.append(f"write<{slot}>(at, {value if len(values) > 1 else values[0]});")
     signature = "void store(const At& at, const Loaded& loaded, const Result& result)"
-    return [*source, *_method(signature, lines), "};"]
+    return [*source, *method(signature, lines), "};"]
 
 
 def write(schedule: Schedule) -> tuple[str, list[str]]:

@@ -12,29 +12,79 @@ from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant, dimension
 from jax_scan._backends.cuda.core.sizes import Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
-from jax_scan._backends.cuda.scan import tree_tuning
+from jax_scan._backends.cuda.scan import sweep_source, tree_tuning
 from jax_scan._backends.cuda.scan.function_job import FunctionScanJob
+from jax_scan._backends.cuda.scan.job import Operand, Read
 from jax_scan._backends.cuda.scan.tree_tuning import TreeTuning
+from jax_scan._operators import emit
 from jax_scan._operators.dtypes import C_TYPES
+from jax_scan._operators.ir import Scalar
 from jax_scan._operators.signature import OPERANDS
+from jax_scan._shared.fields import FieldView
 
 Layout = tuple[int, ...]
+Fields = list[Value | int]  # of a kernel's argument
 
 
 def _faster(layout: Layout, axis: int) -> Layout:
     return layout[layout.index(axis) + 1 :]
 
 
-def _strides(job: FunctionScanJob, buffer: int, layout: Layout) -> list[Value | int]:
+def _strides(
+    job: FunctionScanJob, buffer: int, dtype: Any, view: FieldView, layout: Layout
+) -> Fields:
     """Returns the strides in bytes of each lane, a step and a field. A broadcast axis has 0."""
-    size = constant(job.arrays[buffer].dtype.itemsize)
-    strides: list[Value | int] = [
+    size = constant(dtype.itemsize)
+    strides: Fields = [
         math.prod((dimension(buffer, i) for i in _faster(layout, axis)), start=size)
-        if axis in job.views[buffer].places
+        if axis in view.places
         else 0
         for axis in range(len(layout))
     ]
     return strides if job.rows else [0, *strides]
+
+
+def _operands(job: FunctionScanJob) -> list[tuple[Any, FieldView, Layout]]:
+    """Returns each one's type, view and layout, which for a captured array has its fields last."""
+    count = len(job.leaves)
+    every = [(array.dtype, view) for array, view in zip(job.arrays, job.views, strict=True)]
+    read = [(own.dtype, view) for own, view in job.sources.items()] if job.loads else every[:count]
+    operands = [(dtype, view, view.layout) for dtype, view in read]
+    return operands + [(dtype, view, tuple(range(view.rank))) for dtype, view in every[count:]]
+
+
+def _arrays(job: FunctionScanJob) -> Fields:
+    """Returns TreeArrays' entries: for each leaf, then each source, then each captured array."""
+    operands, fields = _operands(job), list[Value | int]()
+    for i, (array, view) in enumerate(
+        zip(job.leaves, job.views, strict=False) if job.loads else ()
+    ):
+        output = len(operands) + (i if i < job.written else 0)  # a leaf that is not written is idle
+        fields += [0, address(output), *_strides(job, output, array.dtype, view, view.layout)]
+    for i, operand in enumerate(operands):
+        is_written = i < job.written and not job.loads
+        fields += [
+            address(i),
+            address(len(operands) + i) if is_written else 0,
+            *_strides(job, i, *operand),
+        ]
+    return fields
+
+
+def _load(job: FunctionScanJob, index: int) -> list[str]:
+    """Returns the source of the struct that computes a field of that leaf."""
+
+    def read(x: Scalar) -> str:
+        if not isinstance(x.value, Read) or not isinstance(source := x.value.source, Operand):
+            return sweep_source.place(x)
+        steps = job.sources[source].shape[-2]
+        number = len(job.leaves) + list(job.sources).index(source)
+        facts = C_TYPES[x.dtype.name], number, x.value.shift, 0 if steps == 1 else steps - job.n
+        return f"hold(fetch<{', '.join(map(str, facts))}>(at))"
+
+    lines, (name,) = emit.statements([job.loads[index]], read)
+    load = sweep_source.method("auto load(const At& at)", [*lines, f"return {name};"])
+    return [f"struct Load{index} {{", *load, "};"]
 
 
 def _leaf(job: FunctionScanJob, index: int, first_word: int, tile: TreeTuning) -> str:
@@ -46,21 +96,18 @@ def _leaf(job: FunctionScanJob, index: int, first_word: int, tile: TreeTuning) -
     order = own if job.rows else (step - 1, *own)
     every = (math.prod(sizes[i] for i in _faster(order, axis)) for axis in sizes)
     facts = [array.fields, first_word, str(index < job.written).lower(), *every]
+    facts += [f"Load{index}"] * bool(job.loads)
     return f"TreeLeaf<{C_TYPES[array.dtype.name]}, {', '.join(map(str, facts))}>"
 
 
-def _program(
-    job: FunctionScanJob, layouts: list[Layout], tile: TreeTuning, entry: Entry
-) -> Program:
-    sizes = [dimension(0, i) for i in range(len(job.rows))] or [constant(1)]
-    sequences, n = math.prod(sizes[1:], start=sizes[0]), dimension(0, len(job.rows))
+def _program(job: FunctionScanJob, tile: TreeTuning, entry: Entry) -> Program:
+    first = len(_operands(job))  # of the results
+    sizes = [dimension(first, i) for i in range(len(job.rows))] or [constant(1)]
+    sequences, n = math.prod(sizes[1:], start=sizes[0]), dimension(first, len(job.rows))
     links, across = ceil_div(n, tile.steps), ceil_div(sequences, tile.lanes)
-    arguments: list[Value | int] = [sequences, n, *sizes]  # TreeScanArguments
-    for i, layout in enumerate(layouts):
-        output = address(len(layouts) + i) if i < job.written else 0
-        arguments += [address(i), output, *_strides(job, i, layout)]
+    arguments: Fields = [sequences, n, *sizes, *_arrays(job)]  # TreeScanArguments
 
-    program, scratch = Program(), len(layouts) + job.written
+    program, scratch = Program(), first + job.written
     program.require(links <= 2**tile.levels, "the scanned axis is longer than its plan allows")
     if tile.levels:
         totals = sequences * (links - links.at_most(1)) * (8 * job.words)
@@ -79,30 +126,33 @@ def _tune(context: Context, job: FunctionScanJob) -> TreeTuning:
         x.dtype.itemsize * (x.fields if own.layout[-1] == own.rank - 1 else 1)
         for x, own in zip(job.arrays[: job.written], job.views, strict=False)
     )
-    return tree_tuning.tune(context, sizes, job.words, len(job.arrays), min(contiguous))
+    return tree_tuning.tune(
+        context, sizes, job.words, len(job.arrays) + len(job.sources), min(contiguous)
+    )
 
 
 def plan(context: Context, job: FunctionScanJob) -> tuple[Plan, list[Layout]]:
-    """Returns the plan and each operand's layout: a leaf's own, or else with its fields last."""
+    """Returns the plan and each operand's layout."""
     count, starts = len(job.leaves), functor.first_words(job.leaves)
-    layouts = [view.layout for view in job.views[:count]]
-    layouts += [tuple(range(view.rank)) for view in job.views[count:]]
     tile = _tune(context, job)
 
     leaves = ", ".join(_leaf(job, i, starts[i], tile) for i in range(count))
     constants = {
         "rank": max(len(job.rows), 1),
+        "sources": len(job.sources),
         "captured": len(job.captured),
         "reverse": job.reverse,
     }
     resident = tree_tuning.resident_blocks(tile, job.words, context.target)
-    program = _program(job, layouts, tile, Entry("scan_tree", "run", tile.threads, resident))
+    program = _program(job, tile, Entry("scan_tree", "run", tile.threads, resident))
     types = {"Op": "GeneratedOperator<Function>", "Leaves": f"TreeLeaves<{leaves}>"}
     code = functor.write(
         OPERANDS, dict(zip(job.results, starts, strict=False)), job.fields, job.captured
     )
+    code = "\n".join([code, *(line for i in range(len(job.loads)) for line in _load(job, i))])
     source = generate("scan/TreeScan", types, constants | dataclasses.asdict(tile), program, code)
     scratch: tuple[Any, ...] = ()
     if tile.levels:
         scratch = jax.core.max_dim((job.n - 1) // tile.steps, 1), 2 * job.words
-    return Plan(custom_call.SCAN, source, program, tile, scratch), layouts
+    layouts = [layout for *_, layout in _operands(job)]
+    return Plan(custom_call.SCAN, source, program, tile, scratch, notes=job.notes), layouts
