@@ -7,19 +7,9 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from jax_scan._accelerate.intercept import intercepting
-
-# The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
-ENTERED = {
-    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "shard_map", "run_state"),
-    *("remat2", "checkpoint", "remat_opt", "custom_linear_solve", "linear_call"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
-}
+from jax_scan._shared.jax_calls import ENTERED, in_scope, is_offloaded, scope_for
 
 _reached: weakref.WeakSet[Any] = weakref.WeakSet()  # the jaxprs that are known to hold no stray
-
-
-def is_offloaded(equation: Any) -> bool:
-    return getattr(equation.ctx, "compute_type", None) not in (None, "device")
 
 
 def trace_intercepting(trace: Callable[[bool], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -33,7 +23,9 @@ def trace_intercepting(trace: Callable[[bool], tuple[Any, ...]]) -> tuple[Any, .
     if not _holds_a_stray(traced[0]):
         return traced
     with intercepting(False):
-        return trace(False)
+        jaxpr, *rest = trace(False)
+    scope = scope_for("the accelerated function also makes such a call where no kernel can run")
+    return jaxpr.replace(eqns=[in_scope(own, scope) for own in jaxpr.eqns]), *rest
 
 
 def _holds_a_stray(jaxpr: Any, is_reached: bool = True) -> bool:

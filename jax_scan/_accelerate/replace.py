@@ -11,28 +11,22 @@ from jax.extend.core import DropVar, Literal, Var
 from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
-from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import ScanForm, SortForm
+from jax_scan._shared.jax_calls import CUMULATIVE, why_irreplaceable
 from jax_scan._shared.settings import for_types_of
-
-_CUMULATIVE = {
-    lax.cumsum_p: "add",
-    lax.cumprod_p: "mul",
-    lax.cummin_p: "min",
-    lax.cummax_p: "max",
-    lax.cumlogsumexp_p: "logaddexp",
-}
 
 
 def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
     """Returns equations of the same types. `makers` maps each variable to the one that makes it."""
     primitive, params = equation.primitive, equation.params
-    if primitive in _CUMULATIVE:
+    if primitive in CUMULATIVE:
         return _replace_cumulative(equation)
-    if primitive is lax.top_k_p and not is_sharded(equation.invars[0].aval, params["axis"]):
+    if primitive not in (lax.top_k_p, lax.sort_p) or why_irreplaceable(equation):
+        return [equation]
+    if primitive is lax.top_k_p:
         own = {key: params[key] for key in ("k", "axis")}
         return [equation.replace(primitive=top_k_p, params=own)]
-    return [_replace_sort(equation, makers) if primitive is lax.sort_p else equation]
+    return [_replace_sort(equation, makers)]
 
 
 def respell(equation: Any, function: Callable[..., Any]) -> list[Any]:
@@ -59,7 +53,7 @@ def respell(equation: Any, function: Callable[..., Any]) -> list[Any]:
 def _replace_cumulative(equation: Any) -> list[Any]:
     """Follows a float scan with an unused sum for checkify, as `debugging.show_nans` does."""
     (y,), params = equation.outvars, equation.params
-    op = _CUMULATIVE[equation.primitive]
+    op = CUMULATIVE[equation.primitive]
     form = ScanForm(params["axis"], op, y.aval.dtype, reverse=params["reverse"])
     scan = equation.replace(primitive=scan_p, params={"form": form})
     unused = equation.replace(primitive=lax.add_p, invars=[y, y], outvars=[Var(y.aval)], params={})
@@ -69,10 +63,6 @@ def _replace_cumulative(equation: Any) -> list[Any]:
 def _replace_sort(equation: Any, makers: dict[Any, Any]) -> Any:
     axis, count = equation.params["dimension"], equation.params["num_keys"]
     operands, types = equation.invars, [x.aval for x in equation.invars]
-    # In shard_map, older JAX lets a result vary less than the keys do, which ours never does.
-    varies_alike = len({aval.manual_axis_type for aval in types}) == 1
-    if not varies_alike or any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in types):
-        return equation
     index_dtype = None
     maker = None if isinstance(operands[-1], Literal) else makers.get(operands[-1])
     is_iota = maker and maker.primitive is lax.iota_p and maker.params["dimension"] == axis

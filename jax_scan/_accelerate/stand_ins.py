@@ -14,9 +14,12 @@ from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.scan.function_scan import function_scan_p
+from jax_scan._shared.jax_calls import scope_for
 
 # XLA fuses a search without a loop into its neighbours. A kernel pays only beyond both of these.
 _MOST_FUSED_KEYS, _MOST_FUSED_COMPARISONS = 32, 2**21
+
+_NO_KERNEL = "platform {} has no kernel for {}"
 
 
 def associative_scan(
@@ -29,8 +32,11 @@ def associative_scan(
         return own(fn, few, reverse, axis)
 
     arguments = fn, elems, reverse, axis
-    results = _if_alike(lambda: function_scans.associative_scan(*arguments), sample)
-    return jax.tree.unflatten(jax.tree.structure(elems), results) if results else own(*arguments)
+    found = _if_alike(lambda: function_scans.associative_scan(*arguments), sample)
+    if isinstance(found, str):
+        with jax.named_scope(scope_for(found)):
+            return own(*arguments)
+    return jax.tree.unflatten(jax.tree.structure(elems), found)
 
 
 def searchsorted(
@@ -44,13 +50,17 @@ def searchsorted(
 ) -> Any:
     def ours() -> Any:
         if not _repays_a_kernel(jnp.size(a), jnp.size(v), method):
-            raise Unsupported("it is too small")
+            raise Unsupported("it is too small to repay a launch")
         dtype = jnp.result_type(a, v)  # the drop-in would compare by value, and JAX promotes
         return selection.searchsorted(jnp.asarray(a, dtype), jnp.asarray(v, dtype), side, sorter)
 
     theirs = functools.partial(own, a, v, side, sorter, method=method)
-    results = _if_alike(ours, theirs) if default_platform() == "cuda" else []
-    return results[0] if results else theirs()
+    platform = default_platform()
+    found = _if_alike(ours, theirs) if platform == "cuda" else _NO_KERNEL.format(platform, "it")
+    if isinstance(found, str):
+        with jax.named_scope(scope_for(found)):
+            return theirs()
+    return found[0]
 
 
 def _repays_a_kernel(keys: Any, queries: Any, method: str) -> bool:
@@ -63,8 +73,8 @@ def _repays_a_kernel(keys: Any, queries: Any, method: str) -> bool:
     return keys > _MOST_FUSED_KEYS and steps * queries > _MOST_FUSED_COMPARISONS
 
 
-def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Array]:
-    """Returns the leaves of `ours()`, or none unless a kernel fits and JAX gives the same types.
+def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Array] | str:
+    """Returns the leaves of `ours()` if a kernel fits and JAX gives the same types, or why not.
 
     `sample` gives JAX's results, but for their sizes. If either raises an error, it is left to
     JAX's own function to accept the call or to say what is wrong with it.
@@ -72,20 +82,24 @@ def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Ar
     try:
         wanted = jax.make_jaxpr(sample)().out_avals
         closed = jax.make_jaxpr(lambda: list(map(_weak_like, jax.tree.leaves(ours()), wanted)))()
-    except Exception:
-        return []
+    except Unsupported as reason:
+        return str(reason)
+    except Exception as error:
+        return f"jax_scan's own function raises {type(error).__name__} for these arguments"
     pairs = zip(closed.out_avals, wanted, strict=True)
-    are_alike = all(got == want.update(shape=got.shape) for got, want in pairs)
-    if not are_alike or any(map(_has_no_kernel, equations_in(closed.jaxpr))):
-        return []
-    return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+    if not all(got == want.update(shape=got.shape) for got, want in pairs):
+        return "jax_scan's results would have other types than JAX's"
+    obstacles = filter(None, map(_why_no_kernel, equations_in(closed.jaxpr)))
+    return next(obstacles, None) or jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
 
 
-def _has_no_kernel(equation: Any) -> bool:
+def _why_no_kernel(equation: Any) -> str | None:
     """Only a GPU has kernels for an operator that is not builtin."""
-    if equation.primitive is function_scan_p and default_platform() != "cuda":
-        return bool(equation.params["op"].route(equation.params["form"].wanted).generated)
-    return equation.primitive is fallback_p
+    params = equation.params
+    if equation.primitive is function_scan_p and (platform := default_platform()) != "cuda":
+        is_builtin = not params["op"].route(params["form"].wanted).generated
+        return None if is_builtin else _NO_KERNEL.format(platform, "this operator")
+    return params["reason"] if equation.primitive is fallback_p else None
 
 
 def _weak_like(y: jax.Array, aval: Any) -> jax.Array:

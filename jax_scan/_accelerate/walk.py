@@ -13,12 +13,13 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_scan._accelerate.fuse import fuse
-from jax_scan._accelerate.reach import ENTERED, is_offloaded, trace_intercepting
+from jax_scan._accelerate.reach import trace_intercepting
 from jax_scan._accelerate.replace import replace, respell
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
 from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
 from jax_scan._primitives.loop.parallel import in_parallel
+from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, ENTERED, in_scope, is_offloaded
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -70,13 +71,19 @@ def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
         if isinstance(jaxpr, Jaxpr):
             makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
             equations = [new for old in jaxpr.eqns for new in _visit(old, makers, is_backward)]
-            equations = fuse(equations, jaxpr.outvars)
+            equations = list(map(_marked, fuse(equations, jaxpr.outvars)))
             is_same = all(map(operator.is_, equations, jaxpr.eqns))
             _rewritten[jaxpr] = None if is_same else jaxpr.replace(eqns=equations)
         else:
             inner = _rewrite(jaxpr.jaxpr, is_backward)
             _rewritten[jaxpr] = None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     return _rewritten[jaxpr] or jaxpr
+
+
+def _marked(equation: Any) -> Any:
+    """Tells `explain` that a call of jax_scan's, and all that its rules make, has been here."""
+    is_ours = equation.primitive.name.startswith("jax_scan_")
+    return in_scope(equation, ACCELERATED_SCOPE) if is_ours else equation
 
 
 def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any]:

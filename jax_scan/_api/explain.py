@@ -5,27 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax import lax
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jax_scan._api import left_to_jax, neighbours
 from jax_scan._api.checks import ARRAYS, check_callable
+from jax_scan._api.sites import Site, sites_in
 from jax_scan._backends import ffi
 from jax_scan._backends.context import OVERRIDE
-from jax_scan._backends.lowering import KERNELS, default_platform, kernels_enabled, trace_kernels
+from jax_scan._backends.lowering import default_platform, trace_kernels
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in, line_of
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.fusion.fused import fused_p
-from jax_scan._primitives.guard import guard_p
-from jax_scan._primitives.loop.adopt import from_jax, is_transposed
-from jax_scan._primitives.loop.derivatives import UNFIT_SCOPE
+from jax_scan._primitives.loop.adopt import is_transposed
 from jax_scan._primitives.loop.derivatives import tangent_p as loop_tangent_p
 from jax_scan._primitives.loop.loop import loop_p
-from jax_scan._primitives.loop.lowering import obstacle
 from jax_scan._primitives.scan.function_scan import function_scan_p
 from jax_scan._primitives.scan.recurrence import tangent_p
-from jax_scan._primitives.scan.scan import scan_p, sharded_scan_p
+from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._primitives.select.compact import compact_p
 from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
@@ -34,6 +31,8 @@ from jax_scan._primitives.sort import sort_p
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Says, for each scan, loop, sort or selection in `fun`, which kernels run, or why none does.
+
+    It also lists JAX's own that stay as they are, each with its source line and the reason.
 
     It traces `fun(*args, **kwargs)`, and neither compiles nor runs it. Arguments that are arrays or
     `jax.ShapeDtypeStruct`s are traced, and all others are passed as they are. The text is for
@@ -51,39 +50,29 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):
         jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    calls = [
-        "\n  ".join([_title(call), *_paths(call), *_remarks(call)])
-        for call in _our_equations(jaxpr)
-    ]
-    return "\n".join(calls) or "No scan, sort or selection of jax_scan's will run."
+    sites = list(sites_in(jaxpr))
+    entries = ["\n  ".join(_lines(site)) for site in sites]
+    if all(site.jax_call for site in sites):
+        entries.insert(0, "No scan, sort or selection of jax_scan's will run.")
+    return "\n".join(entries)
 
 
-def _our_equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if equation.primitive is fused_p and (
-            default_platform() != "cuda" or not kernels_enabled()
-        ):
-            yield from _our_equations(equation.params["function"].jaxpr.jaxpr)
-        elif equation.primitive is fallback_p or equation.primitive in KERNELS:
-            yield equation
-        elif equation.primitive is sharded_scan_p:
-            yield equation.replace(primitive=scan_p)
-        elif equation.primitive is guard_p:
-            yield from _our_equations(equation.params["function"].jaxpr.jaxpr)
-        elif equation.primitive.name == "custom_linear_solve":  # its other functions do not run
-            yield from _our_equations(equation.params["jaxprs"].solve.jaxpr)
-        else:
-            yield from [equation] * (equation.primitive is lax.scan_p)
-            for inner in jaxprs_in_params(equation.params):
-                yield from _our_equations(inner)
+def _lines(site: Site) -> list[str]:
+    equation = site.equation
+    if site.jax_call:
+        return [left_to_jax.title(site), f"plain XLA, because {left_to_jax.reason(site)}"]
+    paths = list(_paths(equation))
+    can_fuse = default_platform() == "cuda" and any(own.startswith("kernel") for own in paths)
+    around = neighbours.remarks(equation, site.neighbours) if can_fuse else []
+    return [_title(equation), *paths, *around, *_remarks(equation)]
 
 
 def _title(equation: Any) -> str:
     primitive, form = equation.primitive, equation.params.get("form")
-    types = ", ".join(f"{x.aval.dtype}{list(x.aval.shape)}" for x in equation.invars)
+    types = left_to_jax.types_of(equation.invars)
     if primitive is fallback_p:
         return f"call that gives {types}"
-    if primitive in (lax.scan_p, loop_p, loop_tangent_p):
+    if primitive in (loop_p, loop_tangent_p):
         return _loop_title(equation, types)
     if primitive is fused_p:
         what = "backward scan" if is_transposed(equation) else "scan"
@@ -103,22 +92,12 @@ def _title(equation: Any) -> str:
 
 
 def _loop_title(equation: Any, types: str) -> str:
-    if equation.primitive is lax.scan_p:
-        what, form = "JAX's own loop", from_jax(equation)[2]
-    elif equation.primitive is loop_tangent_p:
+    if equation.primitive is loop_tangent_p:
         what, form = "tangent loop", equation.params["passes"].form
     else:
         form = equation.params["form"]
         what = "backward loop" if form.is_backward else "loop"
     return f"{what} of {form.length} steps over {types}{line_of(equation)}"
-
-
-def _why_left_to_jax(equation: Any) -> str:
-    if UNFIT_SCOPE in str(equation.source_info.name_stack):
-        return "it is part of a derivative that no kernel fits"
-    operands, body, form = from_jax(equation, is_transposed(equation))
-    reason = obstacle([x.aval for x in operands], body, form)
-    return reason or "it is not jax_scan's; call jax_scan.lax.scan, or use accelerate"
 
 
 def _remarks(equation: Any) -> list[str]:
@@ -136,9 +115,6 @@ def _paths(equation: Any) -> Iterator[str]:
     if equation.primitive is fallback_p:
         yield f"plain XLA, because {params['reason']}"
         return
-    if equation.primitive is lax.scan_p:
-        yield f"plain XLA, because {_why_left_to_jax(equation)}"
-        return
     is_loop = equation.primitive in (loop_p, loop_tangent_p, fused_p)
     if not is_loop and any(0 in x.aval.shape for x in (equation.invars[0], *equation.outvars)):
         yield "nothing runs, because it is empty"
@@ -153,5 +129,5 @@ def _paths(equation: Any) -> Iterator[str]:
         return
     calls = (own.params["call"] for own in equations_in(lowered) if own.primitive is ffi.call_p)
     yield from (f"kernel {call.plan.describe()}" for call in calls)
-    inner = (own for own in _our_equations(lowered) if own.primitive is not lax.scan_p)
+    inner = (own.equation for own in sites_in(lowered) if not own.jax_call)
     yield from (path for own in inner for path in _paths(own))

@@ -1,17 +1,83 @@
-"""Recognises, in a jaxpr, the calls of JAX's own functions that have no primitive."""
+"""What `accelerate` and `explain` both know of JAX's own calls: how they look, and why some stay.
+
+What `accelerate` alone can tell travels on the equations as a named scope, which changes no code.
+"""
 
 import inspect
 import itertools
-from collections.abc import Iterator
+import re
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 
-from jax_scan._operators.replay import equations_in
+from jax_scan._operators.replay import equations_in, line_of
+from jax_scan._shared.arrays import is_sharded
+
+CUMULATIVE = {
+    lax.cumsum_p: "add",
+    lax.cumprod_p: "mul",
+    lax.cummin_p: "min",
+    lax.cummax_p: "max",
+    lax.cumlogsumexp_p: "logaddexp",
+}
+
+# The primitives whose jaxprs XLA compiles. Others, such as a Pallas kernel's, take no custom call.
+ENTERED = {
+    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "shard_map", "run_state"),
+    *("remat2", "checkpoint", "remat_opt", "custom_linear_solve", "linear_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+}
+
+ACCELERATED_SCOPE = "jax_scan_accelerated"  # of jax_scan's calls within `accelerate`
 
 _SEARCH = inspect.unwrap(jnp.searchsorted).__code__
 _TREE = inspect.unwrap(lax.associative_scan).__code__
+
+_reasons: dict[str, str] = {}  # by the name of their scope
+
+
+def scope_for(reason: str) -> str:
+    """Names a scope for calls that stay JAX's. A reason may quote the user, so this is a digest."""
+    name = f"jax_scan_left_{zlib.crc32(ascii(reason).encode()):08x}"
+    _reasons[name] = reason
+    return name
+
+
+def reason_on(equation: Any) -> str | None:
+    """Returns the reason of the innermost such scope."""
+    names = re.findall(r"jax_scan_left_\w+", str(equation.source_info.name_stack))
+    return _reasons.get(names[-1]) if names else None
+
+
+def in_scope(equation: Any, name: str) -> Any:
+    """Returns the equation with `name` as its outermost scope."""
+    source = equation.source_info
+    stack = source_info_util.new_name_stack(name) + source.name_stack
+    return equation.replace(source_info=source.replace(name_stack=stack))
+
+
+def is_offloaded(equation: Any) -> bool:
+    return getattr(equation.ctx, "compute_type", None) not in (None, "device")
+
+
+def why_irreplaceable(equation: Any) -> str | None:
+    """Returns why no primitive of jax_scan's can stand for a sort or top-k, if none can."""
+    types = [x.aval for x in equation.invars]
+    if equation.primitive is lax.top_k_p and is_sharded(types[0], equation.params["axis"]):
+        return "its axis is sharded"
+    if equation.primitive is not lax.sort_p:
+        return None
+    if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in types):
+        return "it moves PRNG keys, or another extended type"
+    # In shard_map, older JAX lets a result vary less than the keys do, which ours never does.
+    if len({x.manual_axis_type for x in types}) > 1:
+        return "its operands vary over different mesh axes"
+    return None
 
 
 def is_jax_search(equation: Any) -> bool:
@@ -30,15 +96,21 @@ def jax_trees(jaxpr: Any) -> Iterator[Any]:
     steps has no equations, and the transpose of a tree is not counted.
     """
     parts = (own for own in jaxpr.eqns if own.primitive in (lax.slice_p, lax.pad_p))
-    for is_last_level, equations in itertools.groupby(parts, _ends_a_tree):
+    for is_last_level, equations in itertools.groupby(parts, _pads_a_tree):
         if is_last_level:
             yield next(equations)
 
 
-def _ends_a_tree(equation: Any) -> bool:
+def transposed_trees(jaxpr: Any) -> Iterable[Any]:
+    """Returns an equation of an operand's type for each line whose tree runs backwards there."""
+    return {line_of(own): own for own in jaxpr.eqns if _pads_a_tree(own, transposed=True)}.values()
+
+
+def _pads_a_tree(equation: Any, transposed: bool = False) -> bool:
+    """Whether it pads at a tree's outermost level."""
     source = equation.source_info
     if equation.primitive is not lax.pad_p or not source.traceback:
         return False
     # The recursion, and the call of the operator, are functions that are defined in JAX's.
     levels = sum(code in _TREE.co_consts for code in source.traceback.raw_frames()[0])
-    return levels == 1 and "transpose(" not in str(source.name_stack)
+    return levels == 1 and ("transpose(" in str(source.name_stack)) == transposed
