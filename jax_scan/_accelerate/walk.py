@@ -19,6 +19,7 @@ from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
 from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
 from jax_scan._primitives.loop.parallel import in_parallel
+from jax_scan._shared.debugging import may_be_checked
 from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, ENTERED, in_scope, is_offloaded
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
@@ -46,7 +47,7 @@ def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
     jaxpr = _rewrite(jaxpr)
-    if not any(isinstance(x, jax.core.Tracer) for x in constants):  # checkify is not looking
+    if not may_be_checked():
         jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
     for i, y in zip(places, jax.core.eval_jaxpr(jaxpr, constants), strict=True):
         leaves[i] = as_jax_array(y)

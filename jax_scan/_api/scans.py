@@ -33,6 +33,7 @@ from jax_scan._api.scan_arguments import (
 )
 from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators import AFFINE, NAMED, accumulator
+from jax_scan._primitives.fusion.fused import fused_in_view
 from jax_scan._shared.arrays import castable, precise
 
 
@@ -253,13 +254,19 @@ def _scan_tree(
         check_boundaries(function, boundaries, shape, along)
         calls.append(call)
     structure = jax.tree.structure(tree)
-    if callable(op):  # the leaves are then scanned together
+    if not callable(op):
+        return jax.tree.unflatten(structure, [y for call in calls for y in call.run()])
+
+    def together() -> list[jax.Array]:
         combine = function_scans.on_leaves(function, "op", op, structure)
         arrays = [function_scans.as_leaf(*call.leaves, *call.dtypes) for call in calls]
         axes, dtypes = tuple(call.axes[0] for call in calls), tuple(x.dtype for x in arrays)
         inits = tuple(start for call in calls for start in call.inits)
-        calls = [ScanCall(combine, arrays, axes, dtypes, inits=inits, **options)]
-    return jax.tree.unflatten(structure, [y for call in calls for y in call.run()])
+        return ScanCall(combine, arrays, axes, dtypes, inits=inits, **options).run()
+
+    casts = any(jnp.result_type(*call.leaves) != call.dtypes[0] for call in calls)
+    fuses = casts and not options["shards"]
+    return jax.tree.unflatten(structure, fused_in_view(together) if fuses else together())
 
 
 def _promoted(x: Any, dtype: np.dtype) -> jax.Array:

@@ -44,6 +44,11 @@ class Context:
     is_partitioned: bool = False  # XLA may split the call among devices
     longest: int | None = None  # a plan may assume that a symbolic length is at most this
 
+    @property
+    def keeps_sizes(self) -> bool:
+        """Whether no size can shrink before the launch. An export may yet be partitioned."""
+        return not self.is_partitioned and bool(self.target.architectures)
+
     def budget(self, kind: type[T]) -> T:
         return next((own for own in self.budgets if type(own) is kind), None) or kind()
 

@@ -18,6 +18,11 @@ from jax_scan._operators.replay import equations_in
 _CHECKED = ("div", "gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 
 
+def may_be_checked() -> bool:
+    """Whether operations are being recorded, as checkify does even if no array is traced."""
+    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+
+
 def show_nans(y: jax.Array) -> jax.Array:
     """Returns `y`, in which a NaN is now an error under `nan_checks`."""
     if isinstance(y, jax.core.Tracer) and jnp.issubdtype(y.dtype, jnp.inexact):
@@ -32,7 +37,7 @@ def is_checked(jaxpr: Any) -> bool:
 
 def show_function(closed: Any, xs: Sequence[Any], ys: Sequence[jax.Array]) -> None:
     """Shows the checks a closed jaxpr that gave `ys` of `xs`."""
-    if any(isinstance(y, jax.core.Tracer) for y in ys) and is_checked(closed.jaxpr):
+    if may_be_checked():
         unused = jax.jit(lambda *xs: jaxpr_as_fun(closed)(*xs)[:0])
         unused(*lax.stop_gradient(list(xs)))
     for y in ys:

@@ -92,7 +92,7 @@ def test_gradients_reach_what_the_operator_captures(kernels):
     want = jax.jit(jax.grad(loss, (0, 1)))(X, 0.1)
     for gradient in jax.grad(accelerate(loss), (0, 1)), accelerate(jax.grad(loss, (0, 1))):
         jax.tree.map(assert_close, jax.jit(gradient)(X, 0.1), want)
-        assert "backward scan" in explain(gradient, X, 0.1)
+        assert "kernel scan_adjoint" in explain(gradient, X, 0.1)
 
 
 def with_rules(rule):

@@ -51,7 +51,7 @@ def test_vmap_leaves_a_shared_gate_as_it_is(kernels, rng):
     op = STYLES["S5"].operator(jnp)
     got = jax.jit(jax.vmap(lambda b: jax_scan.associative_scan(op, (a, b))[1]))(b)
     assert_close(got, reference.recurrence(a, b, axis=1))
-    assert "Gate = Staged<float, false, true>" in kernels[0].source
+    assert "Staged<float, false, true," in kernels[0].source
 
 
 def differences(function, xs, directions, step=1e-6):

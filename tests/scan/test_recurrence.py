@@ -95,9 +95,7 @@ def test_the_backward_pass_is_one_kernel(kernels, function):
     x = jnp.ones((4, 30))
     _, pull_back = jax.vjp(function, x, x)
     made = re.findall(r"f32\[4,30\] = (\w+)", str(jax.make_jaxpr(pull_back)(x)))
-    assert [name for name in made if name not in ("jit", "broadcast_in_dim")] == [
-        "jax_scan_adjoint"
-    ]
+    assert [name for name in made if name not in ("jit", "broadcast_in_dim")] == ["jax_scan_fused"]
     assert pull_back(x)[0][0, -1] > 0
     assert [len(plan.program.entries) for plan in kernels] == [1, 1]
 

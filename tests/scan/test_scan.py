@@ -111,7 +111,7 @@ def test_dtype_casts_first(backend, x64, rng, source, target):
 def test_a_widening_cast_happens_in_the_kernel(kernels):
     got = jax_scan.scan(np.full(3, 100, np.int8), init=np.int32(1))
     assert_equal(got, np.array([101, 201, 301], np.int32))
-    assert "using X = Staged<i8," in kernels[0].source
+    assert "Array<0, Staged<i8," in kernels[0].source
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int4"])

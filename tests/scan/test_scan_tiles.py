@@ -18,9 +18,11 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import compiler
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
-from jax_scan._backends.cuda.scan import plan as scan_plan
+from jax_scan._backends.cuda.scan import kernel
 from jax_scan._backends.cuda.scan import tile as scan_tile
 from jax_scan._backends.cuda.scan import tuning as scan_tuning
+from jax_scan._backends.cuda.scan.job import Operand
+from jax_scan._backends.cuda.scan.plan import job_of
 from jax_scan._backends.cuda.scan.tile import Footprint, Stage
 from jax_scan._operators import AFFINE
 from jax_scan._shared.forms import ScanForm, ScanOperands
@@ -135,16 +137,19 @@ def test_random_shapes_get_valid_tiles(rng):
             assert tile.cluster <= target.cluster
 
 
+def plan_of(target, form, x):
+    dtypes = (bool if name == "boundaries" else x.dtype for name in form.operands)
+    operands = [Operand(np.dtype(dtype), x.shape) for dtype in dtypes]
+    return kernel.plan(Context(target), job_of(form, operands))
+
+
 def random_plan(rng, target):
     outer, n, inner = (int(2 ** rng.uniform(0, top)) for top in (12, 22, 10))
     dtype = jnp.dtype(rng.choice(["int8", "bfloat16", "float32", "float64", "complex128"]))
     x = jax.ShapeDtypeStruct((outer, n, inner), dtype)
-    op, is_adjoint = [("add", False), (AFFINE, False), (AFFINE, True)][rng.integers(3)]
-    starts = jax.ShapeDtypeStruct(x.shape, bool) if rng.random() < 0.5 else None
-    operands = ScanOperands(x, x if op == AFFINE else None, starts, None, x if is_adjoint else None)
-    kind = None if starts is None else "ends"
-    form = ScanForm(1, op, dtype, operands=operands.names(), boundary_kind=kind)
-    return scan_plan.plan(Context(target), operands, scan_plan.ScanJob(form, is_adjoint))
+    op, kind = rng.choice(["add", AFFINE]), rng.choice([None, "ends"])
+    names = ScanOperands(x, x if op == AFFINE else None, kind and x).names()
+    return plan_of(target, ScanForm(1, str(op), dtype, operands=names, boundary_kind=kind), x)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -168,7 +173,5 @@ def test_scratch_is_under_a_hundredth_of_the_input(op, dtype):
     for n in (300, 601, 1021, 4096, 18433, 131071, 2**20, 2**26):
         for inner in (1, 2, 3, 7, 8, 15, 17, 33, 64, 71, 90, 100, 257, 1021, 4096):
             x = jax.ShapeDtypeStruct((max(2**26 // (n * inner), 1), n, inner), form.dtype)
-            plan = scan_plan.plan(
-                Context(H100), form.unpack([x] * len(names)), scan_plan.ScanJob(form)
-            )
+            plan = plan_of(H100, form, x)
             assert plan.scratch_bytes < len(names) * n * form.dtype.itemsize / 100, x.shape

@@ -7,6 +7,7 @@ this runs them and checks their answers.
 import functools
 from typing import NamedTuple
 
+import fused_programs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,7 +197,20 @@ def _widened_loop(rng):
     )
 
 
+def _fused(rng, program, shape):
+    def joined(lib, function):
+        return lambda *xs: lib.concatenate([y.astype("int32").ravel() for y in function(*xs)])
+
+    pair = map(joined, (jnp, np), fused_programs.pair(program, 1))
+    return Call(*pair, fused_programs.inputs(rng, shape))
+
+
 SAMPLE = {
+    "fused neighbours": lambda rng: _fused(rng, fused_programs.neighbours, (2, 9001, 70)),
+    "fused totals": lambda rng: _fused(rng, fused_programs.totals, (2, 30011)),
+    "fused sums of columns": lambda rng: _fused(rng, fused_programs.across, (1, 20001, 24)),
+    "fused whole rows": lambda rng: _fused(rng, fused_programs.whole_rows, (99, 301)),
+    "fused whole columns": lambda rng: _fused(rng, fused_programs.whole_rows, (3, 70, 200)),
     "rounded selective loop": lambda rng: _loop(
         rng, _selective_step, (2, 70, 16), (2, 301, 70), (2, 301, 16), (70, 16)
     ),

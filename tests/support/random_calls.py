@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import fused_programs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -238,6 +239,12 @@ class Dice:
 
         return self.call(f"{dtype.__name__} loop, {reverse=},", run, plain, inputs)
 
+    def fused(self):
+        program, dtype = self.pick(fused_programs.PROGRAMS), self.pick(["uint8", "int32"])
+        inputs = functools.partial(fused_programs.inputs, self.rng, self.shape, dtype)
+        pair = fused_programs.pair(program, self.axis)
+        return self.call(f"{dtype} program {program.__name__},", *pair, inputs)
+
     def top_k(self):
         dtype, k = self.dtype(reference.DTYPES[:-2]), self.up_to(self.n)
         return self.call(
@@ -270,5 +277,6 @@ class Dice:
 def draw(rng, largest):
     dice = Dice(rng, largest)
     scans = [dice.scan] * 5 + [dice.recurrence] * 2 + [dice.matrices] + [dice.loop] * 2
+    scans += [dice.fused] * 2
     sorts = [dice.sort] * 2 + [dice.argsort] * 2 + [dice.compared]
     return dice.pick([*scans, *sorts, dice.top_k, dice.top_k, dice.argwhere, dice.search])()

@@ -11,6 +11,7 @@ CHAINED = {
     "narrow": ScanTuning(96, 1, 6, 16, 3, spans=True, group=8, window=4, prefetch=1),
     "wide": ScanTuning(128, 1, 32, 4, 6, group=2, window=1, prefetch=3),
     "ragged": ScanTuning(96, 1, 44, 2, 9, ragged=True, batch=8, group=4, window=3),
+    "regular": ScanTuning(96, 1, 48, 2, 7, regular=True, group=2, window=2),
     "clustered rows": ScanTuning(64, 1, 1, 64, 3, spans=True, cluster=5),
     "clustered columns": ScanTuning(64, 1, 8, 8, 3, cluster=3),
 }
@@ -28,7 +29,7 @@ WHOLE = {
 def use(monkeypatch, tuning):
     """Forces a tile, and lists inner sizes for it: partitioning may leave it any that fits."""
     monkeypatch.setattr(scan_tuning, "tune", lambda *_: tuning)
-    extras = (-3, 0) if tuning.spans else (-3, 0, 1, 40)
+    extras = (-3, 0) if tuning.spans else (-16, 32) if tuning.regular else (-3, 0, 1, 40)
     return [1] if tuning.columns == 1 else [tuning.columns + extra for extra in extras]
 
 

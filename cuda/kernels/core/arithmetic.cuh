@@ -101,9 +101,6 @@ T max(T a, T b) {
   return Max<T>::combine(a, b);
 }
 
-inline float min(float a, float b) { return extreme<false>(a, b); }
-inline float max(float a, float b) { return extreme<true>(a, b); }
-
 // An integer over zero is all ones, and leaves itself as the remainder.
 template <class T>
 T div(T a, T b) {

@@ -63,13 +63,16 @@ struct Mul : ScalarOperator<T> {
 template <class T, bool kGreatest>
 struct Extreme : ScalarOperator<T> {
   static T combine(T a, T b) {
-    if constexpr (kIsFloat<T>) {
-      using Bits = Either<sizeof(T) == 4, u32, u64>;
-      const Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
-      if (a == b) return bit_cast<T>(kGreatest ? x & y : x | y);
+    if constexpr (kSame<T, float>) {
+      return extreme<kGreatest>(a, b);
+    } else {
+      if constexpr (kIsFloat<T>) {
+        const u64 x = bit_cast<u64>(a), y = bit_cast<u64>(b);
+        if (a == b) return bit_cast<T>(kGreatest ? x & y : x | y);
+      }
+      if (a != a) return a;
+      return b != b || (kGreatest ? a < b : b < a) ? b : a;
     }
-    if (a != a) return a;
-    return b != b || (kGreatest ? a < b : b < a) ? b : a;
   }
 };
 template <class T>

@@ -123,24 +123,27 @@ class Slab {
 //
 // L2 serves a limited number of requests, each one warp's access to one line. Rows that start
 // anywhere in a line are therefore kRagged: a warp moves each, a word per thread and a line at a
-// time, which takes more instructions than vectors do, but no extra requests for the ends.
-template <class T, int kThreads, int kRows, int kColumns, bool kRagged>
+// time, which takes more instructions than vectors do, but no extra requests for the ends. If
+// rows are kRegular, each is whole vectors and starts on one, so its place is a constant.
+template <class T, int kThreads, int kRows, int kColumns, bool kRagged, bool kRegular>
 class Panel {
   static constexpr int kPiece = greater<int>((kRagged ? 4 : 16) / sizeof(T), 1);
   static constexpr int kLine = kLineBytes / sizeof(T), kBoundary = kRagged ? kLine : kPiece;
   static constexpr int kPieces = (kColumns + kPiece - 1) / kPiece;
   static constexpr int kTeam =  // the threads that share a row
       kRagged ? kWarp : lesser(1 << floor_log2(2 * kPieces - 1), kThreads & -kThreads);
+  static constexpr int kRowStep = kThreads / kTeam, kMostShift = kRegular ? 0 : kPiece - 1;
+  static_assert(!kRegular || (!kRagged && kColumns % kPiece == 0));
 
  public:
   struct alignas(16) Storage {
-    T items[kRows * (kColumns + kPiece - 1) + kPiece];
+    T items[kRows * (kColumns + kMostShift) + kPiece];
   };
 
   Panel(Storage& storage, const Shape& shape, const Box& box)
       : start_(box.start(shape)),
         stride_(shape.inner),
-        origin_(storage.items + (start_ & (kPiece - 1))),
+        origin_(storage.items + (start_ & kMostShift)),
         steps_(box.steps),
         rows_(box.slices * box.steps),
         columns_(box.columns) {}
@@ -150,7 +153,46 @@ class Panel {
   // Calls move(global, shared, piece) for each piece.
   template <class Pointer, class Move>
   void for_each_piece(Pointer array, Move move) const {
-    constexpr int kRowStep = kThreads / kTeam;
+    if constexpr (kRegular) {
+      for_each_vector(array, move);
+    } else {
+      for_each_inner_piece(array, move);
+      if ((start_ | stride_ | columns_) & kMostShift) for_each_end_item(array, move);
+    }
+  }
+
+  // Every thread calls it.
+  void prefetch_into_l2(const T* array) const {
+    constexpr int kLines = (kColumns + kLine - 1) / kLine;
+#pragma unroll 1
+    for (int line = thread_index(); line < rows_ * kLines; line += kThreads) {
+      const int at = line % kLines * kLine;
+      if (at < columns_) prefetch_line(array + start_ + line / kLines * stride_ + at);
+    }
+  }
+
+ private:
+  int pitch() const { return kColumns + int((stride_ - kColumns) & kMostShift); }
+
+  template <class Pointer, class Move>
+  void for_each_vector(Pointer array, Move move) const {
+    const int thread = thread_index(), first_row = thread / kTeam, own = thread % kTeam * kPiece;
+    Pointer global = array + start_ + first_row * stride_ + own;
+    T* const shared = origin_ + first_row * kColumns + own;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowStep) {
+#pragma unroll
+      for (int step = 0; step < kColumns; step += kTeam * kPiece) {
+        if (row < rows_ - first_row && step < columns_ - own) {
+          move(global + step, shared + row * kColumns + step, Chunk<16>{});
+        }
+      }
+      global += kRowStep * stride_;
+    }
+  }
+
+  template <class Pointer, class Move>
+  void for_each_inner_piece(Pointer array, Move move) const {
     const int thread = thread_index(), first_row = thread / kTeam, own = thread % kTeam * kPiece;
     const int room = columns_ - kPiece + 1;  // a whole piece starts below this
     Pointer global = array + start_ + first_row * stride_;
@@ -173,12 +215,14 @@ class Panel {
       shared += kRowStep * pitch();
       phase += kRowStep * stride_;
     }
+  }
 
-    if (((start_ | stride_ | columns_) & (kPiece - 1)) == 0) return;
+  template <class Pointer, class Move>
+  void for_each_end_item(Pointer array, Move move) const {
     // Items too small to copy asynchronously are read in batches, so that the reads overlap.
     constexpr int kBatch = sizeof(T) < 4 ? 4 : 1;
 #pragma unroll 1
-    for (int first = thread; first < rows_ * 2 * kPiece; first += kBatch * kThreads) {
+    for (int first = thread_index(); first < rows_ * 2 * kPiece; first += kBatch * kThreads) {
       Pointer globals[kBatch];
       T* staged[kBatch];
 #pragma unroll
@@ -196,19 +240,6 @@ class Panel {
       }
     }
   }
-
-  // Every thread calls it.
-  void prefetch_into_l2(const T* array) const {
-    constexpr int kLines = (kColumns + kLine - 1) / kLine;
-#pragma unroll 1
-    for (int line = thread_index(); line < rows_ * kLines; line += kThreads) {
-      const int at = line % kLines * kLine;
-      if (at < columns_) prefetch_line(array + start_ + line / kLines * stride_ + at);
-    }
-  }
-
- private:
-  int pitch() const { return kColumns + int((stride_ - kColumns) & (kPiece - 1)); }
 
   i64 start_, stride_;
   T* origin_;

@@ -225,7 +225,8 @@ class DeviceScan {
   // long a start as the batch allows. But the links of a cluster count first.
   Frame locate(u32 number) const {
     // Only an array without inner axes gets tiles of one column.
-    const Shape shape{args_.shape.outer, args_.shape.n, kColumns == 1 ? 1 : args_.shape.inner};
+    constexpr bool kIsInner = kColumns == 1 || (Config::kSpans && Config::kRegular);
+    const Shape shape{args_.shape.outer, args_.shape.n, kIsInner ? kColumns : args_.shape.inner};
     const u32 across = Config::kSpans ? 1 : args_.column_tiles, down = args_.slice_tiles;
     const u32 cluster = number / Config::kCluster, row = cluster / across;
     const u32 wave = Config::kGroup > 0 ? row / down : 0, link = wave + number % Config::kCluster;
@@ -233,7 +234,7 @@ class DeviceScan {
     box.column = i64(cluster - row * across) * kColumns;
     box.slice = i64(row - wave * down) * Config::kSlices;
     box.step = i64(link) * kSteps;
-    box.columns = kColumns == 1 ? 1 : lesser<i64>(kColumns, shape.inner - box.column);
+    box.columns = kIsInner ? kColumns : lesser<i64>(kColumns, shape.inner - box.column);
     box.slices = Config::kSlices == 1 ? 1 : lesser<i64>(Config::kSlices, shape.outer - box.slice);
     box.steps = lesser<i64>(kSteps, shape.n - box.step);
     // A cluster has a fixed size, so sequences shorter than planned leave its last tiles empty.

@@ -61,9 +61,9 @@ template <class Config, class T, int kSlices, int kSteps, bool kHasInner, bool k
 class Stage {
   static constexpr int kColumns = kHasInner ? Config::kColumns : 1;
   static constexpr bool kSpaced = Config::kParts * Config::kAdjacentLanes < kWarp;
-  using Tile = Either<Config::kSpans || !kHasInner,
-                      Slab<T, Config::kThreads, kSlices, kSteps * kColumns, kSpaced>,
-                      Panel<T, Config::kThreads, kSlices * kSteps, kColumns, Config::kRagged>>;
+  using Tile = Either<
+      Config::kSpans || !kHasInner, Slab<T, Config::kThreads, kSlices, kSteps * kColumns, kSpaced>,
+      Panel<T, Config::kThreads, kSlices * kSteps, kColumns, Config::kRagged, Config::kRegular>>;
 
  public:
   struct Argument {
@@ -219,9 +219,11 @@ class Operand<Config, Array<kNumber, Direct<T, kOuterGroups, kHasSteps, kInnerGr
     i64 offset = stride * (box_.step + step);
 #pragma unroll
     for (int group = 0; group < kOuterGroups + kInnerGroups; ++group) {
-      const u64 number = group < kOuterGroups ? box_.slice + slice : box_.column + column;
+      u64 index = group < kOuterGroups ? box_.slice + slice : box_.column + column;
       const i64* map = argument_.map + 1 + 3 * group;
-      offset += number / map[0] % map[1] * map[2];
+      // A group that is all of its side's axes needs neither of these slow divisions.
+      if (map[0] > 1 || index >= u64(map[1])) index = index / map[0] % map[1];
+      offset += index * map[2];
     }
     return {argument_.array + offset, stride};
   }

@@ -15,14 +15,28 @@ class ScanTile<Config, List<Array<kNumbers, Kinds, kLoaded, Ends>...>> {
   template <int kNumber, class Kind, bool kIsLoaded, class End>
   using Own = Operand<Config, Array<kNumber, Kind, kIsLoaded, End>>;
 
+  // Each stage starts on a line. They are not base classes, since the conversion to one tests for
+  // null, which hides from the compiler that the address is in shared memory.
+  template <class Stage>
+  static constexpr int kLines = sizeof(Stage) > 1 ? (sizeof(Stage) - 1) / kLineBytes + 1 : 0;
+  static constexpr int lines_before(int number) {
+    return (
+        (kNumbers < number ? kLines<typename Own<kNumbers, Kinds, kLoaded, Ends>::Storage> : 0) +
+        ...);
+  }
+
  public:
   struct Arguments : Numbered<kNumbers, typename Own<kNumbers, Kinds, kLoaded, Ends>::Argument>... {
   };
-  struct Storage : Numbered<kNumbers, typename Own<kNumbers, Kinds, kLoaded, Ends>::Storage>... {};
+  struct alignas(kLineBytes) Storage {
+    char bytes[lines_before(sizeof...(kNumbers)) * kLineBytes];
+  };
 
   ScanTile(Storage& storage, const Arguments& arguments, const Frame& frame)
       : frame_(frame),
-        operands_{{{numbered<kNumbers>(storage), numbered<kNumbers>(arguments), frame}}...} {}
+        operands_{{{*reinterpret_cast<typename Own<kNumbers, Kinds, kLoaded, Ends>::Storage*>(
+                        storage.bytes + lines_before(kNumbers) * kLineBytes),
+                    numbered<kNumbers>(arguments), frame}}...} {}
 
   void load() const { (numbered<kNumbers>(operands_).load(), ...); }
   void prefetch_into_l2() const { (numbered<kNumbers>(operands_).prefetch_into_l2(), ...); }

@@ -1,10 +1,10 @@
 // A sweep is one visit to every item of a tile: a load, an operator and a store.
 //
 // The planner derives each from Map, Scan or Total, and generates the rest:
-//   Loaded              an `item` for the operator, whether a segment `starts`, and what the store
-//   keeps load(at)            reads the arrays at one step or near it, and makes a Loaded store(at,
-//   loaded, result)   writes to any number of stages init(at)            the state from which a
-//   segment starts, if kHasInit
+// - `Loaded` has an `item` for the operator, whether a segment `starts`, and what the store keeps.
+// - `load(at)` reads the arrays at one step or near it, and makes a Loaded.
+// - `store(at, loaded, result)` writes to any number of stages.
+// - `init(at)` is the state from which a segment starts, if kHasInit.
 #pragma once
 
 #include "core/arithmetic.cuh"
@@ -69,10 +69,6 @@ template <int kNumber, class T>
 struct Numbered {
   T value;
 };
-template <int kNumber, class T>
-T& numbered(Numbered<kNumber, T>& member) {
-  return member.value;
-}
 template <int kNumber, class T>
 const T& numbered(const Numbered<kNumber, T>& member) {
   return member.value;

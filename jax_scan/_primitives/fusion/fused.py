@@ -38,7 +38,7 @@ fused_p = new_primitive("jax_scan_fused", multiple_results=True)
 
 class Function(Replayed):
     def interned(self) -> tuple[Self, list[Any]]:
-        """Lifts the numbers out of the operators within too, so that new ones need no new kernel."""
+        """Lifts the numbers out of its operators too, so that new ones need no new kernel."""
         if not any(isinstance(x, Replayed) for own in self.jaxpr.eqns for x in own.params.values()):
             return super().interned()
 

@@ -68,9 +68,8 @@ class _Fusion:
         frame = self.view.frame
         if _MOVES.issuperset(taken) and is_short(self.context, frame.shape, frame.axis):
             raise Unsupported("XLA fuses its serial form")
-        listed = ", ".join(
-            f"{count} {name}" if count > 1 else name for name, count in taken.items()
-        )
+        counted = (f"{count} {name}" if count > 1 else name for name, count in taken.items())
+        listed = ", ".join(counted).replace("jax_scan_", "")
         touched = {x for own in region.members for x in variables([*own.invars, *own.outvars])}
         stops = [
             f"stops at {own.primitive.name}{line_of(own)}, because {reason}"

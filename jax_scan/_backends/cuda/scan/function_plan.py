@@ -102,7 +102,7 @@ def with_loads(
     captured: Sequence[Any],
     notes: tuple[str, ...],
 ) -> Arrays:
-    """Runs the tree on leaves that `loads` computes. `arrays` have the first leaf's order of axes."""
+    """Runs the tree on leaves that `loads` computes. `arrays` lie as the first leaf does."""
     first, rank = job.views[0], len(job.rows) + 2
     order = [
         at

@@ -146,6 +146,9 @@ class ScanKernel:
         program.require_aligned([*loaded, *range(len(job.operands), scratch)])
         if tuning.spans:
             program.require(inner <= tuning.columns, "the array is wider than its plan allows")
+        if tuning.regular:
+            unit = tuning.columns if tuning.spans else footprint.vector
+            program.require(ceil_div(inner, unit) * unit <= inner, "the array is not as planned")
         chain: list[Value | int] = [0]
         if tuning.group:
             per_row = scan_tile.scratch_bytes(tuning, footprint, links - links.at_most(1))

@@ -106,6 +106,15 @@ def _kept(x: Scalar) -> Write:
     return Write(emit.held(x.dtype), (x,))
 
 
+def _writer(folds: list[Fold], scalars: Iterable[Scalar], first: Scan | None = None) -> Fold | None:
+    """Returns the last fold that they need, or else `first`, if its store can compute them."""
+    reads = reads_in(scalars)
+    sources = {read.source for read in reads}
+    needed = next((fold for fold in reversed(folds) if fold in sources), first)
+    is_shifted = any(read.shift for read in reads if read.source is needed)
+    return needed if isinstance(needed, Scan) and not is_shifted else None
+
+
 def _sweeps(job: ScanJob, saves: bool) -> list[Sweep]:
     sweeps, saved, folds = list[Sweep](), frozenset[Scalar](), job.folds
     outputs = [x for output in job.outputs for x in output.fields]
@@ -114,17 +123,16 @@ def _sweeps(job: ScanJob, saves: bool) -> list[Sweep]:
         if saves and (values := _worth_saving(fold, saved, later)):
             sweeps.append(Sweep(None, saved, list(map(_kept, values))))
             saved = saved.union(values)
-        sweeps.append(Sweep(fold, saved))
+        # A total's item is made where the scan's result is, so that the two share their work.
+        totals = (own.item for own in folds[i + 1 :] if isinstance(own, Total))
+        items = [x for (x,) in dict.fromkeys(totals) if x.args and _writer(folds, [x]) is fold]
+        sweeps.append(Sweep(fold, saved, list(map(_kept, items))))
+        saved = saved.union(items)
     by_fold, last = {sweep.fold: sweep for sweep in sweeps}, Sweep(None, saved)
 
-    for output in job.outputs:  # each is written by the last scan that it needs, if that can
-        reads = reads_in(output.fields)
-        sources = {read.source for read in reads}
-        needed = next((fold for fold in reversed(folds) if fold in sources), job.scans[0])
-        is_ready = isinstance(needed, Scan) and not any(
-            r.shift for r in reads if r.source is needed
-        )
-        sweep = by_fold[needed] if is_ready or output.total else last
+    for output in job.outputs:
+        writer = output.total or _writer(folds, output.fields, job.scans[0])
+        sweep = by_fold[writer] if writer else last
         sweep.writes.append(Write(output.dtype, output.fields, output))
     sweeps += [last] * bool(last.writes)
 

@@ -42,6 +42,11 @@ class Footprint:
     def size(self) -> int:
         return self.stages[0].size
 
+    @property
+    def vector(self) -> int:
+        """So many columns are whole vectors in every stage."""
+        return max(VECTOR_BYTES // stage.size for stage in self.stages if stage.has_inner)
+
     def step_bytes(self, columns: int, piece: int = 1) -> int:
         """Returns the shared memory of one step of one slice, with room to align each `piece`."""
         return sum(
@@ -62,6 +67,7 @@ class ScanTuning:
     items: int  # steps per thread
     spans: bool = False  # the columns cover the inner axis
     ragged: bool = False  # or else, steps are expected to start anywhere in a cache line
+    regular: bool = False  # the inner axis is sure to be the columns, or else to be whole vectors
     batch: int = 4  # items that a thread takes at once
     # Longer sequences are chained, by a cluster or by looking back.
     cluster: int = 1  # tiles
@@ -72,7 +78,7 @@ class ScanTuning:
     @property
     def piece(self) -> int:
         """The bytes by which each step's place in shared memory may be shifted."""
-        return 1 if self.spans else WORD_BYTES if self.ragged else VECTOR_BYTES
+        return 1 if self.spans or self.regular else WORD_BYTES if self.ragged else VECTOR_BYTES
 
     @property
     def steps(self) -> int:

@@ -44,6 +44,8 @@ class ScanBudget:
     chained_bytes: int = 37 * KIB  # adjusted so that some whole number fill a multiprocessor
     chained_threads: int = 128
     chained_width_bytes: int = 256
+    chained_state_bytes: int = 256  # of all its columns
+    regular: int = 1
     ragged_chained_width_bytes: int = 384
     ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
     group: int = 64
@@ -73,6 +75,7 @@ class _Tuner:
     footprint: Footprint
     target: Target
     budget: ScanBudget
+    keeps_sizes: bool
     ceiling: int  # no tile is planned to be larger
 
     @property
@@ -100,7 +103,10 @@ class _Tuner:
         width = columns * self.footprint.size
         fills_a_warp = 3 * _SECTOR_BYTES <= width <= self.budget.ragged_width_bytes
         ragged = self.is_ragged and fills_a_warp and not spans
-        return ScanTuning(threads, slices, columns, parts, items, spans, ragged)
+        are_vectors = math.gcd(self.sizes.inner, columns) % self.footprint.vector == 0
+        fits = columns == self.sizes.inner > 1 if spans else are_vectors and not ragged
+        regular = fits and self.keeps_sizes and self.sizes.exact_inner and self.budget.regular > 0
+        return ScanTuning(threads, slices, columns, parts, items, spans, ragged, regular)
 
     def step_bytes(self, columns: int) -> int:
         return self.footprint.step_bytes(columns, self.shaped(1, 1, columns, 1, 1).piece)
@@ -250,7 +256,10 @@ class _Tuner:
         widest = (
             self.budget.ragged_chained_width_bytes if widens else self.budget.chained_width_bytes
         )
-        widest = min(widest, (512 if widens else 256) // footprint.state * footprint.size)
+        widest = min(
+            widest,
+            self.budget.chained_state_bytes * (1 + widens) // footprint.state * footprint.size,
+        )
         allowed = footprint.scratch_share * n * footprint.step_bytes(inner)
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
@@ -282,9 +291,13 @@ class _Tuner:
 
 def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
     """Returns the tile for a scan of `sizes`, or of any smaller ones."""
-    target, ceiling = context.target, context.target.shared_bytes
+    target, budget, ceiling = (
+        context.target,
+        context.budget(ScanBudget),
+        context.target.shared_bytes,
+    )
     while True:
-        tile = _Tuner(sizes, footprint, target, context.budget(ScanBudget), ceiling).tile()
+        tile = _Tuner(sizes, footprint, target, budget, context.keeps_sizes, ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
             return tile
         if ceiling < KIB:

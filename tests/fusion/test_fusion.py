@@ -1,0 +1,172 @@
+"""What a scan's kernel takes in, and that XLA is left no pass over the arrays."""
+
+import fused_programs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax import lax
+from lowered import passes_beside
+from overrides import override
+from reference import assert_close, assert_equal
+from scan_tiles import EVERY_TILE, WHOLE, shapes
+
+import jax_scan
+from benchmarks.programs.fused import FUSED
+from benchmarks.programs.program import name_of
+from jax_scan import accelerate
+
+
+def check(rng, program, shape, axis=1):
+    arrays, (fused, plain) = fused_programs.inputs(rng, shape), fused_programs.pair(program, axis)
+    jax.tree.map(assert_equal, fused(*arrays), plain(*arrays))
+    return passes_beside(fused, *arrays, size=arrays[0].size)
+
+
+@pytest.mark.parametrize("program", fused_programs.CHAINABLE, ids=lambda f: f.__name__)
+@EVERY_TILE
+@pytest.mark.sampled
+def test_at_the_borders_of_every_tile(kernels, monkeypatch, rng, tuning, program):
+    for outer, n, inner in shapes(monkeypatch, tuning)[-2:]:
+        shape = outer, n - (program is fused_programs.with_initial), inner
+        assert not check(rng, program, shape)
+
+
+@pytest.mark.parametrize("regime", WHOLE)
+@pytest.mark.sampled
+def test_a_whole_row_takes_reductions_and_a_second_scan(kernels, monkeypatch, rng, regime):
+    for shape in shapes(monkeypatch, WHOLE[regime])[-2:]:
+        assert not check(rng, fused_programs.whole_rows, shape)
+    assert all("scan" in plan.notes[0].split(", ") for plan in kernels)
+
+
+def test_a_long_row_takes_a_kernel_for_each_scan(tuned, rng):
+    check(rng, fused_programs.whole_rows, (2, 40001))
+    assert len({plan.source for plan in tuned}) == 2
+    assert any("a row does not fit a block" in note for plan in tuned for note in plan.notes)
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 5), (1, 700, 24), (2, 90, 128)], ids=str)
+def test_a_sum_of_a_few_columns(kernels, rng, shape):
+    assert not check(rng, fused_programs.across, shape)
+
+
+def test_a_sum_of_many_columns_is_left_to_xla(kernels, rng):
+    check(rng, fused_programs.across, (2, 30, 300))
+    assert "stops at reduce_sum" in kernels[0].notes[-1]
+
+
+@pytest.mark.parametrize("case", [c for c in FUSED if "loop" not in c[0].__name__], ids=name_of)
+@pytest.mark.sampled
+def test_each_pass_of_a_benchmark_is_one_kernel(planned, case):
+    override(platform="cuda")
+    with jax.numpy_rank_promotion("allow"):
+        program = case[0](*case[1:])
+        size = max(x.size for x in program.specs)
+        for label, function in program.contenders().items():
+            if label.startswith("accelerate"):
+                planned.clear()
+                assert not passes_beside(function, *program.specs, size=size + (size < 2**19))
+                assert len(planned) == 1 + bool(program.primals), label
+
+
+def bounded(p, q):
+    """Composes the maps `h -> max(h + step, floor)`, which no builtin scan does."""
+    maximum = jnp.maximum if isinstance(p[0], jax.Array) else np.maximum
+    return p[0] + q[0], maximum(p[1] + q[0], q[1])
+
+
+@pytest.mark.parametrize("option", ["init", "exclusive", "dtype", "keys"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_options_of_a_function_cost_no_pass(kernels, rng, option, reverse):
+    xs, keys = tuple(rng.integers(-9, 9, (2, 400, 3), np.int32)), reference.segment_keys(rng, 400)
+    options = {"reverse": reverse, "exclusive": option == "exclusive"}
+    options["init"] = None if option == "dtype" else (np.int32(1), np.int32(2))
+
+    def scan(xs, keys):
+        if option == "keys":
+            return jax_scan.scan_by_key(keys, xs, bounded, axis=0, **options)
+        return jax_scan.scan(
+            xs, bounded, axis=0, dtype="int16" * (option == "dtype") or None, **options
+        )
+
+    starts = keys != np.roll(keys, -1 if reverse else 1) if option == "keys" else None
+    narrowed = [x.astype("int16" if option == "dtype" else x.dtype) for x in xs]
+    want = reference.serial(bounded, narrowed, starts=starts, **options)
+    jax.tree.map(assert_equal, scan(xs, keys), want)
+    assert not passes_beside(scan, xs, keys, size=xs[0].size)
+
+
+@pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
+def test_include_initial_costs_no_pass(kernels, rng, name):
+    x = reference.scan_input(rng, (3, 900), "float32", "mul")
+
+    def scan(x, lib=jax_scan):
+        return getattr(lib, name)(x, axis=1, include_initial=True)
+
+    assert_equal(scan(x), scan(x, np))
+    assert not passes_beside(scan, x, size=x.size)
+
+
+def test_the_import_reads_a_broadcast_or_cast_operand_at_its_source(kernels, rng):
+    a, b = rng.integers(-1, 2, 40).astype("float32"), rng.integers(-9, 9, (300, 40), np.int8)
+
+    def scan(a, b):
+        return jax_scan.linear_recurrence(jnp.broadcast_to(a, b.shape), b.astype(a.dtype), axis=0)
+
+    assert_equal(jax.jit(scan)(a, b), reference.recurrence(a, b, axis=0))
+    assert "Staged<i8," in kernels[0].source
+    assert "Direct<float," in kernels[0].source
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_operator_on_matrices_takes_its_inputs_in(kernels, rng, size):
+    x, scales = rng.integers(0, 99, (200, size, size), np.uint8), rng.integers(1, 9, 200, np.uint32)
+
+    def matrices(x, scales):
+        return (x.astype("uint32") * 2 + 1) * (scales[:, None, None] | 1)
+
+    def program(x, scales):
+        return lax.associative_scan(jnp.matmul, matrices(x, scales))
+
+    (want,) = reference.serial(lambda p, q: (p[0] @ q[0],), [matrices(x, scales)])
+    assert_equal(accelerate(program)(x, scales), want)
+    assert not passes_beside(accelerate(program), x, scales, size=x.size)
+
+
+def test_costly_work_that_others_need_is_not_repeated(kernels, rng):
+    def program(x, w):
+        costly = jax.scipy.special.erfinv(jnp.sin(jnp.tanh(jnp.cos(jnp.log1p(x)))) ** 1.5)
+        return jnp.cumsum(costly * (costly @ w), 1)
+
+    x, w = np.float32(rng.random((9, 50))), np.float32(rng.random((50, 50)))
+    with jax.default_matmul_precision("highest"):
+        assert_close(accelerate(program)(x, w), program(x, w))
+    assert kernels[0].notes[0] == "takes in mul"
+
+
+def test_a_backward_pass_saves_only_the_inputs_and_the_scan(kernels):
+    def model(gates, values):
+        update = jax.nn.sigmoid(gates)
+        return jnp.tanh(jax_scan.linear_recurrence(1 - update, update * jnp.exp(values)))
+
+    gates, values = jnp.ones((4, 90)), jnp.zeros((4, 90))
+    _, pull_back = jax.vjp(accelerate(model), gates, values)
+    saved = [x for x in jax.tree.leaves(pull_back) if x.size == gates.size]
+    assert len([x for x in saved if x is not gates and x is not values]) == 1
+
+
+def test_effects_keep_their_order(kernels):
+    seen = []
+
+    def program(x):
+        y = jnp.cumsum(x * 2)
+        jax.debug.callback(lambda y: seen.append(int(y[-1])), y, ordered=True)
+        z = jnp.cumsum(y + 1)
+        jax.debug.callback(lambda z: seen.append(int(z[-1])), z, ordered=True)
+        return z
+
+    assert_equal(accelerate(program)(jnp.ones(50, int))[:2], np.int32([3, 8]))
+    jax.effects_barrier()
+    assert seen == [100, 2600]
