@@ -107,6 +107,10 @@ def _total_order(op: str) -> Callable[..., Scalar]:
     return lambda _, a, b: rank(a).apply(op, rank(b))
 
 
+def _logistic(_: Equation, x: Scalar) -> Scalar:
+    return x.like(1) / ((-x).apply("exp") + 1) if x.dtype.kind == "c" else x.apply("logistic")
+
+
 _EXPANDED: dict[str, Callable[..., Scalar]] = {
     **{op: _typed(op) for op in ("abs", "real", "imag")},
     **{f"{op}_to": _total_order(op) for op in ("eq", "lt", "le")},
@@ -119,7 +123,7 @@ _EXPANDED: dict[str, Callable[..., Scalar]] = {
     "integer_pow": _integer_pow,
     "pow": lambda _, x, y: x.apply("pow", y.to(x.dtype)),
     "rsqrt": lambda _, x: x.like(1) / x.apply("sqrt"),
-    "logistic": lambda _, x: x.like(1) / ((-x).apply("exp") + 1),
+    "logistic": _logistic,
     "is_finite": lambda _, x: x.apply("abs").apply("lt", np.inf),
     "round": _round,
     "clamp": lambda _, low, x, high: x.apply("max", low).apply("min", high),

@@ -24,7 +24,7 @@ _FORMS = {
 }
 _ON_FLOATS = {"add": "+", "sub": "-", "mul": "*"}  # NVRTC takes longer to inline a call
 _FREE = {"constant", "input", "opaque", "real", "imag", "complex", "bitcast", "neg"}
-_COSTS = {**dict.fromkeys(_LIBRARY, 16), "erf_inv": 40, "threefry": 36}
+_COSTS = {**dict.fromkeys(_LIBRARY, 16), "logistic": 20, "erf_inv": 40, "threefry": 36}
 # What these mean depends on the kernel, which spells them.
 _ACCESSES = {"input", "load", "read", "write", "lane", "member", "from_member", "exchange"}
 
@@ -61,6 +61,8 @@ def _expression(x: Scalar, arguments: list[str]) -> str:
         function += f"<{C_TYPES[x.dtype.name]}, {C_TYPES[x.args[0].dtype.name]}>"
     elif x.op == "log1p" and x.args[0].op == "exp":
         function += "_of_positive"
+    elif x.op == "sqrt" and x.dtype.kind != "c":
+        function = "lax::root"
     elif x.op in _LIBRARY and x.dtype.kind != "c":
         function = f"::{x.op}"
     return f"{function}({', '.join(arguments)})"
@@ -96,7 +98,7 @@ def statements(
 
 def cost_of_primitive(name: str) -> int:
     """Estimates the instructions that one of JAX's elementwise primitives takes on floats."""
-    return {"logistic": 24, "rsqrt": 24, "div": 8, "rem": 8}.get(name) or _COSTS.get(name, 1)
+    return {"rsqrt": 24, "div": 8, "rem": 8}.get(name) or _COSTS.get(name, 1)
 
 
 def cost(results: Sequence[Scalar], given: Container[Scalar] = ()) -> int:

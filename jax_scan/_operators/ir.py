@@ -52,7 +52,7 @@ class Scalar:
     member     the thread's index in its team
     from_member, exchange   `args[0]` as member `args[1]` has it, or the one whose index differs
                             from this one's in those bits
-    product    a multiplication that is rounded, and never fused into a sum
+    product, sum   a multiplication or an addition that is rounded, and never fused with another
     """
 
     builder: Builder

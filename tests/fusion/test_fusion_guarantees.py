@@ -73,6 +73,31 @@ def test_the_result_of_a_narrow_scan_is_rounded_before_its_use(kernels, rng):
     assert_equal(got, np.float32(reference.scan(x)) + 1)
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.sampled
+def test_a_maximum_equals_the_item_that_it_came_from(kernels, rng, shape):
+    """XLA's tanh rounds otherwise than a kernel's, so neither may repeat the other's."""
+    x, y = np.float32(rng.uniform(-1, 1, (2, *shape)))
+    wanted = np.tanh(np.float64(x)) / 3 + y
+    are_records = wanted == np.maximum.accumulate(wanted, 1)
+
+    def peaks(x, y):
+        items = jnp.tanh(x) / 3 + y
+        return items, jax.lax.cummax(items, 1)
+
+    def records(x, y):
+        return jnp.equal(*jax.lax.optimization_barrier(peaks(x, y)))
+
+    def total(x, y):
+        return peaks(x, y)[1].sum()
+
+    assert_equal(accelerate(records)(x, y), are_records)
+    for gradient in jax.grad(accelerate(total), 1), accelerate(jax.grad(total, 1)):
+        got = jax.jit(gradient)(x, y)
+        assert_equal(got > 0, are_records)
+        assert (got.sum(1) == shape[1]).all()
+
+
 def test_a_discarded_nan_stays_out_of_the_gradient(kernels, rng):
     x = np.float32(rng.uniform(0.5, 1, (2, 80)))
     x[:, 60] = np.nan

@@ -85,6 +85,10 @@ T product(T a, T b) {
   return rounded_product(a, b);
 }
 template <class T>
+T sum(T a, T b) {
+  return rounded_sum(a, b);
+}
+template <class T>
 T sub(T a, T b) {
   return Wrapping<Wide<T>>(a) - Wrapping<Wide<T>>(b);
 }
@@ -230,6 +234,13 @@ inline float erf_inv(float a) {
   return ratio * a;
 }
 inline double erf_inv(double a) { return inverse_erf(a); }
+
+inline float root(float a) { return square_root(a); }
+inline double root(double a) { return ::sqrt(a); }
+
+// A quarter of the denominator has a normal reciprocal, so that needs no test of its range.
+inline float logistic(float a) { return product(reciprocal(fma(::exp(-a), 0.25f, 0.25f)), 0.25f); }
+inline double logistic(double a) { return 1 / sum(::exp(-a), 1.0); }
 
 template <class T>
 T abs(Complex<T> a) {

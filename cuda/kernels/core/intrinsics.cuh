@@ -190,7 +190,21 @@ inline float divide(float a, float b) {
   return a;
 }
 
-// The compiler never fuses these into a sum.
+// Within a rounding, as XLA's is on a GPU, and with no branch.
+inline float square_root(float a) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// Within a rounding, if `a` and the result are both normal numbers.
+inline float reciprocal(float a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// The compiler never fuses a product with a sum if either is one of these.
+inline float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
+inline double rounded_sum(double a, double b) { return __dadd_rn(a, b); }
 inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 

@@ -120,10 +120,11 @@ class DeviceScan {
                       {frame.link, frame.links, first_sequence, frame.box.columns});
     if constexpr (Config::kPrefetch > 0) prefetch_tile(block_index() + Config::kPrefetch);
     wait_for_copies();
-    if constexpr (kParts == 1) sync_block();
+    sync_block();
 
     Work work{frame, tile, chain, {}};
-    sweep_all(work, typename Config::Sweeps{});
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) sweep_all(work, round, typename Config::Sweeps{});
 
     sync_block();
     tile.store();
@@ -133,41 +134,44 @@ class DeviceScan {
   }
 
  private:
-  template <class... Sweeps>
-  void sweep_all(Work& work, List<Sweeps...>) const {
-    (sweep<Sweeps>(work), ...);
+  template <class First, class... Others>
+  void sweep_all(Work& work, int round, List<First, Others...>) const {
+    // From fastest to slowest, the thread index counts kAdjacentLanes adjacent sequences, their
+    // kParts parts, and further groups of sequences. This spreads a warp over the memory banks.
+    const Box& box = work.frame.box;
+    const int thread = thread_index(), rank = thread / kAdjacentLanes % kParts;
+    const int sequence = round * kPerRound + thread / (kAdjacentLanes * kParts) * kAdjacentLanes +
+                         thread % kAdjacentLanes;
+    const int slice = sequence / kColumns;
+    Part part{Config::kSlices == 1 ? 0 : slice, sequence % kColumns, rank * Config::kItems, 0};
+    if (slice < box.slices && part.column < box.columns) {
+      part.count = Config::kFull ? Config::kItems : lesser(Config::kItems, box.steps - part.step);
+    }
+    sweep<First>(work, part, rank);
+    // A sweep may read what another part of its sequence wrote, and it reuses storage_.block.
+    ((sync_parts(), sweep<Others>(work, part, rank)), ...);
+    if (Block<First>::kCrossesWarps && round + 1 < kRounds) sync_block();
+  }
+
+  static void sync_parts() {
+    if constexpr (Block<Map>::kCrossesWarps) {
+      sync_block();
+    } else if constexpr (kParts > 1) {
+      sync_warp();
+    }
   }
 
   template <class Sweep>
-  void sweep(Work& work) const {
-    // A sweep may read what another thread wrote, unless each sequence has only one.
-    if constexpr (kParts > 1) sync_block();
-    const Box& box = work.frame.box;
-#pragma unroll 1
-    for (int round = 0; round < kRounds; ++round) {
-      // From fastest to slowest, the thread index counts kAdjacentLanes adjacent sequences, their
-      // kParts parts, and further groups of sequences. This spreads a warp over the memory banks.
-      const int thread = thread_index(), rank = thread / kAdjacentLanes % kParts;
-      const int sequence = round * kPerRound + thread / (kAdjacentLanes * kParts) * kAdjacentLanes +
-                           thread % kAdjacentLanes;
-      const int slice = sequence / kColumns;
-      Part part{Config::kSlices == 1 ? 0 : slice, sequence % kColumns, rank * Config::kItems, 0};
-      if (slice < box.slices && part.column < box.columns) {
-        part.count = lesser(Config::kItems, box.steps - part.step);
-      }
-      if constexpr (Sweep::kKind == kTotal) {
-        total_in_parts<Sweep>(work, part, rank);
-      } else if constexpr (Sweep::kKind == kScan && kChained) {
-        work.ending = scan_in_parts<Sweep>(work, part, rank);
-      } else if constexpr (Sweep::kKind == kScan && kParts > 1) {
-        scan_in_parts<Sweep>(work, part, rank);
-      } else if (part.count > 0) {  // a map, or a scan by one thread, which takes it in order
-        Prefix<typename Sweep::Op, 0, false> prefix;
-        work.tile.template scan<Sweep>(part, prefix);
-      }
-      if (Sweep::kKind != kMap && Block<Sweep>::kCrossesWarps && round + 1 < kRounds) {
-        sync_block();  // storage_.block is reused
-      }
+  void sweep(Work& work, const Part& part, int rank) const {
+    if constexpr (Sweep::kKind == kTotal) {
+      total_in_parts<Sweep>(work, part, rank);
+    } else if constexpr (Sweep::kKind == kScan && kChained) {
+      work.ending = scan_in_parts<Sweep>(work, part, rank);
+    } else if constexpr (Sweep::kKind == kScan && kParts > 1) {
+      scan_in_parts<Sweep>(work, part, rank);
+    } else if (part.count > 0) {  // a map, or a scan by one thread, which takes it in order
+      Prefix<typename Sweep::Op, 0, false> prefix;
+      work.tile.template scan<Sweep>(part, prefix);
     }
   }
 
@@ -226,7 +230,8 @@ class DeviceScan {
   Frame locate(u32 number) const {
     // Only an array without inner axes gets tiles of one column.
     constexpr bool kIsInner = kColumns == 1 || (Config::kSpans && Config::kRegular);
-    const Shape shape{args_.shape.outer, args_.shape.n, kIsInner ? kColumns : args_.shape.inner};
+    const Shape shape{args_.shape.outer, Config::kFull ? kSteps : args_.shape.n,
+                      kIsInner ? kColumns : args_.shape.inner};
     const u32 across = Config::kSpans ? 1 : args_.column_tiles, down = args_.slice_tiles;
     const u32 cluster = number / Config::kCluster, row = cluster / across;
     const u32 wave = Config::kGroup > 0 ? row / down : 0, link = wave + number % Config::kCluster;

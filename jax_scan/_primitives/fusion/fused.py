@@ -126,8 +126,9 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed) ->
     given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *primals], strict=True))
 
     results, residuals = jaxpr.outvars[:count], jaxpr.outvars[count:]
-    cheap = [own for own in jaxpr.eqns if kinds.is_pointwise(own.primitive.name, own.params)]
-    repeated = live_equations(cheap, residuals)
+    once = kinds.unrepeatable(jaxpr.eqns)
+    cheap = (own for own in jaxpr.eqns if kinds.is_pointwise(own.primitive.name, own.params))
+    repeated = live_equations([own for own in cheap if own not in once], residuals)
     known = {*given, *(y for equation in repeated for y in equation.outvars)}
     used = variables([*(x for equation in repeated for x in equation.invars), *residuals])
     saved = [x for x in dict.fromkeys(used) if x not in known]

@@ -79,6 +79,7 @@ class Graph:
         self._computed_outside = {
             own.outvars[0] for own in outside if own.primitive.name in elementwise.ELEMENTWISE
         }
+        self._unrepeatable = kinds.unrepeatable(region.equations)
         self._scalars: dict[tuple[Any, View], Scalar] = {}
         self._depth = 0
 
@@ -153,6 +154,9 @@ class Graph:
 
     def _apply(self, equation: Any, xs: list[Scalar], view: View) -> Scalar:
         name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+        # XLA would compute again what the kernel cannot write.
+        if equation in self._unrepeatable and not view.is_full:
+            raise Refused(equation, "")
         # XLA computes once what many steps or lanes share, if that is costly or adds no launch.
         if view.missing and all(isinstance(read.source, Operand) for read in reads_in(xs)):
             follows_xla = not self._computed_outside.isdisjoint(variables(equation.invars))

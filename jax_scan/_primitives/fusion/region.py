@@ -76,7 +76,7 @@ class Region:
                 dependent.add(equation)
 
         makers = {y: equation for equation in equations for y in equation.outvars}
-        members, copies = {}, set()
+        members, copies, once = {}, set(), kinds.unrepeatable(equations)
         # The variables that members use; that others use; that others use before the region has
         # run; and that XLA has to store.
         wanted, shared, early = set[Any](), set(variables(results)), set[Any]()
@@ -88,9 +88,8 @@ class Region:
                 members[equation] = True
             elif is_wanted and admits(equation):
                 is_stored = not stored.isdisjoint(outputs)
-                if not shared.isdisjoint(outputs) and _is_worth_repeating(
-                    equation, makers, is_stored
-                ):
+                may_repeat = not shared.isdisjoint(outputs) and equation not in once
+                if may_repeat and _is_worth_repeating(equation, makers, is_stored):
                     copies.add(equation)
                 if equation in copies or not is_early:
                     members[equation] = False

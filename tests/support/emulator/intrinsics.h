@@ -130,6 +130,12 @@ inline void store_streaming(void* global, const unsigned (&words)[4]) {
 }
 
 inline float divide(float a, float b) { return a / b; }
+inline float square_root(float a) { return sqrtf(a); }
+inline float reciprocal(float a) { return 1 / a; }
+template <class T>
+T rounded_sum(T a, T b) {
+  return a + b;
+}
 template <class T>
 T rounded_product(T a, T b) {
   return a * b;

@@ -17,11 +17,16 @@ MOST_SHIFT = 4  # steps, between an array and the frame
 
 
 class ExactBuilder(Builder):
-    """Rounds each float product, so that every copy of an expression gives the same bits."""
+    """Rounds each float product and sum, so that every copy of an expression has the same bits.
+
+    A quotient or a function may end in a product, which the compiler would fuse with a plain sum.
+    """
 
     def make(self, op: str, dtype: np.dtype, *args: Scalar, value: Any = None) -> Scalar:
-        is_product = op == "mul" and dtype.kind in "fV"  # NumPy gives bfloat16 the kind V
-        return super().make("product" if is_product else op, dtype, *args, value=value)
+        if dtype.kind in "fV":  # NumPy gives bfloat16 the kind V
+            args = (args[0], -args[1]) if op == "sub" else args
+            op = {"mul": "product", "add": "sum", "sub": "sum"}.get(op, op)
+        return super().make(op, dtype, *args, value=value)
 
     def leaf(self, dtype: Any, value: Any) -> Scalar:
         return self.make("input", np.dtype(dtype), value=value)

@@ -146,6 +146,8 @@ class ScanKernel:
         program.require_aligned([*loaded, *range(len(job.operands), scratch)])
         if tuning.spans:
             program.require(inner <= tuning.columns, "the array is wider than its plan allows")
+        if tuning.full:
+            program.require(constant(tuning.steps) <= n, "the array is not as planned")
         if tuning.regular:
             unit = tuning.columns if tuning.spans else footprint.vector
             program.require(ceil_div(inner, unit) * unit <= inner, "the array is not as planned")

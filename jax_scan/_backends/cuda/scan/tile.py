@@ -68,6 +68,7 @@ class ScanTuning:
     spans: bool = False  # the columns cover the inner axis
     ragged: bool = False  # or else, steps are expected to start anywhere in a cache line
     regular: bool = False  # the inner axis is sure to be the columns, or else to be whole vectors
+    full: bool = False  # a sequence is sure to have exactly the tile's steps
     batch: int = 4  # items that a thread takes at once
     # Longer sequences are chained, by a cluster or by looking back.
     cluster: int = 1  # tiles

@@ -45,7 +45,8 @@ class ScanBudget:
     chained_threads: int = 128
     chained_width_bytes: int = 256
     chained_state_bytes: int = 256  # of all its columns
-    regular: int = 1
+    vector_conflicts: int = 2
+    unrolled_items: int = 8
     ragged_chained_width_bytes: int = 384
     ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
     group: int = 64
@@ -105,7 +106,7 @@ class _Tuner:
         ragged = self.is_ragged and fills_a_warp and not spans
         are_vectors = math.gcd(self.sizes.inner, columns) % self.footprint.vector == 0
         fits = columns == self.sizes.inner > 1 if spans else are_vectors and not ragged
-        regular = fits and self.keeps_sizes and self.sizes.exact_inner and self.budget.regular > 0
+        regular = fits and self.keeps_sizes and self.sizes.exact_inner
         return ScanTuning(threads, slices, columns, parts, items, spans, ragged, regular)
 
     def step_bytes(self, columns: int) -> int:
@@ -175,7 +176,27 @@ class _Tuner:
         if slices > 1 or needed > 2 * threads:
             needed = min(needed, threads)
         threads = round_up(needed, parts * math.gcd(columns, WARP))
-        return self.finished(self.shaped(threads, slices, columns, parts, ceil_div(n, parts)))
+        tile = self.shaped(threads, slices, columns, parts, ceil_div(n, parts))
+        return self.in_vectors(tile) or self.finished(tile)
+
+    def in_vectors(self, tile: ScanTuning) -> ScanTuning | None:
+        """Returns `tile` with constant places, if its threads can then read their rows in vectors.
+
+        Threads that lie an odd number of vectors apart have no bank conflicts.
+        """
+        vector, (_, n, inner, *_) = self.footprint.vector, self.sizes
+        if not self.keeps_sizes or inner > 1 or tile.steps != n or tile.items % vector:
+            return None
+        if tile.parts > 1 and math.gcd(tile.items // vector, 8) > self.budget.vector_conflicts:
+            return None
+        batch = math.gcd(tile.items, self.budget.batch if self.footprint.most_batch >= 8 else 4)
+        if tile.parts == 1 and tile.items <= self.budget.unrolled_items:
+            batch = tile.items
+        return (
+            dataclasses.replace(tile, full=True, batch=batch)
+            if self.budget.vector_conflicts
+            else None
+        )
 
     def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
         """Cuts a strip of `columns` into equal tiles of about `steps`, and returns one."""
