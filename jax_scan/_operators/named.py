@@ -19,6 +19,11 @@ class Operator:
     kinds: tuple[str, ...] = ("bool", "numeric")  # as jnp.isdtype spells them
     on_bool: str | None = None  # the operator that it amounts to on bool
 
+    def neutral(self, dtype: np.dtype) -> complex:
+        """Returns the identity that changes no bit of a real number, not even of -0."""
+        is_float_sum = self.combine is lax.add and jnp.issubdtype(dtype, jnp.floating)
+        return -0.0 if is_float_sum else self.identity(dtype)
+
 
 def _least(dtype: np.dtype) -> complex:
     if jnp.issubdtype(dtype, jnp.integer):

@@ -19,7 +19,7 @@ import jax_scan
 from jax_scan._backends.context import Context
 from jax_scan._primitives.scan.short_rows import is_tiny
 
-NOT_STRAIGHT = r"custom_call @jax_scan_|stablehlo\.(while|case|if|reduce_window)"
+NOT_STRAIGHT = r"custom_call @jax_scan_|stablehlo\.(while|if)"
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def _with_kernels_on(monkeypatch):
 
 
 def serially(function, *arrays):
-    """Runs `function`, which must lower to straight-line code."""
+    """Runs `function`, which must lower to no loop and no kernel."""
     lowered = jax.jit(function).lower(*arrays)
     assert not re.search(NOT_STRAIGHT, lowered.as_text())
     return lowered.compile()(*arrays)
@@ -42,12 +42,19 @@ def serially(function, *arrays):
         ((10**6, 9), False),
         ((128, 32), True),
         ((129, 32), False),
+        ((2**14, 16), True),
+        ((2**14 + 1, 16), False),
+        ((10**5, 8, 3), True),
+        ((10**5, 8, 32), False),
+        ((10**5, 4, 32), True),
         ((33,), False),
     ],
 )
 def test_the_length_and_the_size_choose_the_path(platform, shape, is_serial):
     override(platform=platform, target=H100)
-    report = jax_scan.explain(jax_scan.scan, jax.ShapeDtypeStruct(shape, np.float32))
+    report = jax_scan.explain(
+        jax_scan.cumsum, jax.ShapeDtypeStruct(shape, np.float32), len(shape[1:2])
+    )
     assert ("plain XLA, because its rows are short" in report) == is_serial
     assert ("  kernel " in report) != is_serial
 
@@ -58,9 +65,35 @@ def test_only_a_small_array_of_known_size_is_tiny():
     assert not any(is_tiny(context, s, 0) for s in [(100, 32), (4, 10**6), (4, symbol), (symbol,)])
 
 
-def test_a_gpu_gets_straight_line_code_too():
-    text = lower_for_cuda(lambda x: jax_scan.cumsum(x, 1), np.ones((9999, 8), np.float32))
-    assert "stablehlo.select" in text and "custom_call" not in text
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("op", ["add", "mul", "max"])
+def test_the_forms_that_a_gpu_gets(monkeypatch, rng, op, reverse):
+    x, options = reference.scan_input(rng, (6, 40), "float32", op), {"axis": 0, "reverse": reverse}
+    x[:, 0] = -0.0
+
+    def scans(x):
+        return jax_scan.scan(x, op, **options), jax_scan.linear_recurrence(x, x, **options)
+
+    text = lower_for_cuda(scans, x)
+    assert "reduce_window" in text and "concatenate" in text and "custom_call" not in text
+    jax.clear_caches()
+    monkeypatch.setattr(lax, "platform_dependent", lambda cuda, default: cuda())
+    named, recurrent = serially(scans, x)
+    jax.clear_caches()
+    assert_same_bits(named, reference.scan(x, op, **options))
+    assert_close(recurrent, reference.recurrence(x, x, **options))
+
+
+def test_inside_shard_map(rng):
+    def scans(x):
+        return jax_scan.cumsum(x, 1), jax_scan.linear_recurrence(2, x, axis=1)
+
+    x = reference.scan_input(rng, (4, 5, 80), "int32")
+    with jax.set_mesh(mesh_of("explicit")):
+        placed, spec = jax.device_put(x, P("a", None, "b")), P("a", None, "b")
+        for function in scans, jax.shard_map(scans, out_specs=spec):
+            wanted = reference.scan(x, axis=1), reference.recurrence(np.int32(2), x, axis=1)
+            affine_maps.assert_all_equal(serially(function, placed), wanted)
 
 
 @pytest.mark.parametrize(

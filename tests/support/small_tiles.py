@@ -11,13 +11,15 @@ from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
 from jax_scan._primitives.scan.short_rows import SerialBudget
 
-NEVER_SERIAL = SerialBudget(short_steps=0, tiny_steps=0)  # so that short rows test the kernels too
+# With this, short rows test the kernels too.
+NEVER_SERIAL = SerialBudget(wide_steps=0, narrow_steps=0, small_steps=0, tiny_steps=0)
 SCAN = ScanBudget(
     longest_whole_bytes=2048,
     whole_bytes=2048,
     whole_threads=64,
     chained_bytes=3072,
     chained_threads=64,
+    busy_chained_bytes=3072,
     small_threads=64,
     lone_group_stretches=2,
     chained_width_bytes=128,

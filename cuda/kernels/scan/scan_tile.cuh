@@ -84,7 +84,8 @@ class ScanTile<Config, List<Array<kNumbers, Kinds, kLoaded, Ends>...>> {
     const int step = Sweep::kReverse ? frame_.box.steps - 1 - part.step : part.step;
     const Cursors cursors = cursors_at(part, step);
     const At<Cursors> start = at(cursors, step);
-    const auto item = [&](int number) { return start.moved(Sweep::kReverse ? -number : number); };
+    // Few items of a long sequence are near its ends. They go singly, so a batch tests for no end.
+    constexpr int kClear = Config::kGroup > 0 && kBatch > 1 ? Sweep::kReach : 0;
 
     typename Sweep::State init{};
     if constexpr (Sweep::kHasInit) {
@@ -96,6 +97,9 @@ class ScanTile<Config, List<Array<kNumbers, Kinds, kLoaded, Ends>...>> {
 
     const auto walk_batch = [&](int first, auto size) {
       constexpr int kSize = decltype(size)::value;
+      const auto item = [&](int number) {
+        return start.moved(Sweep::kReverse ? -number : number, kSize > 1 ? kClear : 0);
+      };
       // All reads come first: the compiler will not move them past the writes.
       typename Sweep::Loaded loaded[kSize];
 #pragma unroll
@@ -117,11 +121,21 @@ class ScanTile<Config, List<Array<kNumbers, Kinds, kLoaded, Ends>...>> {
       prefix.end_batch();
     };
 
+    const int behind = Sweep::kReverse ? start.after : start.before;
+    const int ahead = Sweep::kReverse ? start.before : start.after;
+    const int end = kClear ? lesser(part.count, ahead + 1 - kClear) : part.count;
     int done = 0;
+    // The first round takes the items near the start, and the second all that are left.
 #pragma unroll 1
-    for (; done + kBatch <= part.count; done += kBatch) walk_batch(done, Constant<kBatch>{});
+    for (int round = kClear == 0; round < 2; ++round) {
+      if (round > 0) {
 #pragma unroll 1
-    for (; kBatch > 1 && done < part.count; ++done) walk_batch(done, Constant<1>{});
+        for (; done + kBatch <= end; done += kBatch) walk_batch(done, Constant<kBatch>{});
+      }
+      const int last = round > 0 ? part.count : lesser(kClear - behind, part.count);
+#pragma unroll 1
+      for (; kBatch > 1 && done < last; ++done) walk_batch(done, Constant<1>{});
+    }
     return has_start;
   }
 

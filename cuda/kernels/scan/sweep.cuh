@@ -2,6 +2,7 @@
 //
 // The planner derives each from Map, Scan or Total, and generates the rest:
 // - `Loaded` has an `item` for the operator, whether a segment `starts`, and what the store keeps.
+// - `kReach` is how near a step may be to either end before that changes its work.
 // - `load(at)` reads the arrays at one step or near it, and makes a Loaded.
 // - `store(at, loaded, result)` writes to any number of stages.
 // - `init(at)` is the state from which a segment starts, if kHasInit.
@@ -82,11 +83,14 @@ struct At {
   // The steps on each side of the start, which saturate at kFar, and its exact position.
   int before, after;
   i64 start;
+  int clear = 0;  // a constant: so many steps are sure to lie on each side, which spares the test
   static constexpr int kFar = 1 << 30;
 
-  At moved(int steps) const { return {cursors, index + steps, before, after, start}; }
-  bool has_before(int steps) const { return before + index >= steps; }
-  bool has_after(int steps) const { return after - index >= steps; }
+  At moved(int steps, int clear) const {
+    return {cursors, index + steps, before, after, start, clear};
+  }
+  bool has_before(int steps) const { return steps <= clear || before + index >= steps; }
+  bool has_after(int steps) const { return steps <= clear || after - index >= steps; }
   i64 position() const { return start + index; }
 };
 
@@ -94,8 +98,8 @@ struct At {
 template <class T, int kNumber, int kShift, class Cursors>
 T read(const At<Cursors>& at) {
   const auto cursor = numbered<kNumber>(at.cursors);
-  constexpr int kReach = kShift - decltype(cursor)::kExtraSteps;
-  if ((kShift < 0 && !at.has_before(-kShift)) || (kReach > 0 && !at.has_after(kReach))) return {};
+  constexpr int kBeyond = kShift - decltype(cursor)::kExtraSteps;
+  if ((kShift < 0 && !at.has_before(-kShift)) || (kBeyond > 0 && !at.has_after(kBeyond))) return {};
   const auto stored = cursor[at.index + kShift];
   return bit_cast<T>(stored);
 }

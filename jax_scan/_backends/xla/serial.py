@@ -1,9 +1,11 @@
-"""Scans of short rows as straight-line code, which XLA fuses with the work around it.
+"""Scans of short rows in forms that XLA fuses with the work around them.
 
-The steps are taken in order, so no result is in doubt, and nothing loops or branches.
+The steps are taken in order, so no result is in doubt.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,29 +14,62 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.xla import scan as xla_scan
-from jax_scan._operators import Traced
+from jax_scan._operators import NAMED, Traced
+from jax_scan._shared.arrays import of_type, vary_over, varying_axes
 from jax_scan._shared.forms import Arrays, FunctionScanForm, ScanForm, split_captured
+
+_LONGEST_WINDOW = 16  # XLA regroups a longer one
+_WIDE = 32  # so many elements after the scanned axis make each step a contiguous piece
+
+
+def is_wide(shape: Sequence[Any], axis: int) -> bool:
+    inner = math.prod(shape[axis + 1 :])
+    return jax.export.is_symbolic_dim(inner) or inner >= _WIDE
 
 
 def _unrolled(
     step: Callable[[Arrays, int], Arrays], leaves: Arrays, axes: Sequence[int], reverse: bool
 ) -> Arrays:
-    """Returns every state, where `step(state, i)` takes in item `i` and the first item is a state.
-
-    Each place selects its own state. That is elementwise, and so faster than joining the states.
-    """
-
-    def from_place(i: int, state: jax.Array, y: jax.Array, axis: int) -> jax.Array:
-        line = [size if own == axis else 1 for own, size in enumerate(y.shape)]
-        places = lax.broadcasted_iota(jnp.int32, line, axis)
-        return jnp.where(places <= i if reverse else places >= i, state, y)
-
+    """Returns every state, where `step(state, i)` takes in item `i`. The first item is a state."""
     first, *others = range(leaves[0].shape[axes[0]])[:: -1 if reverse else 1]
-    results, state = leaves, _items(leaves, axes, first)
-    for i in others:
-        state = step(state, i)
-        results = list(map(functools.partial(from_place, i), state, results, axes))
-    return results
+    states = itertools.accumulate(others, step, initial=_items(leaves, axes, first))
+    by_leaf = zip(*list(states)[:: -1 if reverse else 1], strict=True)
+    return list(map(_joined, leaves, by_leaf, axes))
+
+
+def _joined(x: jax.Array, states: Sequence[jax.Array], axis: int) -> jax.Array:
+    """Unless a GPU can write whole steps, it is faster for each place to select its own state."""
+
+    def selected() -> jax.Array:
+        line = [size if own == axis else 1 for own, size in enumerate(x.shape)]
+        places, y = lax.broadcasted_iota(jnp.int32, line, axis), x
+        for i, state in enumerate(states):
+            y = jnp.where(places >= i, state, y)
+        return y
+
+    def concatenated() -> jax.Array:
+        return lax.concatenate([of_type(state, jax.typeof(x)) for state in states], axis)
+
+    if not is_wide(x.shape, axis):
+        return selected()
+    return lax.platform_dependent(cuda=concatenated, default=selected)
+
+
+def _in_windows(x: jax.Array, form: ScanForm) -> jax.Array:
+    """Folds all the steps up to each one anew. On a GPU, XLA fuses nothing else as readily."""
+    n, operator = x.shape[form.axis], NAMED[form.op]
+
+    def turned(x: jax.Array) -> jax.Array:
+        return lax.rev(x, [form.axis]) if form.reverse else x
+
+    window = [n if axis == form.axis else 1 for axis in range(x.ndim)]
+    padding = [(size - 1, 0) for size in window]
+    neutral = vary_over(
+        jnp.asarray(operator.neutral(x.dtype), x.dtype), varying_axes(jax.typeof(x))
+    )
+    # JAX would recognise the bare operator, and start a sum from +0.
+    combine = functools.partial(operator.combine)
+    return turned(lax.reduce_window(turned(x), neutral, combine, window, padding=padding))
 
 
 def _items(leaves: Arrays, axes: Sequence[int], i: int) -> Arrays:
@@ -48,7 +83,13 @@ def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> ja
         advanced = xla_scan.advance(form, state[0], item, factor)
         return [jnp.where(at_step(starts), item, advanced) if form.boundary_kind else advanced]
 
-    return _unrolled(step, [x], [form.axis], form.reverse)[0]
+    def unrolled() -> jax.Array:
+        return _unrolled(step, [x], [form.axis], form.reverse)[0]
+
+    is_plain = gate is None and not form.boundary_kind and x.dtype.kind != "c"
+    if not is_plain or x.shape[form.axis] > _LONGEST_WINDOW:
+        return unrolled()
+    return lax.platform_dependent(cuda=lambda: _in_windows(x, form), default=unrolled)
 
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -81,8 +80,7 @@ def pad_first(closed: Any, arguments: Sequence[Any]) -> Arrays:
         if equation.primitive is not scan_p or not (padding := _padding(equation, users)):
             return bind_as_it_is(equation, *operands)
         form = equation.params["form"]
-        is_float_sum = form.op == "add" and jnp.issubdtype(form.dtype, jnp.floating)
-        identity = -0.0 if is_float_sum else NAMED[form.op].identity(form.dtype)
+        identity = NAMED[form.op].neutral(form.dtype)
         x = operands[0]
         x = x if x.dtype == form.dtype else widened(x, form.dtype)
         (y,) = bind_as_it_is(equation, _padded(x, identity, form.axis, *padding))

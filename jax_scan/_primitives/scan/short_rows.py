@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.lowering import register_lowering
+from jax_scan._backends.xla.serial import is_wide
 from jax_scan._operators import Traced, Unsupported, accumulator, emit
 from jax_scan._operators.pointwise import is_pointwise
 from jax_scan._shared.forms import FunctionScanForm, ScanForm
@@ -24,7 +25,10 @@ from jax_scan._shared.forms import FunctionScanForm, ScanForm
 class SerialBudget:
     """The serial form's work for each item grows with the row, so these measured limits end it."""
 
-    short_steps: int = 8  # at any size
+    wide_steps: int = 4  # at any size
+    narrow_steps: int = 8  # at any size, unless each step is a wide piece
+    small_steps: int = 16  # within `small_items`
+    small_items: int = 2**18
     tiny_steps: int = 32  # within `tiny_items`
     tiny_items: int = 4096
     serial_cost: int = 16  # of a function as the operator, in instructions
@@ -42,7 +46,11 @@ def is_tiny(context: Context, shape: Sequence[Any], axis: int) -> bool:
 
 
 def is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
-    return _is_within(shape[axis], context.budget(SerialBudget).short_steps)
+    """Whether a kernel gains only if it takes in the work around this scan."""
+    budget = context.budget(SerialBudget)
+    most = budget.wide_steps if is_wide(shape, axis) else budget.narrow_steps
+    is_small = _is_within(math.prod(shape), budget.small_items)
+    return _is_within(shape[axis], budget.small_steps if is_small else most)
 
 
 def suits_scan(context: Context, x: jax.Array, *_: jax.Array, form: ScanForm, **__: Any) -> bool:
@@ -62,8 +70,8 @@ def suits_function_scan(
     analysis, floats = op.analysis, (own for own in op.dtypes if jnp.issubdtype(own, jnp.floating))
     cost = emit.cost([scalar for result in analysis.results for scalar in result])
     is_cheap = not analysis.flat.is_heavy and cost <= context.budget(SerialBudget).serial_cost
-    is_wide = all(dtype == accumulator(dtype) for dtype in floats)
-    rounds_alike = is_wide or not op.route(form.wanted).generated
+    are_wide = all(dtype == accumulator(dtype) for dtype in floats)
+    rounds_alike = are_wide or not op.route(form.wanted).generated
     return is_cheap and rounds_alike and is_pointwise(op.jaxpr.jaxpr)
 
 

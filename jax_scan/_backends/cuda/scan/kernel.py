@@ -25,8 +25,9 @@ from jax_scan._operators import Unsupported, emit
 
 _MOST_ARRAYS = 32
 _MOST_COST = 2000  # of one step; more would take NVRTC too long, and gain little
-_UNROLLED_COST = 256  # the most instructions of loads and stores in one batch of items
+_UNROLLED_COST = 512  # the most instructions of loads and stores in one batch of items
 _LIGHT_COST = 16  # up to which a thread needs no more registers than for a plain scan
+_BUSY_COST = 2  # for each byte of a step in shared memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,7 @@ class ScanKernel:
             operator.last,
             operator.is_last_bare,
             is_light=max(costs) <= _LIGHT_COST,
+            is_busy=sum(costs) > _BUSY_COST * step_bytes,
             is_whole=job.needs_whole_rows,
             width=max((output.across.width for output in job.outputs if output.across), default=1),
         )

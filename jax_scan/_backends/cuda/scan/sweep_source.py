@@ -85,6 +85,7 @@ def _struct(schedule: Schedule, sweep: Sweep, name: str) -> list[str]:
     declared = "".join(f" {_held(x)} kept{i};" for i, x in enumerate(kept))
     source = [
         f"struct {name} : {_base(sweep)} {{",
+        f"  static constexpr int kReach = {sweep.reach()};",
         f"  struct Loaded {{ State item; bool starts;{declared} }};",
         *method("Loaded load(const At& at)", [*lines, f"return {{{', '.join(members)}}};"]),
     ]

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_scan._backends.cuda.scan.job import (
+    MOST_SHIFT,
     Fold,
+    Margin,
     Operand,
     Output,
     Read,
@@ -58,6 +60,15 @@ class Sweep:
     def roots(self) -> list[Scalar]:
         written = [x for write in self.writes for x in write.fields]
         return written + (self.fold.inputs if self.fold else [])
+
+    def reach(self) -> int:
+        """Returns the most steps by which it looks to either side, if those are few."""
+        leaves = [x.value for x in reachable(self.roots(), self.saved)]
+        shifts = [abs(own.shift) for own in leaves if isinstance(own, Read)]
+        margins = [
+            own.steps for own in leaves if isinstance(own, Margin) and own.steps <= MOST_SHIFT
+        ]
+        return max([0, *shifts, *margins])
 
     def leaves(self) -> list[Scalar]:
         """Returns what it reads from memory."""

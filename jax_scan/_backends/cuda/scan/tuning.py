@@ -45,10 +45,12 @@ class ScanBudget:
     chained_threads: int = 128
     chained_width_bytes: int = 256
     chained_state_bytes: int = 256  # of all its columns
-    vector_conflicts: int = 2
-    unrolled_items: int = 8
     ragged_chained_width_bytes: int = 384
     ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
+    # Where loads and stores compute much, more and smaller blocks overlap their phases better.
+    busy_chained_bytes: int = 28 * KIB
+    busy_chained_threads: int = 64
+    busy_scratch: int = 1
     group: int = 64
     ragged_group: int = 16  # the least, so that groups' slots leave scratch for wide tiles
     short_row_group: int = 4
@@ -62,6 +64,7 @@ class ScanBudget:
     batch: int = 8  # the most
     conflict_percent: int = 15  # what each further way of a bank conflict adds to a thread's time
     short_conflicts: int = 2  # the most ways before a short sequence is split among threads
+    vector_conflicts: int = 2  # the most ways, for a row to be read in vectors
     ragged_width_bytes: int = 512  # the most that moves in lines; wider steps move in vectors
     # Small inputs get smaller tiles, down to this, so that each multiprocessor has some.
     smallest_bytes: int = 8 * KIB
@@ -147,8 +150,15 @@ class _Tuner:
 
     def whole(self, columns: int) -> ScanTuning:
         """Returns a tile of as many whole sequences as the budget allows, at least `columns`."""
+        tile = self._whole(columns, self.budget.whole_threads)
+        # Several folds each pay for joining a row's warps, so a large input has fewer of them.
+        if self.footprint.is_whole and tile.parts > WARP and self.share >= self.budget.whole_bytes:
+            return self._whole(columns, self.budget.whole_threads // 2)
+        return tile
+
+    def _whole(self, columns: int, threads: int) -> ScanTuning:
         outer, n, inner, *_ = self.sizes
-        tile_bytes, threads = min(self.share, self.budget.whole_bytes), self.budget.whole_threads
+        tile_bytes = min(self.share, self.budget.whole_bytes)
         element = self.step_bytes(columns) / columns
         most_items = max(int(self.budget.whole_bytes / (threads * element)), 3)
         if self.share > 2 * tile_bytes and n * element * columns > tile_bytes:
@@ -189,14 +199,8 @@ class _Tuner:
             return None
         if tile.parts > 1 and math.gcd(tile.items // vector, 8) > self.budget.vector_conflicts:
             return None
-        batch = math.gcd(tile.items, self.budget.batch if self.footprint.most_batch >= 8 else 4)
-        if tile.parts == 1 and tile.items <= self.budget.unrolled_items:
-            batch = tile.items
-        return (
-            dataclasses.replace(tile, full=True, batch=batch)
-            if self.budget.vector_conflicts
-            else None
-        )
+        batch = 8 if self.footprint.most_batch >= 8 else 4
+        return dataclasses.replace(tile, full=True, batch=math.gcd(tile.items, batch))
 
     def link(self, columns: int, steps: int, threads: int) -> ScanTuning:
         """Cuts a strip of `columns` into equal tiles of about `steps`, and returns one."""
@@ -281,7 +285,9 @@ class _Tuner:
             widest,
             self.budget.chained_state_bytes * (1 + widens) // footprint.state * footprint.size,
         )
-        allowed = footprint.scratch_share * n * footprint.step_bytes(inner)
+        allowed = (
+            footprint.scratch_share * n * footprint.step_bytes(inner) * self.budget.busy_scratch
+        )
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
             least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
@@ -317,6 +323,12 @@ def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
         context.budget(ScanBudget),
         context.target.shared_bytes,
     )
+    if footprint.is_busy:
+        busy = {
+            "chained_bytes": budget.busy_chained_bytes,
+            "chained_threads": budget.busy_chained_threads,
+        }
+        budget = dataclasses.replace(budget, **busy)
     while True:
         tile = _Tuner(sizes, footprint, target, budget, context.keeps_sizes, ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
