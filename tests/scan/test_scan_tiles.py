@@ -116,7 +116,8 @@ def test_random_shapes_get_valid_tiles(rng):
         stages = [Stage(other, *(bool(b) for b in rng.random(2) < 0.8)) for other in others]
         state = max(size, *others, 4) * int(rng.choice([1, 2]))
         carry = min(state * int(rng.choice([1, 2])), 32)
-        footprint = Footprint((Stage(size), *stages), state, carry, rng.random() < 0.5)
+        traits = {name: rng.random() < 0.5 for name in ("is_fused", "is_busy")}
+        footprint = Footprint((Stage(size), *stages), state, carry, int(rng.integers(3)), **traits)
         target = [H100, PORTABLE, dataclasses.replace(H100, cluster=3)][rng.integers(3)]
         tile = scan_tuning.tune(Context(target), sizes, footprint)
         assert scan_tile.shared_bytes(tile, footprint) <= target.shared_bytes
@@ -125,6 +126,10 @@ def test_random_shapes_get_valid_tiles(rng):
         assert tile.parts.bit_count() == 1
         assert (tile.columns == 1) == (inner == 1)
         assert tile.spans == (sizes.exact_inner and tile.columns >= inner)
+        assert not tile.full or tile.steps == n
+        if tile.regular:
+            unit = inner if tile.spans else footprint.vector
+            assert inner % unit == tile.columns % unit == tile.ragged == 0
         if tile.group or tile.cluster > 1:
             assert tile.slices == 1
             assert tile.parts * tile.columns <= tile.threads

@@ -19,6 +19,7 @@ CHAINED = {
 
 WHOLE = {
     "rows": ScanTuning(32, 11, 1, 4, 9, spans=True),
+    "full rows": ScanTuning(32, 11, 1, 4, 8, spans=True, full=True),
     "long rows": ScanTuning(64, 3, 1, 64, 3, spans=True),
     "narrow": ScanTuning(64, 5, 6, 2, 5, spans=True),
     "wide": ScanTuning(64, 2, 64, 1, 7),
@@ -37,7 +38,9 @@ def shapes(monkeypatch, tuning):
     """Shapes at the tile's borders."""
     steps, items = tuning.steps, tuning.items
     lengths = [2, items + 1 if tuning.parts > 1 else 3, steps - 4, steps]
-    if tuning.group:
+    if tuning.full:
+        lengths = [steps]
+    elif tuning.group:
         lengths = [2, steps, steps + 1, (tuning.group * (tuning.window + 2) + 1) * steps - 1]
     elif tuning.cluster > 1:
         lengths = [2, steps + 1, 2 * steps + items, tuning.cluster * steps]

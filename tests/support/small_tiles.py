@@ -19,7 +19,6 @@ SCAN = ScanBudget(
     whole_threads=64,
     chained_bytes=3072,
     chained_threads=64,
-    busy_chained_bytes=3072,
     small_threads=64,
     lone_group_stretches=2,
     chained_width_bytes=128,

@@ -84,8 +84,10 @@ class ScanTile<Config, List<Array<kNumbers, Kinds, kLoaded, Ends>...>> {
     const int step = Sweep::kReverse ? frame_.box.steps - 1 - part.step : part.step;
     const Cursors cursors = cursors_at(part, step);
     const At<Cursors> start = at(cursors, step);
-    // Few items of a long sequence are near its ends. They go singly, so a batch tests for no end.
-    constexpr int kClear = Config::kGroup > 0 && kBatch > 1 ? Sweep::kReach : 0;
+    // In a large input, which prefetches, few items are near a sequence's ends. They go singly, so
+    // that a batch tests for no end. A float sum keeps its batches, on which its rounding depends.
+    constexpr bool kSplits = Config::kPrefetch > 0 && kBatch > 1 && !Sweep::Op::kIsFloatSum;
+    constexpr int kClear = kSplits ? Sweep::kReach : 0;
 
     typename Sweep::State init{};
     if constexpr (Sweep::kHasInit) {

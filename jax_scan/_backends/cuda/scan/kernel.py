@@ -73,6 +73,7 @@ class ScanKernel:
             0.01 * (operator.state / step_bytes if operator.is_function else 1),
             operator.last,
             operator.is_last_bare,
+            is_fused=bool(job.notes),
             is_light=max(costs) <= _LIGHT_COST,
             is_busy=sum(costs) > _BUSY_COST * step_bytes,
             is_whole=job.needs_whole_rows,

@@ -44,13 +44,12 @@ class ScanBudget:
     chained_bytes: int = 37 * KIB  # adjusted so that some whole number fill a multiprocessor
     chained_threads: int = 128
     chained_width_bytes: int = 256
-    chained_state_bytes: int = 256  # of all its columns
     ragged_chained_width_bytes: int = 384
     ragged_scale: int = 3  # a ragged tile may be this many times as large, to be that wide
-    # Where loads and stores compute much, more and smaller blocks overlap their phases better.
-    busy_chained_bytes: int = 28 * KIB
-    busy_chained_threads: int = 64
-    busy_scratch: int = 1
+    # A wide tile that computes much is smaller and has half the threads, so that more blocks
+    # overlap their phases, and each thread's fixed costs serve more items.
+    busy_percent: int = 75
+    fused_scratch_scale: int = 3  # fusing saves whole arrays, so it may spend more on scratch
     group: int = 64
     ragged_group: int = 16  # the least, so that groups' slots leave scratch for wide tiles
     short_row_group: int = 4
@@ -98,7 +97,7 @@ class _Tuner:
         tiles = self.target.multiprocessors * self.budget.tiles_per_multiprocessor
         return min(max(self.input_bytes // tiles, self.budget.smallest_bytes), self.ceiling)
 
-    def largest_link(self, scale: int) -> int:
+    def largest_link(self, scale: float) -> int:
         blocks = round(self.target.multiprocessor_bytes / (scale * self.budget.chained_bytes))
         return min(self.target.room(max(blocks, 2)), self.ceiling)
 
@@ -260,12 +259,10 @@ class _Tuner:
         return dataclasses.replace(tile, window=min(tile.window, groups))
 
     def looking_back(self, columns: int, scale: int) -> ScanTuning:
-        largest = self.largest_link(scale)
-        threads = (
-            self.budget.small_threads
-            if self.share < largest
-            else scale * self.budget.chained_threads
-        )
+        is_busy = self.footprint.is_busy and scale > 1
+        largest = self.largest_link(scale * self.budget.busy_percent / 100 if is_busy else scale)
+        threads = scale * self.budget.chained_threads // (1 + is_busy)
+        threads = self.budget.small_threads if self.share < largest else threads
         steps = min(self.share, largest) // self.step_bytes(columns)
         while True:
             tile = self.grouped(self.link(columns, steps, threads))
@@ -274,20 +271,18 @@ class _Tuner:
             steps -= tile.parts
 
     def chained(self) -> ScanTuning:
-        """Returns the widest tile that looks back with a scratch of under 1% of a large input."""
+        """Returns the widest tile that looks back within its share of a large input for scratch."""
         (_, n, inner, *_), footprint = self.sizes, self.footprint
         is_large = self.share >= self.largest_link(2)
         widens = is_large and self.is_ragged and inner * footprint.size > LINE_BYTES
         widest = (
             self.budget.ragged_chained_width_bytes if widens else self.budget.chained_width_bytes
         )
-        widest = min(
-            widest,
-            self.budget.chained_state_bytes * (1 + widens) // footprint.state * footprint.size,
-        )
-        allowed = (
-            footprint.scratch_share * n * footprint.step_bytes(inner) * self.budget.busy_scratch
-        )
+        by_state = (512 if widens else 256) // footprint.state * footprint.size
+        allowed = footprint.scratch_share * n * footprint.step_bytes(inner)
+        if footprint.is_fused:  # its narrow arrays still move in whole lines
+            by_state, allowed = max(by_state, LINE_BYTES), allowed * self.budget.fused_scratch_scale
+        widest = min(widest, by_state)
         for width in range(widest, 0, -VECTOR_BYTES):
             columns = self.columns(width)
             least = 2 if 2 * footprint.state * columns > LINE_BYTES else 1
@@ -323,12 +318,6 @@ def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
         context.budget(ScanBudget),
         context.target.shared_bytes,
     )
-    if footprint.is_busy:
-        busy = {
-            "chained_bytes": budget.busy_chained_bytes,
-            "chained_threads": budget.busy_chained_threads,
-        }
-        budget = dataclasses.replace(budget, **busy)
     while True:
         tile = _Tuner(sizes, footprint, target, budget, context.keeps_sizes, ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
