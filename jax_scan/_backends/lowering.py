@@ -152,8 +152,29 @@ def register_lowering(
     if kernels:
         KERNELS[primitive] = kernels
     SPELLINGS[primitive.name] = fallback
+    looks = sees_orders or sees_producers
+    by_platform = _look_on_a_gpu(primitive, functools.partial(rule, "cuda")) if looks else primitive
     for platform in None, "cuda", "cpu":
-        own = functools.partial(rule, platform)
-        mlir.register_lowering(
-            primitive, own, platform=platform, cacheable=not (sees_orders or sees_producers)
-        )
+        mlir.register_lowering(by_platform, functools.partial(rule, platform), platform=platform)
+
+
+def _look_on_a_gpu(primitive: Primitive, rule: Callable[..., Any]) -> Primitive:
+    """Lowers `primitive` in place, where `rule` sees what made its operands, if only for a GPU.
+
+    Any other lowering goes to the twin that this returns, as JAX 0.12.2 cannot lower a primitive in
+    place by several platforms' rules.
+    """
+    twin = Primitive(primitive.name)
+    twin.multiple_results = primitive.multiple_results
+    twin.def_effectful_abstract_eval(lambda *xs, **params: primitive.abstract_eval(*xs, **params))
+
+    def in_place(ctx: Any, *operands: Any, **params: Any) -> Any:
+        first, *others = ctx.platforms or ctx.module_context.platforms
+        is_offloaded = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) not in (None, "device")
+        if (OVERRIDE.value.platform or first) == "cuda" and not others and not is_offloaded:
+            return rule(ctx, *operands, **params)
+        bind = functools.partial(twin.bind, **params)
+        return mlir.lower_fun(bind, primitive.multiple_results)(ctx, *operands)
+
+    mlir.register_lowering(primitive, in_place, cacheable=False)
+    return twin

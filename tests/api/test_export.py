@@ -1,6 +1,7 @@
 """Programs that users store: exports, with symbolic sizes, and JAX's persistent cache."""
 
 import gzip
+import itertools
 import json
 import os
 import re
@@ -176,6 +177,20 @@ print([answer, events.count("/jax/compilation_cache/cache_hits")])
 """
     runs = [in_a_new_process(program, tmp_path, PYTHONHASHSEED=seed) for seed in "12"]
     assert runs == [[[1, 5, 23], 0], [[1, 5, 23], 1]]
+
+
+def test_a_loop_and_a_fused_program_export_for_several_platforms(planned):
+    def program(x):
+        states = jax_scan.lax.scan(lambda h, x: (abs(h - x),) * 2, x[0], x)[1]
+        return jax_scan.accelerate(lambda x: (2 * x).cumsum(0) + 1)(states)
+
+    x = np.arange(150, dtype=np.float32).reshape(50, 3) % 7
+    states = list(itertools.accumulate(x, lambda h, x: abs(h - x), initial=x[0]))[1:]
+    exported = export(program, x, platforms=["cuda", "cpu"])
+    assert_equal(
+        exported.call(jax.device_put(x, jax.devices("cpu")[0])), 2 * np.cumsum(states, 0) + 1
+    )
+    assert {plan.target for plan in planned} == {custom_call.LOOP, custom_call.SCAN}
 
 
 @pytest.mark.parametrize("path", sorted(stored.FOLDER.glob("*.gz")), ids=lambda path: path.name)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 from jax import P, lax
 from jax.experimental import checkify
 from meshes import COLLECTIVE, mesh_of
@@ -113,6 +114,33 @@ def test_sharded_lanes_stay_on_their_devices(kernels, rng, name, mode):
         placed = jax.device_put(arrays, spec)
         compiled = fused.lower(*placed).compile()
         jax.tree.map(assert_equal, compiled(*placed), plain(*arrays))
+    assert not re.findall(COLLECTIVE, compiled.as_text())
+    assert all(plan.notes for plan in kernels)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("op", ["add", "function", "tree"])
+def test_sharded_lanes_beside_broadcast_operands(kernels, rng, op, mode):
+    x = rng.integers(-9, 9, (4, 50, 6), np.int32)
+    shared = [rng.integers(-9, 9, own, np.int32) for own in ((1, 50, 1), (4, 1, 1), (1, 1, 6))]
+
+    def program(x, by_step, by_slice, by_column):
+        items = x * by_step + by_slice - by_column
+        if op == "add":
+            return items.cumsum(1, x.dtype)
+        combine = jax_scan.heavy(latest_large) if op == "tree" else latest_large
+        return jax_scan.associative_scan(combine, items, axis=1)
+
+    def latest_large(p, q):
+        return (jnp if isinstance(q, jax.Array) else np).where(q > 12, q, p)
+
+    items = x * shared[0] + shared[1] - shared[2]
+    want = reference.serial(lambda p, q: (latest_large(*p, *q),), [items], 1)[0]
+    with jax.set_mesh(mesh_of(mode)):
+        placed = jax.device_put(x, P("a", None, "b"))
+        compiled = jax.jit(accelerate(program)).lower(placed, *shared).compile()
+        assert_equal(compiled(placed, *shared), program(x, *shared) if op == "add" else want)
     assert not re.findall(COLLECTIVE, compiled.as_text())
     assert all(plan.notes for plan in kernels)
 

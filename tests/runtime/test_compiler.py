@@ -20,7 +20,7 @@ import jax_scan
 from jax_scan._backends import lowering
 from jax_scan._backends.context import Target
 from jax_scan._backends.cuda.core import cache, compiler, custom_call, devices
-from jax_scan._backends.cuda.scan import plan as scan_plan
+from jax_scan._backends.cuda.scan import kernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -66,8 +66,8 @@ def test_a_folder_of_kernels_includes_only_those_before_it():
 
 def test_each_call_is_planned_once(monkeypatch):
     """Its tangent binds a scan, and its backward kernel is planned ahead."""
-    planned, plan = [], scan_plan.plan
-    monkeypatch.setattr(scan_plan, "plan", lambda *job: planned.append(job) or plan(*job))
+    planned, plan = [], kernel.plan
+    monkeypatch.setattr(kernel, "plan", lambda *job: planned.append(job) or plan(*job))
     override(platform="cuda", target=H100)
 
     def derivatives(a, b):

@@ -10,7 +10,7 @@ import pytest
 import jax_scan
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.program import Opcode, Program
-from jax_scan._backends.cuda.scan import plan as scan_plan
+from jax_scan._backends.cuda.scan import kernel
 
 X = np.ones(5000, np.float32)
 
@@ -18,8 +18,8 @@ X = np.ones(5000, np.float32)
 def assert_fails(monkeypatch, message, change):
     """Runs a scan with `change` applied to its plan, and then unchanged."""
     with monkeypatch.context() as patch:
-        plan = scan_plan.plan
-        patch.setattr(scan_plan, "plan", lambda *what: change(plan(*what)))
+        plan = kernel.plan
+        patch.setattr(kernel, "plan", lambda *what: change(plan(*what)))
         with pytest.raises(
             (jax.errors.JaxRuntimeError, ValueError), match=f"jax_scan: .*{message}"
         ):

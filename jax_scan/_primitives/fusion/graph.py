@@ -119,7 +119,10 @@ class Graph:
             raise Unsupported("an array's elements do not fit a vector")
         if views.long_axes(x.aval.shape) != view.sizes and any(x.aval.sharding.spec):
             raise Unsupported("it reshapes a sharded array")
-        new = Operand(x.aval.dtype, view.shape_in_frame, fields)
+        shape, frame = view.shape_in_frame, view.frame
+        if self.context.is_partitioned:  # XLA splits the lanes only if each operand has them all
+            shape = (*frame.shape[: frame.axis], shape[frame.axis], *frame.shape[frame.axis + 1 :])
+        new = Operand(x.aval.dtype, shape, fields)
         operand = self.operands.setdefault((x, view.aligned()), new)
         return self.builder.leaf(operand.dtype, Read(operand, view.field, int(view.shift)))
 

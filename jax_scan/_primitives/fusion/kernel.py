@@ -23,7 +23,7 @@ from jax_scan._primitives.fusion.graph import Graph, Refused
 from jax_scan._primitives.fusion.region import Region
 from jax_scan._primitives.fusion.views import View
 from jax_scan._primitives.scan.short_rows import is_short, is_tiny
-from jax_scan._shared.arrays import of_type, vary_over, varying_axes, with_batch_of
+from jax_scan._shared.arrays import of_type, unshard, vary_over, varying_axes, with_batch_of
 from jax_scan._shared.forms import Arrays
 
 T = TypeVar("T")
@@ -96,7 +96,8 @@ class _Fusion:
             if not self.context.is_partitioned:
                 return x
             full = self.view.into_frame(ad.instantiate_zeros(ad.Zero(self.first.aval)))
-            return with_batch_of(full, x, [i for i in range(len(frame.shape)) if i != frame.axis])
+            lanes = [i for i in range(len(frame.shape)) if i != frame.axis]
+            return with_batch_of(full, unshard(x, [frame.axis]), lanes)
 
         def function(*flat: jax.Array) -> Arrays:
             given = dict(zip(inputs, flat, strict=True))

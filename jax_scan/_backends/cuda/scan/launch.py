@@ -48,6 +48,7 @@ def _run(job: ScanJob, arrays: Mapping[Operand, jax.Array], context: Context) ->
     plan, last = kernel.plan(context, job), len(job.shape) - 1
     n = job.shape[job.axis]
     links = ceil_div(n, plan.tuning.steps) if plan.tuning.is_chained else 1
+    assert all(arrays[own].shape[: last + 1] == own.shape for own in job.operands)
     operands = [_buffer(jnp.moveaxis(arrays[own], job.axis, last), job) for own in job.operands]
     results = [_result(output, job, links) for output in job.outputs]
     rows = [size for i, size in enumerate(job.shape) if i != job.axis]
