@@ -14,6 +14,7 @@ from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.scan.function_scan import function_scan_p
+from jax_scan._shared.arrays import as_weak_as
 from jax_scan._shared.jax_calls import scope_for
 
 # XLA fuses a search without a loop into its neighbours. A kernel pays only beyond both of these.
@@ -81,7 +82,7 @@ def _if_alike(ours: Callable[[], Any], sample: Callable[[], Any]) -> list[jax.Ar
     """
     try:
         wanted = jax.make_jaxpr(sample)().out_avals
-        closed = jax.make_jaxpr(lambda: list(map(_weak_like, jax.tree.leaves(ours()), wanted)))()
+        closed = jax.make_jaxpr(lambda: list(map(as_weak_as, jax.tree.leaves(ours()), wanted)))()
     except Unsupported as reason:
         return str(reason)
     except Exception as error:
@@ -100,12 +101,6 @@ def _why_no_kernel(equation: Any) -> str | None:
         is_builtin = not params["op"].route(params["form"].wanted).generated
         return None if is_builtin else _NO_KERNEL.format(platform, "this operator")
     return params["reason"] if equation.primitive is fallback_p else None
-
-
-def _weak_like(y: jax.Array, aval: Any) -> jax.Array:
-    if not aval.weak_type:
-        return y
-    return lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {

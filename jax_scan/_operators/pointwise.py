@@ -13,6 +13,6 @@ _POINTWISE = {
 }
 
 
-def is_pointwise(jaxpr: Any) -> bool:
+def is_elementwise(jaxpr: Any) -> bool:
     """Whether it has only elementwise operations, casts and broadcasts, in calls or not."""
     return all(equation.primitive.name in _POINTWISE for equation in equations_in(jaxpr))

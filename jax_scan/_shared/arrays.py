@@ -112,6 +112,13 @@ def of_type(x: jax.Array, aval: Any) -> jax.Array:
     return x if is_alike else jax.sharding.reshard(x, aval.sharding)
 
 
+def as_weak_as(x: jax.Array, aval: Any) -> jax.Array:
+    if jax.typeof(x).weak_type == aval.weak_type:
+        return x
+    weakness = {"new_dtype": x.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return lax.convert_element_type_p.bind(x, **weakness)
+
+
 def is_sharded(aval: Any, axis: int) -> bool:
     """Whether an explicit mesh splits `axis`."""
     return aval.sharding.spec[axis] is not None

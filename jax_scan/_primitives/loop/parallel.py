@@ -18,14 +18,14 @@ from jax.extend.core import Literal
 from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.lowering import default_platform, kernels_enabled
-from jax_scan._operators.pointwise import is_pointwise
+from jax_scan._operators.pointwise import is_elementwise
 from jax_scan._operators.replay import bind_as_it_is
 from jax_scan._primitives.loop.adopt import Loop, from_jax
 from jax_scan._primitives.loop.loop import loop_p, stacked
 from jax_scan._primitives.loop.simplify import without_calls
 from jax_scan._primitives.loop.update import Update, find_update
 from jax_scan._primitives.scan.scan import bind_scan
-from jax_scan._shared.arrays import is_sharded, vary_over
+from jax_scan._shared.arrays import as_weak_as, is_sharded, vary_over, varying_axes
 from jax_scan._shared.debugging import show_nans
 from jax_scan._shared.forms import Arrays, LoopForm, ScanForm, ScanOperands, Traversal
 from jax_scan._shared.segments import previous, segment_starts
@@ -52,7 +52,7 @@ def in_parallel(equation: Any) -> Loop | None:
     else:
         return None
     is_derivative = form.is_backward or form.every
-    if is_derivative or equation.effects or not is_pointwise(body.jaxpr.jaxpr):
+    if is_derivative or equation.effects or not is_elementwise(body.jaxpr.jaxpr):
         return None
     if not (context := _gpu()) or not all(map(_is_plain, (*operands, *equation.outvars))):
         return None
@@ -157,10 +157,7 @@ def _with_type(x: jax.Array, aval: Any) -> jax.Array:
     """Broadcasts `x`, and gives it the sharding, the varying axes and the weakness of `aval`."""
     sharding = aval.sharding if any(aval.sharding.spec) else None
     x = jnp.broadcast_to(x, aval.shape, out_sharding=sharding)
-    if jax.typeof(x).weak_type != aval.weak_type:
-        weakness = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
-        x = lax.convert_element_type_p.bind(x, **weakness)
-    return vary_over(x, aval.manual_axis_type.varying)
+    return vary_over(as_weak_as(x, aval), varying_axes(aval))
 
 
 def _before(new: jax.Array, init: jax.Array, reverse: bool) -> jax.Array:

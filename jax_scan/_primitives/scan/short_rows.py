@@ -17,7 +17,7 @@ from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla.serial import is_wide
 from jax_scan._operators import Traced, Unsupported, accumulator, emit
-from jax_scan._operators.pointwise import is_pointwise
+from jax_scan._operators.pointwise import is_elementwise
 from jax_scan._shared.forms import FunctionScanForm, ScanForm
 
 
@@ -72,7 +72,7 @@ def suits_function_scan(
     is_cheap = not analysis.flat.is_heavy and cost <= context.budget(SerialBudget).serial_cost
     are_wide = all(dtype == accumulator(dtype) for dtype in floats)
     rounds_alike = are_wide or not op.route(form.wanted).generated
-    return is_cheap and rounds_alike and is_pointwise(op.jaxpr.jaxpr)
+    return is_cheap and rounds_alike and is_elementwise(op.jaxpr.jaxpr)
 
 
 def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:
