@@ -47,7 +47,7 @@ def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
     jaxpr = _rewrite(jaxpr)
-    if not may_be_checked():
+    if any(map(_is_ours, jaxpr.eqns)) and not may_be_checked():  # drops what is only for checkify
         jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
     for i, y in zip(places, jax.core.eval_jaxpr(jaxpr, constants), strict=True):
         leaves[i] = as_jax_array(y)
@@ -81,10 +81,13 @@ def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
     return _rewritten[jaxpr] or jaxpr
 
 
+def _is_ours(equation: Any) -> bool:
+    return equation.primitive.name.startswith("jax_scan_")
+
+
 def _marked(equation: Any) -> Any:
     """Tells `explain` that a call of jax_scan's, and all that its rules make, has been here."""
-    is_ours = equation.primitive.name.startswith("jax_scan_")
-    return in_scope(equation, ACCELERATED_SCOPE) if is_ours else equation
+    return in_scope(equation, ACCELERATED_SCOPE) if _is_ours(equation) else equation
 
 
 def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any]:

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import COLLECTIVE, mesh_of
 from reference import assert_close, assert_equal
 
+import jax_scan
 from jax_scan import accelerate, explain
 
 X = np.float32([3, 1, 4, 1.5, 5, 9, 2, 6])
@@ -127,6 +128,7 @@ def test_sharded_arrays(kernels, mode):
         x = jax.device_put(x, P("a"))
         compiled = jax.jit(accelerate(function)).lower(x).compile()
         assert_equal(compiled(x), want)
+        assert "takes in" in jax_scan.explain(accelerate(function), x)
     assert not re.findall(COLLECTIVE, compiled.as_text())
 
 

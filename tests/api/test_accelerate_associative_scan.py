@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,7 +93,8 @@ def test_gradients_reach_what_the_operator_captures(kernels):
     want = jax.jit(jax.grad(loss, (0, 1)))(X, 0.1)
     for gradient in jax.grad(accelerate(loss), (0, 1)), accelerate(jax.grad(loss, (0, 1))):
         jax.tree.map(assert_close, jax.jit(gradient)(X, 0.1), want)
-        assert "kernel scan_adjoint" in explain(gradient, X, 0.1)
+        # A short row's backward scan shares the forward one's kernel.
+        assert re.search(r"kernel scan_adjoint|takes in .* scan\b", explain(gradient, X, 0.1))
 
 
 def with_rules(rule):

@@ -181,6 +181,20 @@ def test_narrow_floats_round_once_and_zeros_keep_their_signs():
         assert_same_bits(serially(scan, zeros), np.array([-0.0, -0.0, 0.0, 0.0], np.float32))
 
 
+@pytest.mark.parametrize("op", ["min", "max"])
+def test_extremes_tell_subnormal_numbers_apart(op):
+    x = np.float32([[0, 1, -1, 3, -2, 2, np.nan, 5], [-np.inf, 1, np.inf, 0, -np.nan, 0, 0, 0]])
+    x, init = x * np.float32(1e-40), np.float32(2e-40)
+    for options in {}, {"init": init, "exclusive": True}:
+        got = serially(lambda x, options=options: jax_scan.scan(x, op, **options), x)
+        assert_equal(got, reference.scan(x, op, **options))
+
+
+def test_a_sum_of_subnormal_numbers_never_falls():
+    for n in 4, 20:
+        assert (np.diff(serially(jax_scan.cumsum, np.full(n, 1e-40, np.float32))) >= 0).all()
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_function_takes_its_operands_in_order(rng, reverse):
     maps = affine_maps.maps(rng, (3, 11))

@@ -3,6 +3,7 @@
 The steps are taken in order, so no result is in doubt.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,14 +12,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_scan._backends.xla import scan as xla_scan
-from jax_scan._operators import NAMED, Traced
-from jax_scan._shared.arrays import of_type, vary_over, varying_axes
-from jax_scan._shared.forms import Arrays, FunctionScanForm, ScanForm, split_captured
+from jax_scan._operators import NAMED, Traced, accumulator
+from jax_scan._shared.arrays import of_type, vary_over, varying_axes, widened
+from jax_scan._shared.forms import Arrays, FunctionScanForm, ScanForm, ScanOperands, split_captured
+from jax_scan._shared.order import total_order
 
 _LONGEST_WINDOW = 16  # XLA regroups a longer one
+_MOST_WINDOWED_ITEMS = 16  # on a CPU, which unrolls more items faster
 _WIDE = 32  # so many elements after the scanned axis make each step a contiguous piece
 
 
@@ -76,24 +80,50 @@ def _items(leaves: Arrays, axes: Sequence[int], i: int) -> Arrays:
     return [lax.index_in_dim(x, i, axis) for x, axis in zip(leaves, axes, strict=True)]
 
 
-def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+def _in_steps(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+    if form.op == "add" and x.dtype.kind == "f":
+        # Where sums flush subnormal numbers, so must the first result, or the second would be less.
+        x = jnp.where(x == 0, jnp.copysign(jnp.zeros_like(x), x), x)
+
     def step(state: Arrays, i: int) -> Arrays:
         at_step = functools.partial(lax.index_in_dim, index=i, axis=form.axis)
         item, factor = jax.tree.map(at_step, (x, gate))
         advanced = xla_scan.advance(form, state[0], item, factor)
         return [jnp.where(at_step(starts), item, advanced) if form.boundary_kind else advanced]
 
-    def unrolled() -> jax.Array:
-        return _unrolled(step, [x], [form.axis], form.reverse)[0]
+    return _unrolled(step, [x], [form.axis], form.reverse)[0]
 
+
+def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+    in_steps = functools.partial(_in_steps, x, gate, starts, form)
     is_plain = gate is None and not form.boundary_kind and x.dtype.kind != "c"
     if not is_plain or x.shape[form.axis] > _LONGEST_WINDOW:
-        return unrolled()
-    return lax.platform_dependent(cuda=lambda: _in_windows(x, form), default=unrolled)
+        return in_steps()
+    if not jax.export.is_symbolic_dim(x.size) and x.size <= _MOST_WINDOWED_ITEMS:
+        return _in_windows(x, form)
+    return lax.platform_dependent(cuda=lambda: _in_windows(x, form), default=in_steps)
+
+
+def _by_rank(operands: ScanOperands, form: ScanForm) -> jax.Array:
+    """Compares floats as integers, since XLA takes subnormal ones for zero on a CPU."""
+
+    def rank(x: jax.Array) -> jax.Array:
+        ranks = total_order(widened(x, form.dtype))
+        winner = np.iinfo(ranks.dtype).max if form.op == "max" else 0  # these are NaNs' ranks too
+        return jnp.where(jnp.isnan(x), ranks.dtype.type(winner), ranks)
+
+    x, init = jax.tree.map(rank, (operands.x, operands.init))
+    flat = operands._replace(x=x, init=init).present()
+    ranks = scan(*flat, form=dataclasses.replace(form, dtype=x.dtype))
+    sign = ranks.dtype.type(1 << 8 * ranks.dtype.itemsize - 1)
+    bits = jnp.where(ranks >= sign, ranks ^ sign, ~ranks)
+    return bits.view(accumulator(form.dtype)).astype(form.dtype)
 
 
 def scan(*flat: jax.Array, form: ScanForm) -> jax.Array:
     """Implements the scan primitive."""
+    if form.op in ("min", "max") and jnp.issubdtype(form.dtype, jnp.floating):
+        return _by_rank(form.unpack(flat), form)
     return xla_scan.scan(*flat, form=form, inclusive=_inclusive)
 
 
