@@ -10,6 +10,7 @@ from jax_scan._operators.replay import live_equations, run, variables
 from jax_scan._primitives.fusion import kinds
 from jax_scan._primitives.fusion.fused import fused_in_view, fused_p
 from jax_scan._primitives.fusion.region import Region
+from jax_scan._primitives.fusion.rounding import unrepeatable
 from jax_scan._shared.forms import Arrays
 
 
@@ -44,7 +45,7 @@ def _fuse_pure(equations: list[Any], results: Sequence[Any]) -> list[Any]:
     unused = _others(equations, live)
     for seed in first:
         if kinds.has_scan(seed) and kinds.is_fusable(seed) and seed in live:
-            region = Region.around(seed, live, results, kinds.is_fusable)
+            region = Region.around(seed, live, results, kinds.is_fusable, unrepeatable(live))
             if len(region.members) > 1:
                 every = _gathered(region, seed)
                 live = live_equations(every, results)

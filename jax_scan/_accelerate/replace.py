@@ -11,7 +11,6 @@ from jax.extend.core import DropVar, Literal, Var
 from jax_scan._primitives.scan.scan import scan_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
-from jax_scan._shared.arrays import manual_axes
 from jax_scan._shared.forms import ScanForm, SortForm
 from jax_scan._shared.jax_calls import CUMULATIVE, why_irreplaceable
 from jax_scan._shared.settings import for_types_of
@@ -33,9 +32,7 @@ def replace(equation: Any, makers: dict[Any, Any]) -> list[Any]:
 def respell(equation: Any, function: Callable[..., Any]) -> list[Any]:
     """Returns the equations of `function`, which must make each result and hold no constant."""
     with equation.ctx.manager, for_types_of(equation.invars, equation.outvars):
-        jaxpr = jax.make_jaxpr(function, axis_env=manual_axes())(
-            *(x.aval for x in equation.invars)
-        ).jaxpr
+        jaxpr = jax.make_jaxpr(function)(*(x.aval for x in equation.invars)).jaxpr
     made = (y for own in jaxpr.eqns for y in own.outvars)
     names: dict[Any, Any] = {y: Var(y.aval) for y in made} | dict(
         zip(jaxpr.invars, equation.invars, strict=True)

@@ -20,7 +20,7 @@ from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
 from jax_scan._primitives.loop.parallel import in_parallel
 from jax_scan._shared.debugging import may_be_checked
-from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, ENTERED, in_scope, is_offloaded
+from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, ENTERED, in_scope, inside, is_offloaded
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -98,8 +98,8 @@ def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any
         return respell(equation, loop)
     if equation.primitive.name not in ENTERED or not (equation.outvars or equation.effects):
         return replace(equation, makers)
-    within = functools.partial(_within, is_backward)
-    params = {name: _RULES.get(name, within)(value) for name, value in equation.params.items()}
+    within, given = functools.partial(_within, is_backward), equation.params.items()
+    params = inside([equation], lambda: {key: _RULES.get(key, within)(x) for key, x in given})
     is_same = all(map(operator.is_, params.values(), equation.params.values()))
     return [equation if is_same else equation.replace(params=params)]
 

@@ -27,7 +27,7 @@ from jax_scan._primitives.select.compact import compact_p
 from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
-from jax_scan._shared.arrays import manual_axes
+from jax_scan._shared.jax_calls import inside
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -62,9 +62,7 @@ def _lines(site: Site) -> list[str]:
     equation = site.equation
     if site.jax_call:
         return [left_to_jax.title(site), f"plain XLA, because {left_to_jax.reason(site)}"]
-    paths: list[str] = []
-    with equation.ctx.manager:
-        jax.make_jaxpr(lambda: paths.extend(_paths(equation)), axis_env=manual_axes())()
+    paths = inside(site.callers, lambda: list(_paths(equation)))
     can_fuse = default_platform() == "cuda" and any(own.startswith("kernel") for own in paths)
     around = neighbours.remarks(equation, site.neighbours) if can_fuse else []
     return [_title(equation), *paths, *around, *_remarks(equation)]

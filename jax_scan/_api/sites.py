@@ -44,6 +44,7 @@ class Site:
     jax_call: str = ""  # the name of JAX's own primitive or function, unless it is jax_scan's
     barrier: str = ""  # why no kernel can run there
     neighbours: Sequence[Any] = ()
+    callers: Sequence[Any] = ()  # the equations that hold it, from the outermost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,8 @@ def _sites(jaxpr: Any, place: _Place, around: Neighbours) -> Iterator[Site]:
             is_in_jax = place.is_in_jax or (primitive.name == "jit" and file.startswith(_JAX))
             within = _Place(equation.source_info, barrier, lists_jax, is_in_jax)
             found = _sites(inner, within, around.inside(equation))
-            yield from (own for own in found if own.jax_call or not is_ours)
+            for site in (own for own in found if own.jax_call or not is_ours):
+                yield dataclasses.replace(site, callers=(equation, *site.callers))
 
 
 def _jaxprs_run_by(equation: Any) -> Iterable[Any]:

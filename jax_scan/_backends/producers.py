@@ -33,7 +33,8 @@ class Source(NamedTuple):
 
 def source_of(value: Any, aval: Any) -> Source:
     maker = _maker(value)
-    if maker is None or any(aval.sharding.spec):
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)  # which is lowered with more axes
+    if maker is None or is_key or any(aval.sharding.spec):
         return Source(value, aval)
     if maker.name == "stablehlo.broadcast_in_dim":
         shape = tuple(maker.operands[0].type.shape)

@@ -23,6 +23,7 @@ _FORMS = {
     "over_real": "{{{0}.re / {1}, {0}.im / {1}}}",
 }
 _ON_FLOATS = {"add": "+", "sub": "-", "mul": "*"}  # NVRTC takes longer to inline a call
+COSTLY = 8  # instructions; such an operation is worth computing only once
 _FREE = {"constant", "input", "opaque", "real", "imag", "complex", "bitcast", "neg"}
 _COSTS = {**dict.fromkeys(_LIBRARY, 16), "logistic": 20, "erf_inv": 40, "threefry": 36}
 # What these mean depends on the kernel, which spells them.

@@ -69,12 +69,6 @@ def with_batch_of(full: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Arr
     )
 
 
-def manual_axes() -> list[tuple[Any, int]]:
-    """Returns the `axis_env` with which to trace a part of a shard_map's body apart from it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return [(name, mesh.shape[name]) for name in mesh.manual_axes]
-
-
 def varying_axes(aval: Any) -> frozenset[Any]:
     """Inside shard_map, returns the mesh axes over which an array of that type varies."""
     return aval.manual_axis_type.varying

@@ -7,8 +7,8 @@ import inspect
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jax.extend import source_info_util
 
 from jax_scan._operators.replay import equations_in, line_of
 from jax_scan._shared.arrays import is_sharded
+
+T = TypeVar("T")
 
 CUMULATIVE = {
     lax.cumsum_p: "add",
@@ -59,6 +61,28 @@ def in_scope(equation: Any, name: str) -> Any:
     source = equation.source_info
     stack = source_info_util.new_name_stack(name) + source.name_stack
     return equation.replace(source_info=source.replace(name_stack=stack))
+
+
+def inside(callers: Sequence[Any], work: Callable[[], T]) -> T:
+    """Does `work` where it may trace parts of a jaxpr that those equations hold, one in another.
+
+    Only a `shard_map` itself can name its axes and have JAX track which arrays vary over them.
+    """
+    outermost, *others = [own for own in callers if own.primitive.name == "shard_map"] or [None]
+    if not outermost:
+        return work()
+    params, done = outermost.params, list[T]()
+    mapped = jax.shard_map(
+        lambda: done.append(inside(others, work)),
+        mesh=params["mesh"],
+        in_specs=(),
+        out_specs=None,
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    with outermost.ctx.manager:
+        jax.make_jaxpr(mapped)()
+    return done[0]
 
 
 def is_offloaded(equation: Any) -> bool:

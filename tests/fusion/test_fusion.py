@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import reference
 from jax import lax
-from lowered import passes_beside
+from lowered import lower_for_cuda, passes_beside
 from overrides import override
 from reference import assert_close, assert_equal
 from scan_tiles import EVERY_TILE, WHOLE, shapes
@@ -155,6 +155,41 @@ def test_a_backward_pass_saves_only_the_inputs_and_the_scan(kernels):
     _, pull_back = jax.vjp(accelerate(model), gates, values)
     saved = [x for x in jax.tree.leaves(pull_back) if x.size == gates.size]
     assert len([x for x in saved if x is not gates and x is not values]) == 1
+
+
+ODD = {
+    "an unused branch": lambda x: jnp.where(False, jnp.cumsum(x, 1), x * 2),
+    "a power of zero": lambda x: jnp.cumsum(x, 1) ** 0,
+    "wider elements before": lambda x: jnp.cumsum(x.astype("uint8").view("int32"), 1),
+    "wider elements after": lambda x: jnp.cumsum(x.astype("uint8"), 0).view("int32"),
+    "padding that cuts it all": lambda x: lax.pad(x[:, :3].cumsum(1), 0, [(0, 0, 0), (3, -4, 0)]),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_work_around_a_scan(kernels, rng, name):
+    x = rng.integers(0, 9, (6, 40), np.int32)
+    assert_equal(jax.jit(accelerate(ODD[name]))(x), ODD[name](jnp.asarray(x)))
+
+
+def test_broadcast_keys_beside_a_scan(kernels):
+    def program(x, *keys):
+        both = (jnp.broadcast_to(key, x.shape) for key in keys)
+        return accelerate(lambda *both: lax.select(jnp.cumsum(x) > 20, *both))(*both)
+
+    keys = jax.random.key(0), jax.random.key(1)
+    assert (jax.jit(program)(jnp.ones(40), *keys) == keys[0]).sum() == 20
+
+
+def test_a_long_chain_of_scans_is_cut_into_kernels(planned):
+    def program(x):
+        for _ in range(14):
+            x = jnp.cumsum(x, 1) * 2
+        return x
+
+    lower_for_cuda(accelerate(program), np.ones((999, 99), np.float32))
+    assert len(planned) == 3
+    assert "a kernel takes 6 scans" in planned[0].notes[-1]
 
 
 def test_effects_keep_their_order(kernels):

@@ -98,6 +98,32 @@ def test_a_maximum_equals_the_item_that_it_came_from(kernels, rng, shape):
         assert (got.sum(1) == shape[1]).all()
 
 
+PICKS = {
+    "slice": lambda p: p[:, :1],
+    "gather": lambda p: jnp.take_along_axis(p, np.ones((64, 1), int), 1),
+    "top_k": lambda p: jax.lax.top_k(p, 1)[0],
+    "loop": lambda p: jax.lax.while_loop(lambda q: q[0, 0] > 9, jnp.sin, p)[:, 7:8],
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_an_item_that_xla_picks_equals_the_kernels(kernels, rng, name):
+    def matches(x):
+        p = jnp.tanh(x.astype("float32"))
+        return jnp.cumsum(p == PICKS[name](p), 1)
+
+    assert accelerate(matches)(rng.normal(size=(64, 90)).astype("bfloat16"))[:, -1].all()
+
+
+def test_counts_agree_with_their_offsets(kernels, rng):
+    def counts(x):
+        n = jnp.floor(jnp.exp(x.astype("float32")) * 1e5).astype(int)
+        return n, jnp.cumsum(n, 1)
+
+    n, ends = accelerate(counts)(rng.normal(size=(64, 500)).astype("bfloat16"))
+    assert_equal(ends, np.cumsum(n, 1, n.dtype))
+
+
 def test_a_discarded_nan_stays_out_of_the_gradient(kernels, rng):
     x = np.float32(rng.uniform(0.5, 1, (2, 80)))
     x[:, 60] = np.nan

@@ -1,5 +1,6 @@
 """A fused program composes with JAX's transformations, meshes and exports."""
 
+import functools
 import re
 
 import fused_programs
@@ -143,6 +144,27 @@ def test_sharded_lanes_beside_broadcast_operands(kernels, rng, op, mode):
         assert_equal(compiled(placed, *shared), program(x, *shared) if op == "add" else want)
     assert not re.findall(COLLECTIVE, compiled.as_text())
     assert all(plan.notes for plan in kernels)
+
+
+IN_SHARDS = {
+    "fused": lambda x, w: jnp.cumsum(x * w[None], 0) * 2,
+    "shared gate": lambda x, w: jax_scan.linear_recurrence(w, x * 2, axis=0),
+    "affine loop": lambda x, w: lax.scan(lambda h, x: (h * w + x, h), x[0], x)[1],
+    "other loop": lambda x, w: lax.scan(lambda h, x: (jnp.tanh(h * w + x), h), x[0], x)[1],
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", IN_SHARDS)
+def test_accelerate_around_a_shard_map_with_a_replicated_operand(kernels, rng, name):
+    x, w = np.float32(rng.normal(size=(100, 8))), np.float32([0.5, -0.25])
+    specs = {"in_specs": (P(None, "a"), P()), "out_specs": P(None, "a")}
+    mapped = jax.shard_map(IN_SHARDS[name], mesh=mesh_of("auto", (4,), ("a",)), **specs)
+    plain = jax.value_and_grad(loss_of(mapped), (0, 1))
+    for function in jax.value_and_grad(accelerate(loss_of(mapped)), (0, 1)), accelerate(plain):
+        close = functools.partial(assert_close, roundings=500)
+        jax.tree.map(close, jax.jit(function)(x, w), jax.jit(plain)(x, w))
+        assert "  kernel " in jax_scan.explain(function, x, w)
 
 
 @pytest.mark.parametrize("program", fused_programs.PROGRAMS, ids=lambda f: f.__name__)

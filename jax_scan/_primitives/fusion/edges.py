@@ -58,7 +58,9 @@ def _padding(scan: Any, users: dict[Any, list[Any]]) -> _Padding | None:
                 return None
             keeps_its_start = (high if form.reverse else low) >= 0
             is_small = 0 < max(abs(low), abs(high)) <= MOST_SHIFT
-            return _Padding(int(low), int(high)) if keeps_its_start and is_small else None
+            kept = scan.outvars[0].aval.shape[form.axis] + min(low, high)
+            fits = keeps_its_start and is_small and (jax.export.is_symbolic_dim(kept) or kept > 0)
+            return _Padding(int(low), int(high)) if fits else None
     return None
 
 

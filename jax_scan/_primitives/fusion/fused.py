@@ -28,6 +28,7 @@ from jax_scan._operators.replay import (
 from jax_scan._primitives.calls import Linearized, transpose_in_a_call, with_tangents
 from jax_scan._primitives.common import moving, new_primitive, zero_tangent
 from jax_scan._primitives.fusion import kinds
+from jax_scan._primitives.fusion.rounding import unrepeatable
 from jax_scan._primitives.probe import probed
 from jax_scan._primitives.pruning import Part, register_pruning
 from jax_scan._shared.debugging import show_function
@@ -126,7 +127,7 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed) ->
     given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *primals], strict=True))
 
     results, residuals = jaxpr.outvars[:count], jaxpr.outvars[count:]
-    once = kinds.unrepeatable(jaxpr.eqns)
+    once = unrepeatable(jaxpr.eqns, counts_decisions=False)  # at a step, either derivative serves
     cheap = (own for own in jaxpr.eqns if kinds.is_pointwise(own.primitive.name, own.params))
     repeated = live_equations([own for own in cheap if own not in once], residuals)
     known = {*given, *(y for equation in repeated for y in equation.outvars)}

@@ -33,7 +33,6 @@ from jax_scan._primitives.fusion.views import View
 
 _DEEPEST = 80  # equations in a row; each takes a few of Python's frames
 _FARTHEST_EDGE = 2**20  # steps
-_COSTLY = 8  # instructions
 _NEVER_ROUNDS = {"input", "constant", "convert", "select", "neg", "abs", "min", "max", "bitcast"}
 
 
@@ -79,7 +78,7 @@ class Graph:
         self._computed_outside = {
             own.outvars[0] for own in outside if own.primitive.name in elementwise.ELEMENTWISE
         }
-        self._unrepeatable = kinds.unrepeatable(region.equations)
+        self._unrepeatable = region.once
         self._scalars: dict[tuple[Any, View], Scalar] = {}
         self._depth = 0
 
@@ -163,7 +162,7 @@ class Graph:
         # XLA computes once what many steps or lanes share, if that is costly or adds no launch.
         if view.missing and all(isinstance(read.source, Operand) for read in reads_in(xs)):
             follows_xla = not self._computed_outside.isdisjoint(variables(equation.invars))
-            if follows_xla or (reads_in(xs) and emit.cost_of_primitive(name) >= _COSTLY):
+            if follows_xla or (reads_in(xs) and emit.cost_of_primitive(name) >= emit.COSTLY):
                 raise Refused(equation, "")
         inputs, outputs = (
             [Value(0, (), x.aval.dtype) for x in own] for own in (equation.invars, equation.outvars)

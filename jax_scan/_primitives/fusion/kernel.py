@@ -21,6 +21,7 @@ from jax_scan._primitives.fusion.attempt import Attempt
 from jax_scan._primitives.fusion.fused import fused_p
 from jax_scan._primitives.fusion.graph import Graph, Refused
 from jax_scan._primitives.fusion.region import Region
+from jax_scan._primitives.fusion.rounding import unrepeatable
 from jax_scan._primitives.fusion.views import View
 from jax_scan._primitives.scan.short_rows import is_short, is_tiny
 from jax_scan._shared.arrays import of_type, unshard, vary_over, varying_axes, with_batch_of
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Launch = Callable[..., Arrays]  # takes the operands in the frame, and then any other arrays
 
 _MOST_REFUSALS = 100
+_MOST_SCANS = 6  # so that planning a long chain of them does not take quadratic time
 _MOVES = {*kinds.LAYOUTS, *kinds.IDENTITIES, "convert_element_type"}
 
 
@@ -43,7 +45,13 @@ class _Fusion:
     results: Sequence[Any]
     first: Any
     view: View
+    once: set[Any]  # the equations that may not be repeated
     refusals: dict[Any, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        later = self.equations[self.equations.index(self.seed) :]
+        others = [own for own in later if own.primitive.name in kinds.SCANS][_MOST_SCANS:]
+        self.refusals.update(dict.fromkeys(others, f"a kernel takes {_MOST_SCANS} scans"))
 
     def _admits(self, equation: Any) -> bool:
         if equation.primitive.name not in kinds.FUSED or equation in self.refusals:
@@ -52,8 +60,8 @@ class _Fusion:
 
     def settle(self, check: Callable[[Region], T]) -> tuple[Region, T]:
         """Shrinks the region until `check` refuses none of its equations."""
-        while len(self.refusals) < _MOST_REFUSALS:
-            region = Region.around(self.seed, self.equations, self.results, self._admits)
+        for _ in range(_MOST_REFUSALS):
+            region = Region.around(self.seed, self.equations, self.results, self._admits, self.once)
             try:
                 return region, check(region)
             except Refused as refused:
@@ -122,6 +130,8 @@ def _on_the_scan_kernel(fusion: _Fusion, *, whole_rows: bool, reduces: bool) -> 
     exports = list(filter(None, map(attempt.export, needed)))
     outputs = list(dict.fromkeys(export.output for export in exports))
     job = ScanJob(view.frame.shape, view.frame.axis, outputs, fusion.notes(region))
+    if not job.scans:
+        raise Unsupported("nothing needs its results")
 
     def run(arrays: Mapping[Operand, jax.Array]) -> Arrays:
         made = dict(zip(outputs, launch.run(fusion.context, job, arrays), strict=True))
@@ -165,7 +175,9 @@ def fuse(
     first, view = scans.own_view(seed)
     if is_tiny(context, view.frame.shape, view.frame.axis):
         raise Unsupported("XLA fuses its serial form")
-    new = functools.partial(_Fusion, context, seed, equations, results, first, view)
+    new = functools.partial(
+        _Fusion, context, seed, equations, results, first, view, unrepeatable(equations)
+    )
     if not scans.is_light(context, seed):
         return _on_the_tree(new())
     # A kernel that needs whole rows, or several columns, may find no tile.

@@ -1,13 +1,11 @@
 """The kinds of equation that a scan's kernel can take in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import jax.numpy as jnp
 
 from jax_scan._operators.elementwise import ELEMENTWISE
 from jax_scan._operators.expand import REDUCTIONS
-from jax_scan._operators.replay import live_equations, variables
+from jax_scan._operators.replay import live_equations
 
 IDENTITIES = {"copy", "pvary", "stop_gradient", "reduce_precision"}
 RESHAPES = {"reshape", "squeeze"}
@@ -18,8 +16,6 @@ SCANS = {"jax_scan_scan", "jax_scan_function_scan"}
 
 # These make each element from a few others, so it is cheaper to repeat them than to store them.
 POINTWISE = {*ELEMENTWISE, *IDENTITIES, *LAYOUTS, *JOINS, "iota"}
-_EXACT = {*IDENTITIES, *LAYOUTS, *JOINS, "iota", "convert_element_type", "select_n"}
-_EXACT |= {"neg", "abs", "min", "max"}
 FUSED = {*POINTWISE, *TOTALS, *SCANS}
 TANGENT = "jax_scan_tangent"  # of a recurrence, which is a scan with work around it
 WITH_RULES = {"custom_jvp_call", "jax_scan_guard", TANGENT}
@@ -51,37 +47,6 @@ def names_in(name: str, params: Any) -> Iterator[str]:
 
 def is_pointwise(name: str, params: Any) -> bool:
     return all(own in POINTWISE for own in names_in(name, params))
-
-
-def _selects(equation: Any) -> bool:
-    """Whether its results may be copies of some of its operands' elements, as a maximum's are."""
-    name, params = equation.primitive.name, equation.params
-    if closed := called(name, params):
-        return any(map(_selects, closed.jaxpr.eqns))
-    op = params["form"].op if name == "jax_scan_scan" else TOTALS.get(name)
-    return op in ("min", "max") or name == "jax_scan_function_scan"
-
-
-def unrepeatable(equations: Sequence[Any]) -> set[Any]:
-    """Returns those that round the floats from which another selects.
-
-    Such a float may be compared with the selected one, as it is in a maximum's derivative. XLA and
-    a kernel round differently, so only one of them may compute it.
-    """
-    found, chosen_from = set(), set[Any]()
-    for equation in reversed(equations):
-        is_needed = not chosen_from.isdisjoint(equation.outvars)
-        is_exact = all(
-            name in _EXACT for name in names_in(equation.primitive.name, equation.params)
-        )
-        if is_needed and not is_exact:
-            found.add(equation)
-        if (is_needed and is_exact) or _selects(equation):
-            floats = (
-                x for x in variables(equation.invars) if jnp.issubdtype(x.aval.dtype, jnp.inexact)
-            )
-            chosen_from.update(floats)
-    return found
 
 
 def is_fusable(equation: Any) -> bool:

@@ -1,6 +1,5 @@
 """Lowers a fused call: on a GPU to a kernel for each scan, with XLA's work between them."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,8 +68,11 @@ def _on_gpu(
     equations: Sequence[Any] = jaxpr.eqns
     for seed in jaxpr.eqns:
         if seed.primitive.name in kinds.SCANS and seed in equations:
-            with contextlib.suppress(*[Unsupported] * (not must_fuse)):  # it then runs alone
+            try:
                 equations = kernel.fuse(context, seed, equations, jaxpr.outvars)
+            except Unsupported:  # the scan then runs alone
+                if must_fuse:
+                    raise
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *flat], strict=True))
     return run(equations, values, jaxpr.outvars, _launch_or_bind)
 

@@ -55,6 +55,7 @@ class Region:
     results: Sequence[Any]
     members: dict[Any, bool]  # in order, each with whether it depends on the scan
     copies: set[Any]  # the members that also run outside
+    once: set[Any]  # the equations that may not
 
     @classmethod
     def around(
@@ -63,6 +64,7 @@ class Region:
         equations: Sequence[Any],
         results: Sequence[Any],
         admits: Callable[..., bool],
+        once: set[Any],
     ) -> "Region":
         """Grows through what it `admits`: forwards but never into a cycle, and then backwards."""
         inside, later, dependent = set(seed.outvars), set[Any](), {seed}
@@ -76,7 +78,7 @@ class Region:
                 dependent.add(equation)
 
         makers = {y: equation for equation in equations for y in equation.outvars}
-        members, copies, once = {}, set(), kinds.unrepeatable(equations)
+        members, copies = {}, set()
         # The variables that members use; that others use; that others use before the region has
         # run; and that XLA has to store.
         wanted, shared, early = set[Any](), set(variables(results)), set[Any]()
@@ -99,7 +101,7 @@ class Region:
                 shared.update(inputs)
                 early.update(inputs if is_early or (is_wanted and equation not in members) else ())
                 stored.update(() if kinds.is_fusable(equation) else inputs)
-        return cls(equations, results, dict(reversed(members.items())), copies)
+        return cls(equations, results, dict(reversed(members.items())), copies, once)
 
     def inputs(self) -> list[Any]:
         made = {y for equation in self.members for y in equation.outvars}

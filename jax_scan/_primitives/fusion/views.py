@@ -159,6 +159,8 @@ def _is_alike(equation: Any, x: Any) -> bool:
         if equation.params.get("dimensions") is not None and name == "reshape":
             raise Unsupported("it transposes as it reshapes")
         return True
+    if name == "bitcast_convert_type" and x.aval.shape != shape:
+        raise Unsupported("it changes the size of the elements")
     if name in ("transpose", "rev", "slice", *kinds.JOINS, *kinds.TOTALS):
         return False
     keeps_order = axis_map(equation, x) == sorted(axis_map(equation, x))  # type: ignore[type-var]

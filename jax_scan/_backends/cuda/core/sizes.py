@@ -54,9 +54,13 @@ class Expected(NamedTuple):
         return cls(outer, n, inner, exact, not any(map(symbolic, shape[axis + 1 :])))
 
 
+def times(sizes: Iterable[Value]) -> Value:
+    return math.prod(sizes, start=constant(1))
+
+
 def product(buffer: int, axes: Iterable[int]) -> Value:
     """Multiplies a buffer's sizes on `axes`, at launch."""
-    return math.prod((dimension(buffer, i) for i in axes), start=constant(1))
+    return times(dimension(buffer, i) for i in axes)
 
 
 def volume(buffer: int, axes: range, axis: int, rank: int) -> Value:

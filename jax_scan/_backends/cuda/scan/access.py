@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_scan._backends.cuda.core.program import Value, address, constant
-from jax_scan._backends.cuda.core.sizes import volume
+from jax_scan._backends.cuda.core.program import Value, address
+from jax_scan._backends.cuda.core.sizes import times, volume
 from jax_scan._backends.cuda.scan.job import ScanJob
 from jax_scan._backends.cuda.scan.sweep_source import element, reduction
 from jax_scan._backends.cuda.scan.sweeps import Slot
@@ -82,7 +81,7 @@ class Access:
             return [0 if buffer is None else address(buffer), stored]
 
         def size(start: int, stop: int) -> Value:
-            return math.prod(sizes[start:stop], start=constant(1))
+            return times(sizes[start:stop])
 
         def stride(axis: int) -> Value:
             return volume(buffer, range(axis, len(sizes)), job.axis, len(sizes))

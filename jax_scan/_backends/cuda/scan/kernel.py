@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +10,7 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
-from jax_scan._backends.cuda.core.sizes import Expected, ceil_div, volume
+from jax_scan._backends.cuda.core.sizes import Expected, ceil_div, times, volume
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.scan import sweep_source
 from jax_scan._backends.cuda.scan import tile as scan_tile
@@ -137,7 +135,7 @@ class ScanKernel:
     def _program(self, entry: Entry, tuning: ScanTuning) -> Program:
         job, footprint = self.job, self.footprint
         sizes = list(map(self._size_at_launch, range(len(job.shape))))
-        outer, inner = (_product(side) for side in (sizes[: job.axis], sizes[job.axis + 1 :]))
+        outer, inner = (times(side) for side in (sizes[: job.axis], sizes[job.axis + 1 :]))
         n, scratch = sizes[job.axis], len(job.operands) + len(job.outputs)
         down, across = ceil_div(outer, tuning.slices), ceil_div(inner, tuning.columns)
         links = ceil_div(n, tuning.steps)
@@ -177,10 +175,6 @@ class ScanKernel:
         senders = jax.core.max_dim(n - 1, 0) // tuning.steps
         words = sum(scan_tile.scratch_bytes(tuning, self.footprint, senders)) // 4
         return (jax.core.max_dim(words, 1),)
-
-
-def _product(sizes: Sequence[Value]) -> Value:
-    return math.prod(sizes, start=constant(1))
 
 
 def plan(context: Context, job: ScanJob) -> Plan:

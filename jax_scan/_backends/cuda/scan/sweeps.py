@@ -22,7 +22,6 @@ from jax_scan._backends.cuda.scan.job import (
 from jax_scan._operators import emit
 from jax_scan._operators.ir import Scalar, reachable
 
-_COSTLY = 8  # instructions; such an operation may also round anew in each copy of its code
 _MOST_REPEATED = 12  # the instructions of a load that both passes of a scan run
 
 
@@ -97,7 +96,7 @@ def _costly_ends(scalars: Iterable[Scalar], saved: frozenset[Scalar]) -> list[Sc
     """Returns the last costly operations on each way to `scalars`."""
     scalars = list(scalars)
     every = reachable(scalars, saved)
-    costly = {x for x in every if x not in saved and emit.cost([x], x.args) >= _COSTLY}
+    costly = {x for x in every if x not in saved and emit.cost([x], x.args) >= emit.COSTLY}
     return [x for x in reachable(scalars, saved | costly) if x in costly]
 
 
