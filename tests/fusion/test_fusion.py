@@ -170,6 +170,7 @@ ODD = {
 def test_odd_work_around_a_scan(kernels, rng, name):
     x = rng.integers(0, 9, (6, 40), np.int32)
     assert_equal(jax.jit(accelerate(ODD[name]))(x), ODD[name](jnp.asarray(x)))
+    assert_equal(jax_scan.cumsum(x, 1), x.cumsum(1, x.dtype))  # XLA may have dropped the other
 
 
 def test_broadcast_keys_beside_a_scan(kernels):
