@@ -20,9 +20,10 @@ class Operator:
     on_bool: str | None = None  # the operator that it amounts to on bool
 
     def neutral(self, dtype: np.dtype) -> complex:
-        """Returns the identity that changes no bit of a real number, not even of -0."""
-        is_float_sum = self.combine is lax.add and jnp.issubdtype(dtype, jnp.floating)
-        return -0.0 if is_float_sum else self.identity(dtype)
+        """Returns the identity, but for a sum the one that does not change -0."""
+        if self.combine is not lax.add or not jnp.issubdtype(dtype, jnp.inexact):
+            return self.identity(dtype)
+        return complex(-0.0, -0.0) if dtype.kind == "c" else -0.0
 
 
 def _least(dtype: np.dtype) -> complex:

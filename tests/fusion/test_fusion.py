@@ -98,12 +98,14 @@ def test_the_options_of_a_function_cost_no_pass(kernels, rng, option, reverse):
     assert not passes_beside(scan, xs, keys, size=xs[0].size)
 
 
-@pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
-def test_include_initial_costs_no_pass(kernels, rng, name):
-    x = reference.scan_input(rng, (3, 900), "float32", "mul")
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sum", "float32"), ("sum", "complex64"), ("prod", "float32")]
+)
+def test_include_initial_costs_no_pass(kernels, rng, name, dtype):
+    x = reference.scan_input(rng, (3, 900), dtype, "mul")
 
     def scan(x, lib=jax_scan):
-        return getattr(lib, name)(x, axis=1, include_initial=True)
+        return getattr(lib, f"cumulative_{name}")(x, axis=1, include_initial=True)
 
     assert_equal(scan(x), scan(x, np))
     assert not passes_beside(scan, x, size=x.size)
@@ -133,6 +135,26 @@ def test_an_operator_on_matrices_takes_its_inputs_in(kernels, rng, size):
     (want,) = reference.serial(lambda p, q: (p[0] @ q[0],), [matrices(x, scales)])
     assert_equal(accelerate(program)(x, scales), want)
     assert not passes_beside(accelerate(program), x, scales, size=x.size)
+
+
+@pytest.mark.parametrize("shape", [(2, 1500, 4200), (1, 9001, 256)], ids=str)
+@pytest.mark.gpu
+def test_a_large_gated_recurrence_and_its_gradient(tuned, rng, shape):
+    """Only an input that fills a GPU gets the tiles of a kernel that computes much."""
+    gates, values, cotangent = rng.normal(size=(3, *shape)).astype("bfloat16")
+
+    def model(gates, values):
+        update = jax.nn.sigmoid(gates.astype("float32"))
+        return jax_scan.linear_recurrence(1 - update, update * values, axis=1)
+
+    h, pull_back = jax.vjp(accelerate(model), gates, values)
+    update, wide = 1 / (1 + np.exp(-np.float64(gates))), np.float64(values)
+    assert_close(h, reference.recurrence(1 - update, update * wide, axis=1))
+    da, db = reference.recurrence_vjp(1 - update, update * wide, np.float64(cotangent))
+    wanted = (db * wide - da) * update * (1 - update), db * update
+    for got, want in zip(pull_back(np.float32(cotangent)), wanted, strict=True):
+        assert_close(got, want, roundings=1)
+    assert all(plan.tuning.batch == 8 for plan in tuned)
 
 
 def test_costly_work_that_others_need_is_not_repeated(kernels, rng):

@@ -45,7 +45,7 @@ def _padding(scan: Any, users: dict[Any, list[Any]]) -> _Padding | None:
     form, (y,) = scan.params["form"], scan.outvars
     if (
         form.operands != ("x",)
-        or form.dtype.kind == "c"
+        or (form.dtype.kind == "c" and form.op != "add")  # 1 + 0j would spoil an infinity
         or is_sharded(y.aval, form.axis)
         or 0 in y.aval.shape
     ):

@@ -73,7 +73,7 @@ class ScanKernel:
             operator.is_last_bare,
             is_fused=bool(job.notes),
             is_light=max(costs) <= _LIGHT_COST,
-            is_busy=sum(costs) > _BUSY_COST * step_bytes,
+            is_busy=bool(job.notes) and sum(costs) > _BUSY_COST * step_bytes,
             is_whole=job.needs_whole_rows,
             width=max((output.across.width for output in job.outputs if output.across), default=1),
         )

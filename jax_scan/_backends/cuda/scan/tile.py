@@ -35,8 +35,8 @@ class Footprint:
     last: int = 0  # a result, if the operator is checked and so sends each tile's last; doubt.cuh
     is_last_bare: bool = False
     is_fused: bool = False  # it does work that would otherwise be XLA's
+    is_busy: bool = False  # that work takes longer than moving the arrays does
     is_light: bool = True  # its loads and stores take few registers
-    is_busy: bool = False  # they take longer than moving the arrays does
     is_whole: bool = False  # a tile must hold whole sequences
     width: int = 1  # a tile's columns must be a multiple of this
 

@@ -49,6 +49,7 @@ class ScanBudget:
     # A wide tile that computes much is smaller and has half the threads, so that more blocks
     # overlap their phases, and each thread's fixed costs serve more items.
     busy_percent: int = 75
+    busy_batch: int = 8
     fused_scratch_scale: int = 3  # fusing saves whole arrays, so it may spend more on scratch
     group: int = 64
     ragged_group: int = 16  # the least, so that groups' slots leave scratch for wide tiles
@@ -254,9 +255,18 @@ class _Tuner:
             # reaches the row's start. Columns would pay for its slots in scratch.
             if tile.columns == 1 and links <= self.budget.short_row_group * tile.window:
                 tile = dataclasses.replace(tile, group=min(group, self.budget.short_row_group))
+        if footprint.is_busy and chains >= self.budget.in_flight:  # the group before has long ended
+            tile = dataclasses.replace(tile, window=1)
         # Each group in the window costs registers, so it is no wider than the chain can fill.
         groups = max((links - 1) // tile.group, 1) if self.sizes.exact_n else tile.window
         return dataclasses.replace(tile, window=min(tile.window, groups))
+
+    def in_whole_batches(self, tile: ScanTuning) -> ScanTuning:
+        """Shortens a busy tile so that no item is left over, as few warps would hide its waits."""
+        batch = min(self.budget.busy_batch, self.footprint.most_batch, tile.items)
+        if tile.adjacent_lanes < WARP or self.footprint.state > 8:  # conflicts or registers decide
+            return tile
+        return dataclasses.replace(tile, items=tile.items - tile.items % batch, batch=batch)
 
     def looking_back(self, columns: int, scale: int) -> ScanTuning:
         is_busy = self.footprint.is_busy and scale > 1
@@ -265,7 +275,8 @@ class _Tuner:
         threads = self.budget.small_threads if self.share < largest else threads
         steps = min(self.share, largest) // self.step_bytes(columns)
         while True:
-            tile = self.grouped(self.link(columns, steps, threads))
+            tile = self.link(columns, steps, threads)
+            tile = self.grouped(self.in_whole_batches(tile) if is_busy else tile)
             if shared_bytes(tile, self.footprint) <= largest or steps <= tile.parts:
                 return tile
             steps -= tile.parts
