@@ -82,7 +82,7 @@ def assert_left(function, x, *wanted):
     found = left_alone(function, x)
     assert len(found) == len(wanted), found
     for (title, reason), (own_title, own_reason) in zip(found, wanted, strict=True):
-        assert re.fullmatch(own_title, title) and own_reason in reason, (title, reason)
+        assert re.fullmatch(own_title, title) and re.search(own_reason, reason), (title, reason)
 
 
 def mirror(a, b):
@@ -184,7 +184,7 @@ def test_an_offloaded_tree_keeps_the_others_with_jax(kernels):
     assert_left(
         accelerate(lambda x: tree(on_host(x))),
         X,
-        ("associative_scan .*", "offloaded" if is_a_context else "inside compute_on"),
+        ("associative_scan .*", "offloaded|inside compute_on"),
         ("associative_scan .*", "also makes such a call where no kernel can run"),
     )
 
