@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from jax_scan._accelerate.intercept import intercepting
-from jax_scan._shared.jax_calls import ENTERED, in_scope, is_offloaded, scope_for
+from jax_scan._shared.jax_calls import ENTERED, in_scope, is_offloaded, is_ours, scope_for
 
 _reached: weakref.WeakSet[Any] = weakref.WeakSet()  # the jaxprs that are known to hold no stray
 
@@ -32,8 +32,8 @@ def _holds_a_stray(jaxpr: Any, is_reached: bool = True) -> bool:
     if is_reached and jaxpr in _reached:
         return False
     for equation in jaxpr.eqns:
-        name, can_run = equation.primitive.name, is_reached and not is_offloaded(equation)
-        if not can_run and name.startswith("jax_scan_"):
+        name, can_run = equation.primitive.name, is_reached and not is_offloaded(equation.ctx)
+        if not can_run and is_ours(equation):
             return True
         for inner in jaxprs_in_params(equation.params):
             if _holds_a_stray(inner, can_run and name in ENTERED):

@@ -20,7 +20,14 @@ from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
 from jax_scan._primitives.loop.parallel import in_parallel
 from jax_scan._shared.debugging import may_be_checked
-from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, ENTERED, in_scope, inside, is_offloaded
+from jax_scan._shared.jax_calls import (
+    ACCELERATED_SCOPE,
+    ENTERED,
+    in_scope,
+    inside,
+    is_offloaded,
+    is_ours,
+)
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -47,7 +54,7 @@ def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
     jaxpr = _rewrite(jaxpr)
-    if any(map(_is_ours, jaxpr.eqns)) and not may_be_checked():  # drops what is only for checkify
+    if any(map(is_ours, jaxpr.eqns)) and not may_be_checked():  # drops what is only for checkify
         jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
     for i, y in zip(places, jax.core.eval_jaxpr(jaxpr, constants), strict=True):
         leaves[i] = as_jax_array(y)
@@ -81,18 +88,14 @@ def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:
     return _rewritten[jaxpr] or jaxpr
 
 
-def _is_ours(equation: Any) -> bool:
-    return equation.primitive.name.startswith("jax_scan_")
-
-
 def _marked(equation: Any) -> Any:
     """Tells `explain` that a call of jax_scan's, and all that its rules make, has been here."""
-    return in_scope(equation, ACCELERATED_SCOPE) if _is_ours(equation) else equation
+    return in_scope(equation, ACCELERATED_SCOPE) if is_ours(equation) else equation
 
 
 def _visit(equation: Any, makers: dict[Any, Any], is_backward: bool) -> list[Any]:
     is_backward = is_backward or is_transposed(equation)
-    if is_offloaded(equation):
+    if is_offloaded(equation.ctx):
         return [equation]
     if loop := in_parallel(equation) or adopt(equation, is_backward):
         return respell(equation, loop)

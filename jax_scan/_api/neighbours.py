@@ -1,17 +1,15 @@
 """Tells `explain` which of the equations next to a scan stay outside its kernel, and why."""
 
 import collections
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-import jax
 
 from jax_scan._operators.elementwise import ELEMENTWISE
 from jax_scan._operators.replay import line_of, variables
 from jax_scan._primitives.fallback import fallback_p
 from jax_scan._primitives.fusion import kinds
 from jax_scan._primitives.fusion.fused import fused_p
+from jax_scan._primitives.fusion.region import nominal_size
 from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, is_offloaded
 
 _SEEDS = {*kinds.SCANS, kinds.TANGENT, fused_p.name}  # whose kernels can take in their neighbours
@@ -46,14 +44,9 @@ class Neighbours:
     def of(self, equation: Any) -> list[Any]:
         """Returns the makers of its largest operands, and the users of its results."""
         operands = variables(equation.invars)
-        full = max(map(_size, operands), default=0)
-        makers = (own for x in operands if _size(x) == full for own in self._makers[x])
+        full = max(map(nominal_size, operands), default=0)
+        makers = (own for x in operands if nominal_size(x) == full for own in self._makers[x])
         return [*makers, *(own for y in equation.outvars for own in self._users[y])]
-
-
-def _size(var: Any) -> int:
-    shape = getattr(var.aval, "shape", ())
-    return math.prod(64 if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 def remarks(scan: Any, neighbours: Sequence[Any]) -> list[str]:
@@ -79,7 +72,7 @@ def _stop(equation: Any) -> str:
     name = equation.params["name"] if is_jit else equation.primitive.name.removeprefix("jax_scan_")
     unfit = (own for own in _names(equation) if own not in (*kinds.FUSED, kinds.TANGENT))
     held = next(unfit, "").removeprefix("jax_scan_")
-    if is_offloaded(equation):
+    if is_offloaded(equation.ctx):
         reason = "it is offloaded from the device"
     elif held == "jit":
         reason = "a call there donates or places its arrays"

@@ -96,7 +96,7 @@ def _sites(jaxpr: Any, place: _Place, around: Neighbours) -> Iterator[Site]:
     is_gpu = default_platform() == "cuda" and kernels_enabled()
     for original, equation in zip(jaxpr.eqns, equations, strict=True):
         primitive = equation.primitive
-        barrier = "it is offloaded from the device" if is_offloaded(equation) else place.barrier
+        barrier = "it is offloaded from the device" if is_offloaded(equation.ctx) else place.barrier
         name = TREE if original in trees else SEARCH if is_jax_search(equation) else ""
         # jax_scan calls neither of those two functions, so they are always the user's.
         if place.lists_jax and (name or (primitive in _LISTED and _is_the_users(equation))):

@@ -18,6 +18,7 @@ from jax_scan._backends.cuda.core.custom_call import compile_ahead
 from jax_scan._operators import Unsupported
 from jax_scan._operators.flatten import SPELLINGS
 from jax_scan._operators.replay import equations_in
+from jax_scan._shared.jax_calls import is_offloaded
 from jax_scan._shared.settings import for_types_of
 
 # Each primitive's kernels, by platform. They take a Context first, and may raise Unsupported.
@@ -170,8 +171,8 @@ def _look_on_a_gpu(primitive: Primitive, rule: Callable[..., Any]) -> Primitive:
 
     def in_place(ctx: Any, *operands: Any, **params: Any) -> Any:
         first, *others = ctx.platforms or ctx.module_context.platforms
-        is_offloaded = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) not in (None, "device")
-        if (OVERRIDE.value.platform or first) == "cuda" and not others and not is_offloaded:
+        is_gpu = (OVERRIDE.value.platform or first) == "cuda"
+        if is_gpu and not others and not is_offloaded(ctx.jaxpr_eqn_ctx):
             return rule(ctx, *operands, **params)
         bind = functools.partial(twin.bind, **params)
         return mlir.lower_fun(bind, primitive.multiple_results)(ctx, *operands)

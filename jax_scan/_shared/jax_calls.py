@@ -85,8 +85,13 @@ def inside(callers: Sequence[Any], work: Callable[[], T]) -> T:
     return done[0]
 
 
-def is_offloaded(equation: Any) -> bool:
-    return getattr(equation.ctx, "compute_type", None) not in (None, "device")
+def is_offloaded(context: Any) -> bool:
+    """Takes an equation's `ctx`, which is all that a lowering rule has of the equation."""
+    return getattr(context, "compute_type", None) not in (None, "device")
+
+
+def is_ours(equation: Any) -> bool:
+    return equation.primitive.name.startswith("jax_scan_")
 
 
 def why_irreplaceable(equation: Any) -> str | None:

@@ -13,6 +13,7 @@ from jax.experimental import compute_on, pallas
 
 import jax_scan
 from jax_scan import accelerate, explain
+from jax_scan._operators.replay import equations_in
 
 X = np.ones((3, 5000), np.float32)
 
@@ -82,7 +83,7 @@ def assert_left(function, x, *wanted):
     found = left_alone(function, x)
     assert len(found) == len(wanted), found
     for (title, reason), (own_title, own_reason) in zip(found, wanted, strict=True):
-        assert re.fullmatch(own_title, title) and re.search(own_reason, reason), (title, reason)
+        assert re.fullmatch(own_title, title) and own_reason in reason, (title, reason)
 
 
 def mirror(a, b):
@@ -181,10 +182,13 @@ def test_an_offloaded_tree_keeps_the_others_with_jax(kernels):
     options = {} if is_a_context else {"out_memory_spaces": jax.memory.Space.Device}
     tree = JAX_CALLS["associative_scan"]
     on_host = compute_on.compute_on(compute_type="device_host", **options)(jax.jit(tree))
+    # JAX marks each offloaded equation up to 0.11.2. Later, only the call around them says so.
+    equations = equations_in(jax.make_jaxpr(on_host)(X).jaxpr)
+    is_marked = any(getattr(own.ctx, "compute_type", None) for own in equations)
     assert_left(
         accelerate(lambda x: tree(on_host(x))),
         X,
-        ("associative_scan .*", "offloaded|inside compute_on"),
+        ("associative_scan .*", "offloaded" if is_marked else "inside compute_on"),
         ("associative_scan .*", "also makes such a call where no kernel can run"),
     )
 

@@ -15,13 +15,11 @@ from meshes import COLLECTIVE, mesh_of
 from reference import assert_close, assert_equal
 
 import jax_scan
+from benchmarks.plain import affine
 from jax_scan import accelerate
 
 
 def model(x, rate):
-    def affine(p, q):
-        return p[0] * q[0], q[0] * p[1] + q[1]
-
     gates = jax.nn.sigmoid(x * rate[None])
     h = lax.associative_scan(affine, (gates, jax.nn.softplus(x)))[1]
     return jnp.tanh(h) * x

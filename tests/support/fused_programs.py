@@ -5,23 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import reference
 from jax import lax
 
 import jax_scan
-
-
-def _affine(p, q):
-    return p[0] * q[0], q[0] * p[1] + q[1]
+from benchmarks.plain import affine
 
 
 def _solve(lib, a, b, axis, reverse=False):
     """Affine maps do not commute, so this shows a wrong order of operands."""
     if lib is jnp:
-        return lax.associative_scan(_affine, (a, b), reverse, axis)[1]
-    a, b = (np.moveaxis(x, axis, 0)[:: -1 if reverse else 1].copy() for x in (a, b))
-    for gap in 2 ** np.arange(len(a).bit_length()):
-        a[gap:], b[gap:] = _affine((a[:-gap], b[:-gap]), (a[gap:], b[gap:]))
-    return np.moveaxis(b[:: -1 if reverse else 1], 0, axis)
+        return lax.associative_scan(affine, (a, b), reverse, axis)[1]
+    return reference.by_doubling(affine, [a, b], np.zeros(a.shape, bool), axis, reverse)[1]
 
 
 def _steps(x, axis, start, stop):

@@ -10,6 +10,7 @@ import numpy as np
 import reference
 
 import jax_scan
+from benchmarks.plain import affine
 
 
 class RandomCall(NamedTuple):
@@ -18,28 +19,6 @@ class RandomCall(NamedTuple):
     plain: object  # the same in NumPy
     inputs: object  # draws the arguments anew
     rounds: bool = False  # else the answer is exact
-
-
-def by_doubling(op, leaves, starts, axis, reverse=False):
-    """An inclusive scan in log n steps, afresh at `starts`, which broadcast against each leaf."""
-
-    def in_order(x):
-        return np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
-
-    leaves = [in_order(reference.widened(x)).copy() for x in leaves]
-    closed, gap = in_order(starts).copy(), 1
-    closed[0] = True
-    while not closed.all():
-        joined = op([x[:-gap] for x in leaves], [x[gap:] for x in leaves])
-        for x, y in zip(leaves, joined, strict=True):
-            x[gap:] = np.where(closed[gap:], x[gap:], y)
-        closed[gap:] |= closed[:-gap].copy()
-        gap *= 2
-    return [np.moveaxis(x[:: -1 if reverse else 1], 0, axis) for x in leaves]
-
-
-def _affine(p, q):
-    return p[0] * q[0], q[0] * p[1] + q[1]
 
 
 class Dice:
@@ -116,7 +95,7 @@ class Dice:
             )
             starts, init = self.starts(cuts, reverse), np.expand_dims(reference.widened(init), axis)
             x = np.where(starts & has_init, combine(init, reference.widened(x)), x)
-            (y,) = by_doubling(lambda p, q: [combine(*p, *q)], [x], starts, axis, reverse)
+            (y,) = reference.by_doubling(lambda p, q: [combine(*p, *q)], [x], starts, axis, reverse)
             return (np.where(starts, init, self.shifted(y, reverse)) if exclusive else y).astype(
                 dtype
             )
@@ -145,11 +124,13 @@ class Dice:
 
         def plain(a, b, reset):
             starts, a = self.starts(reset & has_resets, reverse), np.broadcast_to(a, self.shape)
-            h = by_doubling(_affine, [a, b], starts, self.axis, reverse)[1].astype(dtype)
+            h = reference.by_doubling(affine, [a, b], starts, self.axis, reverse)[1].astype(dtype)
             if not backward:
                 return h
             a, ends = (self.shifted(x, not reverse) for x in (a, starts))
-            db = by_doubling(_affine, [a, b], ends, self.axis, not reverse)[1].astype(dtype)
+            db = reference.by_doubling(affine, [a, b], ends, self.axis, not reverse)[1].astype(
+                dtype
+            )
             return np.where(starts, 0, db * self.shifted(h, reverse)), db
 
         what = f"{dtype} recurrence, {gates=} {backward=} {has_resets=} {reverse=},"
@@ -169,7 +150,9 @@ class Dice:
 
         def plain(x):
             starts = np.zeros((*self.shape, 1, 1), bool)
-            return by_doubling(lambda p, q: [p[0] @ q[0]], [x], starts, self.axis, reverse)[0]
+            return reference.by_doubling(
+                lambda p, q: [p[0] @ q[0]], [x], starts, self.axis, reverse
+            )[0]
 
         what = f"{dtype} matrix products, {size=} heavy={bool(mark)} {reverse=},"
         return self.call(what, function, plain, inputs)
@@ -232,7 +215,9 @@ class Dice:
 
         def plain(a, b):
             starts = np.zeros(self.shape, bool)
-            return by_doubling(_affine, [a, b], starts, self.axis, reverse)[1].astype(dtype)
+            return reference.by_doubling(affine, [a, b], starts, self.axis, reverse)[1].astype(
+                dtype
+            )
 
         def inputs():
             return tuple(self.rng.integers(0, 99, (2, *self.shape), dtype) | dtype(1))

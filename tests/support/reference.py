@@ -68,6 +68,24 @@ def scan(
         return np.moveaxis(results[::-1] if reverse else results, 0, axis).astype(x.dtype)
 
 
+def by_doubling(op, leaves, starts, axis, reverse=False):
+    """An inclusive scan in log n steps, afresh at `starts`, which broadcast against each leaf."""
+
+    def in_order(x):
+        return np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
+
+    leaves = [in_order(widened(x)).copy() for x in leaves]
+    closed, gap = in_order(starts).copy(), 1
+    closed[0] = True
+    while not closed.all():
+        joined = op([x[:-gap] for x in leaves], [x[gap:] for x in leaves])
+        for x, y in zip(leaves, joined, strict=True):
+            x[gap:] = np.where(closed[gap:], x[gap:], y)
+        closed[gap:] |= closed[:-gap].copy()
+        gap *= 2
+    return [np.moveaxis(x[:: -1 if reverse else 1], 0, axis) for x in leaves]
+
+
 def recurrence(a, b, **options):
     a, b = np.broadcast_arrays(a, b)
     return scan(b.astype(np.result_type(a, b)), gate=a, **options)

@@ -6,6 +6,7 @@ from typing import Any
 from jax_scan._operators.elementwise import ELEMENTWISE
 from jax_scan._operators.expand import REDUCTIONS
 from jax_scan._operators.replay import live_equations
+from jax_scan._shared.jax_calls import is_offloaded
 
 IDENTITIES = {"copy", "pvary", "stop_gradient", "reduce_precision"}
 RESHAPES = {"reshape", "squeeze"}
@@ -50,7 +51,7 @@ def is_pointwise(name: str, params: Any) -> bool:
 
 
 def is_fusable(equation: Any) -> bool:
-    if getattr(equation.ctx, "compute_type", None) not in (None, "device"):
+    if is_offloaded(equation.ctx):
         return False
     names = names_in(equation.primitive.name, equation.params)
     return all(name in FUSED or name == TANGENT for name in names)

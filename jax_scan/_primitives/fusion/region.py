@@ -16,12 +16,14 @@ _MOST_REPEATED_COST = 160
 _MOST_REPEATED_EQUATIONS = 64
 
 
-def _size(var: Any) -> int:
-    return math.prod(64 if jax.export.is_symbolic_dim(n) else n for n in var.aval.shape)
+def nominal_size(var: Any) -> int:
+    """Returns its number of elements, with a guess for each symbolic size. A token has one."""
+    shape = getattr(var.aval, "shape", ())
+    return math.prod(64 if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 def _bytes(arrays: Iterable[Any]) -> int:
-    return sum(_size(x) * getattr(x.aval.dtype, "itemsize", 8) for x in arrays)
+    return sum(nominal_size(x) * getattr(x.aval.dtype, "itemsize", 8) for x in arrays)
 
 
 def _is_worth_repeating(equation: Any, makers: Mapping[Any, Any], is_stored: bool) -> bool:
@@ -34,7 +36,9 @@ def _is_worth_repeating(equation: Any, makers: Mapping[Any, Any], is_stored: boo
         names = list(kinds.names_in(own.primitive.name, own.params))
         if not kinds.POINTWISE.issuperset(names) or len(seen) > _MOST_REPEATED_EQUATIONS:
             return False
-        cost += _size(own.outvars[0]) * sum(map(emit.cost_of_primitive, set(names) - kinds.LAYOUTS))
+        cost += nominal_size(own.outvars[0]) * sum(
+            map(emit.cost_of_primitive, set(names) - kinds.LAYOUTS)
+        )
         for x in variables(own.invars):
             maker = makers.get(x)
             if not maker or not kinds.is_pointwise(maker.primitive.name, maker.params):
@@ -44,7 +48,10 @@ def _is_worth_repeating(equation: Any, makers: Mapping[Any, Any], is_stored: boo
                 pending.append(maker)
     # A value that is stored anyway costs one read. Any other would also have to be written.
     allowed = _bytes(equation.outvars) * (0.5 if is_stored else 2.25)
-    return cost <= _MOST_REPEATED_COST * _size(equation.outvars[0]) and _bytes(sources) <= allowed
+    return (
+        cost <= _MOST_REPEATED_COST * nominal_size(equation.outvars[0])
+        and _bytes(sources) <= allowed
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,8 +50,8 @@ def _read(schedule: Schedule, x: Scalar) -> str:
     value = (
         f"read<{kind}, {schedule.slots.index(schedule.home(x))}, {read.shift if read else 0}>(at)"
     )
-    has_fields = read and operand and operand.fields > 1
-    return f"hold({value}.fields[{read.field}])" if read and has_fields else f"hold({value})"
+    field = f".fields[{read.field}]" if read and operand and operand.fields > 1 else ""
+    return f"hold({value}{field})"
 
 
 def _unrounded(x: Scalar, write: Write) -> Scalar:

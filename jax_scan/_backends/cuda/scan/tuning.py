@@ -323,12 +323,9 @@ class _Tuner:
 
 
 def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
-    """Returns the tile for a scan of `sizes`, or of any smaller ones."""
-    target, budget, ceiling = (
-        context.target,
-        context.budget(ScanBudget),
-        context.target.shared_bytes,
-    )
+    """Returns the tile for a scan of `sizes`. It serves smaller ones too, if they can shrink."""
+    target, budget = context.target, context.budget(ScanBudget)
+    ceiling = target.shared_bytes
     while True:
         tile = _Tuner(sizes, footprint, target, budget, context.keeps_sizes, ceiling).tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
