@@ -6,6 +6,7 @@
 #include <string>
 
 #include "scan.h"
+#include "segments.h"
 #include "sort.h"
 
 namespace jax_scan {
@@ -81,6 +82,15 @@ ffi::Error run_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
   });
 }
 
+// The ids have the items' first axes, and their last is the one that is reduced.
+ffi::Error run_segments(ffi::ThreadPool pool, ffi::AnyBuffer items, ffi::AnyBuffer ids,
+                        ffi::Result<ffi::AnyBuffer> result, std::string_view op) {
+  return guarded([&] {
+    const i64 axis = i64(ids.dimensions().size()) - 1;
+    reduce_segments(op, {{items, axis}, {ids, axis}, fresh(*result, axis)}, Threads(pool));
+  });
+}
+
 XLA_FFI_DEFINE_HANDLER(kScan, run_scan,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -102,12 +112,20 @@ XLA_FFI_DEFINE_HANDLER(kSort, run_sort,
                            .Attr<Numbers>("moved")
                            .Attr<bool>("total")
                            .Attr<bool>("flipped"));
+XLA_FFI_DEFINE_HANDLER(kSegments, run_segments,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Attr<std::string_view>("op"));
 
 }  // namespace
 
 NB_MODULE(_cpu, module) {
   module.def("scan_handler", [] { return nb::capsule(reinterpret_cast<void*>(kScan)); });
   module.def("sort_handler", [] { return nb::capsule(reinterpret_cast<void*>(kSort)); });
+  module.def("segments_handler", [] { return nb::capsule(reinterpret_cast<void*>(kSegments)); });
   module.def("call_count", [] { return calls.load(); });
   module.def(
       "tune",

@@ -20,15 +20,27 @@ from jax_scan._api.cumulative import (
 from jax_scan._api.explain import explain
 from jax_scan._api.export import export_checks
 from jax_scan._api.function_scans import associative_scan, heavy
+from jax_scan._api.partitions import argpartition, partition, top_p
+from jax_scan._api.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
 from jax_scan._api.scans import linear_recurrence, scan, scan_by_key
+from jax_scan._api.segments import segment_max, segment_min, segment_prod, segment_sum
 from jax_scan._api.selection import argwhere, flatnonzero, nonzero, searchsorted, top_k
 from jax_scan._api.sort_drop_ins import argsort, lexsort, sort, sort_key_val
 from jax_scan._api.sorts import mergesort
+from jax_scan._api.unique import unique
 
 __version__ = importlib.metadata.version(__name__)
 
 __all__ = [
     "accelerate",
+    "argpartition",
     "argsort",
     "argwhere",
     "associative_scan",
@@ -46,12 +58,25 @@ __all__ = [
     "lax",
     "lexsort",
     "linear_recurrence",
+    "median",
     "mergesort",
+    "nanmedian",
+    "nanpercentile",
+    "nanquantile",
     "nonzero",
+    "partition",
+    "percentile",
+    "quantile",
     "scan",
     "scan_by_key",
     "searchsorted",
+    "segment_max",
+    "segment_min",
+    "segment_prod",
+    "segment_sum",
     "sort",
     "sort_key_val",
     "top_k",
+    "top_p",
+    "unique",
 ]

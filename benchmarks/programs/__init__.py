@@ -2,6 +2,7 @@
 
 from benchmarks.programs.fused import FUSED
 from benchmarks.programs.loops import LEFT_TO_JAX, LOOPS
+from benchmarks.programs.segments import SEGMENTS
 from benchmarks.programs.styles import STYLE_GRADIENTS
 from benchmarks.programs.wide import WIDE
 
@@ -9,6 +10,7 @@ FAMILIES = {
     "fused": FUSED,
     "loops": [*LOOPS, *LEFT_TO_JAX],
     "wide": WIDE,
+    "segments": SEGMENTS,
     "styles": STYLE_GRADIENTS,
 }
 CASES = [case for family in FAMILIES.values() for case in family]

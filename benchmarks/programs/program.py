@@ -32,12 +32,15 @@ class Library(NamedTuple):
     cumsum: Function = jnp.cumsum
     cumprod: Function = jnp.cumprod
     cummax: Function = lax.cummax
+    sort: Function = jnp.sort
+    median: Function = jnp.median
+    unique: Function = jnp.unique
+    segment_sum: Function = jax.ops.segment_sum
+    segment_max: Function = jax.ops.segment_max
     decorate: Function = lambda model: model  # applied to a model before it is differentiated
 
 
-IMPORTED = Library(
-    jax_scan.lax.scan, jax_scan.associative_scan, jax_scan.cumsum, jax_scan.cumprod, jax_scan.cummax
-)
+IMPORTED = Library(jax_scan.lax.scan, *(getattr(jax_scan, name) for name in Library._fields[1:-1]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What runs in place of the intercepted functions. Each takes JAX's `own`, then its arguments."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._api import function_scans, selection
+from jax_scan._api import function_scans, quantiles, segments, selection, unique
 from jax_scan._backends.lowering import default_platform
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
@@ -20,7 +21,10 @@ from jax_scan._shared.jax_calls import scope_for
 # XLA fuses a search without a loop into its neighbours. A kernel pays only beyond both of these.
 _MOST_FUSED_KEYS, _MOST_FUSED_COMPARISONS = 32, 2**21
 
+_LEAST_SEGMENT_ITEMS = 2**18  # XLA scatters fewer in less time than the kernel's launches take
+
 _NO_KERNEL = "platform {} has no kernel for {}"
+_TOO_SMALL = "it is too small to repay a launch"
 
 
 def associative_scan(
@@ -40,28 +44,62 @@ def associative_scan(
     return jax.tree.unflatten(jax.tree.structure(elems), found)
 
 
-def searchsorted(
-    own: Callable[..., Any],
-    a: Any,
-    v: Any,
-    side: Any = "left",
-    sorter: Any = None,
-    *,
-    method: Any = "scan",
-) -> Any:
-    def ours() -> Any:
-        if not _repays_a_kernel(jnp.size(a), jnp.size(v), method):
-            raise Unsupported("it is too small to repay a launch")
-        dtype = jnp.result_type(a, v)  # the drop-in would compare by value, and JAX promotes
-        return selection.searchsorted(jnp.asarray(a, dtype), jnp.asarray(v, dtype), side, sorter)
+def _stand_in(ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the stand-in that tries `ours`, which raises Unsupported to leave a call to JAX."""
 
-    theirs = functools.partial(own, a, v, side, sorter, method=method)
-    platform = default_platform()
-    found = _if_alike(ours, theirs) if platform == "cuda" else _NO_KERNEL.format(platform, "it")
-    if isinstance(found, str):
-        with jax.named_scope(scope_for(found)):
-            return theirs()
-    return found[0]
+    def stand_in(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        theirs = functools.partial(own, *args, **kwargs)
+        found = _if_alike(functools.partial(ours, *args, **kwargs), theirs)
+        if isinstance(found, str):
+            with jax.named_scope(scope_for(found)):
+                return theirs()
+        return found[0] if len(found) == 1 else tuple(found)
+
+    return stand_in
+
+
+def _require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def _require_platform(*platforms: str) -> None:
+    _require(default_platform() in platforms, _NO_KERNEL.format(default_platform(), "it"))
+
+
+def _has_at_least(x: Any, size: int) -> bool:
+    return jax.export.is_symbolic_dim(jnp.size(x)) or jnp.size(x) >= size
+
+
+def _search(a: Any, v: Any, side: Any = "left", sorter: Any = None, *, method: Any = "scan") -> Any:
+    _require_platform("cuda")
+    _require(_repays_a_kernel(jnp.size(a), jnp.size(v), method), _TOO_SMALL)
+    dtype = jnp.result_type(a, v)  # the drop-in would compare by value, and JAX promotes
+    return selection.searchsorted(jnp.asarray(a, dtype), jnp.asarray(v, dtype), side, sorter)
+
+
+def _in_place_of_a_sort(ours: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The drop-ins hand weights and empty arrays back to JAX's function, which leads here."""
+    _require_platform("cuda", "cpu")
+    first = next(iter(inspect.signature(ours).bind(*args, **kwargs).arguments.values()))
+    _require(_has_at_least(first, 1), "it is empty")
+    _require(kwargs.get("weights") is None, "the quantile has weights")
+    return ours(*args, **kwargs)
+
+
+def _segments(ours: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A sum of narrow floats is taken in any case, as JAX's stops counting."""
+    given = inspect.signature(ours).bind(*args, **kwargs).arguments
+    data, ids = given["data"], given["segment_ids"]
+    is_split = any(any(jax.typeof(x).sharding.spec) for x in (data, ids))
+    _require(not is_split and given.get("out_sharding") is None, "its arrays are sharded")
+    dtype = jnp.result_type(data)
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    if not is_narrow or ours is not segments.segment_sum:
+        _require_platform("cuda")
+        _require(given.get("indices_are_sorted"), "a sort of its ids may take longer than it does")
+        _require(_has_at_least(data, _LEAST_SEGMENT_ITEMS), _TOO_SMALL)
+    return ours(*args, **kwargs)
 
 
 def _repays_a_kernel(keys: Any, queries: Any, method: str) -> bool:
@@ -103,7 +141,18 @@ def _why_no_kernel(equation: Any) -> str | None:
     return params["reason"] if equation.primitive is fallback_p else None
 
 
+def _by_name(module: Any, ours: Any, through: Any, *names: str) -> dict[Any, Callable[..., Any]]:
+    return {
+        getattr(module, name): _stand_in(functools.partial(through, getattr(ours, name)))
+        for name in names
+    }
+
+
+# JAX's other medians and its percentiles call these quantiles.
 STAND_INS: dict[Any, Callable[..., Any]] = {
     lax.associative_scan: associative_scan,
-    jnp.searchsorted: searchsorted,
+    jnp.searchsorted: _stand_in(_search),
+    **_by_name(jnp, quantiles, _in_place_of_a_sort, "median", "quantile", "nanquantile"),
+    **_by_name(jnp, unique, _in_place_of_a_sort, "unique"),
+    **_by_name(jax.ops, segments, _segments, "segment_sum", "segment_min", "segment_max"),
 }

@@ -10,7 +10,7 @@ from jax_scan._api.checks import check_callable
 
 
 def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `fun` with JAX's own scans, loops, sorts, searches and top-k run by jax_scan.
+    """Returns `fun` with JAX's own scans, loops, sorts, selections and segment sums on kernels.
 
     >>> accelerate(jnp.median)(jnp.array([5.0, 1.0, 2.0]))
     Array(2., dtype=float32)

@@ -24,7 +24,9 @@ from jax_scan._primitives.scan.function_derivatives import pull_p, push_p
 from jax_scan._primitives.scan.function_scan import function_scan_p
 from jax_scan._primitives.scan.recurrence import tangent_p
 from jax_scan._primitives.scan.scan import scan_p
+from jax_scan._primitives.segments import segment_p
 from jax_scan._primitives.select.compact import compact_p
+from jax_scan._primitives.select.kth import kth_p
 from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
@@ -87,6 +89,10 @@ def _title(equation: Any) -> str:
         return f"sort of {types} along axis {form.axis}{by}"
     if primitive is top_k_p:
         return f"top {equation.params['k']} of {types} along axis {equation.params['axis']}"
+    if primitive is kth_p:
+        return f"{'nucleus' if form.by_mass else 'ranks'} of {types} along axis {form.axis}"
+    if primitive is segment_p:
+        return f"reduction of {types} to {form.segments} segments, by {form.op}"
     if primitive in (compact_p, search_p):
         return f"{'search' if primitive is search_p else 'nonzero items'} of {types}"
     what = {scan_p: "scan", tangent_p: "tangent scan"}[primitive]

@@ -10,7 +10,12 @@ from jax_scan._operators.replay import line_of
 from jax_scan._primitives.loop.adopt import from_jax, is_transposed
 from jax_scan._primitives.loop.derivatives import UNFIT_SCOPE
 from jax_scan._primitives.loop.lowering import obstacle
-from jax_scan._shared.jax_calls import ACCELERATED_SCOPE, reason_on, why_irreplaceable
+from jax_scan._shared.jax_calls import (
+    ACCELERATED_SCOPE,
+    reason_on,
+    segment_reduction,
+    why_irreplaceable,
+)
 
 
 def types_of(atoms: Iterable[Any]) -> str:
@@ -29,7 +34,7 @@ def title(site: Site) -> str:
         what = (
             f"{'backward ' * is_transposed(equation)}{name} that gives {types_of(equation.outvars)}"
         )
-    elif name == SEARCH:
+    elif name == SEARCH or segment_reduction(equation):
         what = f"{name} of {types}"
     else:
         what = f"{name} of {types} along axis {params.get('axis', params.get('dimension'))}"
@@ -37,7 +42,8 @@ def title(site: Site) -> str:
 
 
 def reason(site: Site) -> str:
-    drop_in = site.jax_call if site.jax_call == SEARCH else f"lax.{site.jax_call}"
+    is_lax = site.jax_call != SEARCH and not segment_reduction(site.equation)
+    drop_in = "lax." * is_lax + site.jax_call
     advice = f"it is not jax_scan's; call jax_scan.{drop_in}, or use accelerate"
     return site.barrier or _obstacle(site.equation, site.jax_call) or advice
 
@@ -47,6 +53,13 @@ def _obstacle(equation: Any, name: str) -> str | None:
     if name == SEARCH:  # it was declined within its own `jit`
         inner = map(reason_on, equation.params["jaxpr"].eqns)
         return next(filter(None, inner), None) or reason_on(equation)
+    if segment_reduction(equation):
+        is_product = name == "segment_prod"
+        return (
+            "accelerate leaves products; call jax_scan.segment_prod"
+            if is_product
+            else reason_on(equation)
+        )
     if name == TREE:  # a fused call keeps no scopes of the equations that it takes in
         return reason_on(equation) or "no kernel fits it" * (ACCELERATED_SCOPE in scopes)
     if equation.primitive is lax.while_p:

@@ -25,6 +25,13 @@ def _range(dtype: np.dtype) -> tuple[int, int]:
     return -greatest, greatest
 
 
+def inexact_type(dtype: np.dtype) -> np.dtype:
+    """Returns the type in which JAX computes a real function of such numbers."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
 def holds_indices(dtype: np.dtype, n: Any) -> bool:
     return jax.export.is_symbolic_dim(n) or n - 1 <= _range(dtype)[1]
 

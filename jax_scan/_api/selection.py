@@ -94,7 +94,7 @@ def _list_nonzero(
     index_dtype(longest)  # raises if the default integer is too narrow
     if not jax.export.is_symbolic_dim(size):
         remedy = f"{function}: the result's size must be known while tracing; pass a static size"
-        size = concrete_or_error(None, _count(a) if size is None else size, remedy)
+        size = concrete_or_error(None, count_nonzero(a) if size is None else size, remedy)
         size = check_integer(function, "size", size)
         if size < 0:
             raise TypeError(f"{function}: size={size} is negative; pass 0 or more")
@@ -124,7 +124,7 @@ def _wraps(dtype: np.dtype, fill: Any) -> bool:
     return is_known and jnp.issubdtype(dtype, jnp.integer) and not is_known_to_fit(fill, dtype)
 
 
-def _count(a: Any) -> Any:
+def count_nonzero(a: Any) -> Any:
     """Counts the nonzero items in pieces, so that no sum passes 2^31."""
     counts = _count_pieces(a)
     is_traced = isinstance(counts, jax.core.Tracer)

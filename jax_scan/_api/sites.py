@@ -26,6 +26,7 @@ from jax_scan._shared.jax_calls import (
     is_jax_search,
     is_offloaded,
     jax_trees,
+    segment_reduction,
     transposed_trees,
 )
 
@@ -98,7 +99,8 @@ def _sites(jaxpr: Any, place: _Place, around: Neighbours) -> Iterator[Site]:
         primitive = equation.primitive
         barrier = "it is offloaded from the device" if is_offloaded(equation.ctx) else place.barrier
         name = TREE if original in trees else SEARCH if is_jax_search(equation) else ""
-        # jax_scan calls neither of those two functions, so they are always the user's.
+        name = name or segment_reduction(equation)
+        # jax_scan calls none of those functions, so they are always the user's.
         if place.lists_jax and (name or (primitive in _LISTED and _is_the_users(equation))):
             yield Site(equation, name or primitive.name, barrier)
 

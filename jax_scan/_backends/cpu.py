@@ -14,14 +14,19 @@ from jax_scan._backends.ffi import Buffer
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native
 from jax_scan._shared.arrays import widened, with_batch_of
-from jax_scan._shared.forms import Arrays, ScanForm, SortForm, fuses_cast
+from jax_scan._shared.forms import Arrays, ScanForm, SegmentForm, SortForm, fuses_cast
 from jax_scan._shared.order import as_native, in_order, index_dtype, widen_exactly
 from jax_scan._shared.segments import segment_starts
 
 # Stored programs refer to these names, so each stays registered for good, with the same attributes.
-SCAN, SORT = TARGETS = "jax_scan_cpu_scan_v1", "jax_scan_cpu_sort_v1"
+SCAN, SORT, SEGMENTS = TARGETS = (
+    "jax_scan_cpu_scan_v1",
+    "jax_scan_cpu_sort_v1",
+    "jax_scan_cpu_segments_v1",
+)
+_HANDLERS = _cpu.scan_handler(), _cpu.sort_handler(), _cpu.segments_handler()
 
-for _target, _handler in (SCAN, _cpu.scan_handler()), (SORT, _cpu.sort_handler()):
+for _target, _handler in zip(TARGETS, _HANDLERS, strict=True):
     jax.ffi.register_ffi_target(_target, _handler, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(_target)
 
@@ -134,3 +139,15 @@ def sort(
 def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
     return _sort(context, [x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k)
+
+
+def segments(context: Context, data: jax.Array, ids: jax.Array, *, form: SegmentForm) -> jax.Array:
+    """Implements the segment primitive, where XLA's serial scatter would lose accuracy."""
+    is_real = jnp.issubdtype(data.dtype, jnp.floating)
+    if form.op == "mul" or not (is_real or (data.dtype.kind == "c" and form.op == "add")):
+        raise Unsupported("XLA's scatter takes the items in order, and is as accurate")
+    items = widen_exactly(data, accumulator(data.dtype))
+    ids = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
+    result = Buffer.row_major(jax.ShapeDtypeStruct(form.result_shape(data, ids), items.dtype))
+    plan, operands = _Plan(SEGMENTS, {"op": form.op}), list(map(Buffer.row_major, (items, ids)))
+    return ffi.call(plan, operands, [result], {}, ids.ndim - 1)[0].astype(data.dtype)

@@ -36,10 +36,10 @@ def held(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_narrow else dtype
 
 
-def _literal(value: np.generic) -> str:
+def literal(value: np.generic) -> str:
     kind = C_TYPES[value.dtype.name]
     if value.dtype.kind == "c":
-        return f"{{{_literal(np.real(value))}, {_literal(np.imag(value))}}}"
+        return f"{{{literal(np.real(value))}, {literal(np.imag(value))}}}"
     bits = int(value.view(f"u{value.itemsize}"))
     return f"bit_cast<{kind}>(u{8 * value.itemsize}({bits:#x}u))"
 
@@ -50,7 +50,7 @@ def function_name(op: str) -> str:
 
 def expression(x: Scalar, arguments: list[str]) -> str:
     if x.op == "constant":
-        return _literal(x.constant_value.astype(held(x.dtype)))
+        return literal(x.constant_value.astype(held(x.dtype)))
     if x.op in _ON_FLOATS and held(x.dtype).kind == "f":
         return f" {_ON_FLOATS[x.op]} ".join(arguments)
     if x.op in _FORMS:

@@ -27,12 +27,14 @@ from jax_scan._primitives.scan.recurrence import (
 )
 from jax_scan._primitives.scan.scan import bind_scan, scan_p, sharded_scan_p
 from jax_scan._primitives.scan.scan_derivatives import Exponentials
+from jax_scan._primitives.segments import product_by_scan, segment_p, spread_p
 from jax_scan._primitives.select.compact import compact_p
+from jax_scan._primitives.select.kth import kth_p
 from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.arrays import filled, widened
-from jax_scan._shared.forms import ScanForm, ScanOperands
+from jax_scan._shared.forms import ScanForm, ScanOperands, SegmentForm
 from jax_scan._shared.segments import previous, segment_starts
 
 Series = Sequence[Sequence[jax.Array]]
@@ -122,6 +124,14 @@ def _scan(primitive: Primitive, flat: Sequence[Any], series: Series, *, form: Sc
     return primitive.bind(*flat, form=form), found
 
 
+def _segments(flat: Sequence[Any], series: Series, *, form: SegmentForm) -> Any:
+    if form.op == "mul" and _is_inexact(flat[0]):
+        return _through(
+            functools.partial(product_by_scan, ids=flat[1]), flat[:1], series[:1], form=form
+        )
+    return _piecewise_linear(segment_p, flat, series, form=form)
+
+
 def _call(*flat: jax.Array, function: Any, **_: Any) -> list[jax.Array]:
     return function(*flat)
 
@@ -130,8 +140,10 @@ _RULES: dict[Primitive, Any] = {
     **{p: functools.partial(_scan, p) for p in (scan_p, sharded_scan_p)},
     **{
         p: functools.partial(_piecewise_linear, p)
-        for p in (sort_p, top_k_p, search_p, compact_p, fallback_p, lax.optimization_barrier_p)
+        for p in (sort_p, top_k_p, kth_p, search_p, compact_p, spread_p, fallback_p)
     },
+    lax.optimization_barrier_p: functools.partial(_piecewise_linear, lax.optimization_barrier_p),
+    segment_p: _segments,
     function_scan_p: functools.partial(_through, in_xla),
     push_p: functools.partial(_through, push_in_xla),
     pull_p: functools.partial(_through, pull_in_xla),

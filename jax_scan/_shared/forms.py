@@ -216,6 +216,49 @@ class SearchForm:
     dtype: np.dtype  # of the result
 
 
+@dataclasses.dataclass(frozen=True)
+class KthForm:
+    """Everything about finding the items of given ranks in each row, but the arrays.
+
+    The rows are real, of a type that the kernels have, and in the sorts' order. Unless there is one
+    `rank` for all, a second operand has each row's targets along `axis`, as the results do. With
+    `by_mass` a target is a share p, and finds the least logit of that nucleus.
+    """
+
+    axis: int
+    rank: int | None = None
+    pairs: bool = False  # a second result has the item of the next rank, or else the last again
+    spreads_nan: bool = False  # a row with a NaN gives only NaNs
+    by_mass: bool = False
+
+    def result_shape(self, x: Any, *targets: Any) -> tuple[Any, ...]:
+        count = targets[0].shape[self.axis] if targets else 1
+        return (*x.shape[: self.axis], count, *x.shape[self.axis + 1 :])
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentForm:
+    """Everything about a reduction of the items that share an id, but the arrays.
+
+    The ids have the data's first axes. Their last is the reduced one, and the result has
+    `segments` in its place. An id that is out of range belongs to no segment.
+    """
+
+    op: str  # a named operator
+    segments: Any
+    # These two are only hints. If one is false of the ids, the result may not be repeatable.
+    is_sorted: bool = False
+    is_unique: bool = False
+
+    def result_shape(self, data: Any, ids: Any) -> tuple[Any, ...]:
+        return (*ids.shape[:-1], self.segments, *data.shape[ids.ndim :])
+
+    def rounds(self, dtype: np.dtype) -> bool:
+        """Whether the result depends on the order of the items."""
+        is_inexact = jnp.issubdtype(dtype, jnp.inexact)
+        return is_inexact and self.op in ("add", "mul") and not self.is_unique
+
+
 def split_captured(flat: Sequence[Any], function: Traced | None) -> tuple[list[Any], list[Any]]:
     """Parts a primitive's own operands from those that its operator or comparator captures."""
     captured = len(function.jaxpr.in_avals) - function.analysis.signature.arity if function else 0

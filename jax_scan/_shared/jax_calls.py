@@ -38,6 +38,15 @@ ENTERED = {
 ACCELERATED_SCOPE = "jax_scan_accelerated"  # of jax_scan's calls within `accelerate`
 
 _SEARCH = inspect.unwrap(jnp.searchsorted).__code__
+_SEGMENT_REDUCTIONS = {
+    function.__code__: function.__name__
+    for function in (
+        jax.ops.segment_sum,
+        jax.ops.segment_prod,
+        jax.ops.segment_min,
+        jax.ops.segment_max,
+    )
+}
 _TREE = inspect.unwrap(lax.associative_scan).__code__
 
 _reasons: dict[str, str] = {}  # by the name of their scope
@@ -116,6 +125,15 @@ def is_jax_search(equation: Any) -> bool:
     jaxpr = equation.params["jaxpr"].jaxpr
     is_replaced = any(own.primitive.name == "jax_scan_search" for own in equations_in(jaxpr))
     return jaxpr.debug_info.func_filename == _SEARCH.co_filename and not is_replaced
+
+
+def segment_reduction(equation: Any) -> str:
+    """Names the function of `jax.ops` whose scatter the equation is, if there is one."""
+    traceback = equation.source_info.traceback
+    if not equation.primitive.name.startswith("scatter") or not traceback:
+        return ""
+    names = map(_SEGMENT_REDUCTIONS.get, traceback.raw_frames()[0])
+    return next(filter(None, names), "")
 
 
 def jax_trees(jaxpr: Any) -> Iterator[Any]:

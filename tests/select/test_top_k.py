@@ -76,12 +76,13 @@ def test_any_axis(each_method, rng, shape):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_a_large_k_sorts_only_the_best_groups(kernels, monkeypatch, rng, dtype):
+def test_a_large_k_sorts_only_the_best_items(kernels, monkeypatch, rng, dtype):
     use("sort")
-    monkeypatch.setattr(top_k_plan, "_LEAST_GROUPED", 0)
+    monkeypatch.setattr(top_k_plan, "_LEAST_SELECTED", 0)
     x = patterns(rng, 999) if dtype == "float32" else reference.sort_input(rng, (2, 999), dtype)
     check(x.T, 40, axis=0)
-    assert len(kernels) == 3  # the maxima, the groups' numbers, and their items
+    families = [re.search(r"Device(\w+)<", plan.source)[1] for plan in kernels]
+    assert families[-3:] == ["LongKth", "Compact", "MergeSort"]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "int4"])

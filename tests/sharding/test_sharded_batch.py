@@ -54,8 +54,20 @@ def selections(x):
     return *jax_scan.top_k(x, 20, axis=1), *each, jax_scan.searchsorted(jnp.arange(2000.0) / 99, x)
 
 
+def statistics(x):
+    def of_row(row):
+        ids = row.astype(int) % 5
+        reduced = jax_scan.segment_sum(row, ids, 4), jax_scan.segment_max(row, ids.sort(), 4, True)
+        return *reduced, jax_scan.unique(row, size=9)
+
+    each = jax.vmap(jax.vmap(of_row, 1, 1))(x)
+    quartiles = jnp.moveaxis(jax_scan.nanquantile(x, np.float32([0.25, 0.5]), 1), 0, 1)
+    parted = jax_scan.partition(x, 9, 1), jax_scan.top_p(x, 0.9, axis=1)
+    return *each, jax_scan.median(x[:, :9], 1, keepdims=True), quartiles, *parted
+
+
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("family", [scans, functions, sorts, selections])
+@pytest.mark.parametrize("family", [scans, functions, sorts, selections, statistics])
 def test_no_communication(kernels, rng, family, mode):
     """The batch axes lie before and after the working one."""
     x, spec = rng.integers(0, 16, (4, 700, 6)).astype(np.float32), P("a", None, "b")
@@ -80,6 +92,21 @@ def test_no_communication(kernels, rng, family, mode):
             assert_equal(got, whole)
             assert got.sharding.is_equivalent_to(x.sharding, 3)
     assert not re.findall(COLLECTIVE, compiled.as_text())
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", [P("a", "b"), P(None, "b"), P("a")], ids=str)
+def test_statistics_of_any_split(backend, rng, mode, spec):
+    def function(x, ids):
+        reduced = jax_scan.segment_sum(x, ids, 4), jax_scan.segment_prod(x % 2, ids, 4)
+        ranked = jax_scan.median(x), jax_scan.percentile(x, 50, 0), jax_scan.top_p(x, 0.5)
+        return *reduced, *ranked, *jax_scan.unique(x, True, True, True, size=9)
+
+    arrays = rng.integers(0, 16, (40, 6)).astype(np.float32), rng.integers(0, 5, 40, np.int32)
+    want = jax.jit(function)(*arrays)
+    with jax.set_mesh(mesh_of(mode)):
+        placed = jax.device_put(arrays, (spec, P(spec[0])))
+        jax.tree.map(assert_equal, jax.jit(function)(*placed), want)
 
 
 def test_a_split_sort_leaves_its_keys_alone(kernels, x64, rng):

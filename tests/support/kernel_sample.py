@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
+import statistics_reference
 from overrides import override
 from small_tiles import NEVER_SERIAL
 
@@ -143,6 +144,34 @@ def _top_k(rng, shape, dtype, k, *, tied=False):
     x = reference.sort_input(rng, shape, dtype) if tied else rng.normal(size=shape).astype(dtype)
     return Call(
         lambda x: jax_scan.top_k(x, k, axis=1)[1], lambda x: reference.top_k(x, k, 1)[1], (x,)
+    )
+
+
+def _quantiles(rng, shape, dtype, q):
+    options = {"q": np.float32(q), "axis": 1, "method": "midpoint"}
+    return Call(
+        lambda x: jax_scan.quantile(x, **options).astype(np.float64),
+        functools.partial(statistics_reference.quantile, **options),
+        (rng.integers(-60, 60, shape).astype(dtype) ** (3 if dtype[-2:] in "32 64" else 1),),
+    )
+
+
+def _median(rng, shape):
+    pair = (functools.partial(lib.median, axis=1) for lib in (jax_scan, np))
+    return Call(*pair, (rng.normal(size=shape).astype(np.float32),))
+
+
+def _top_p(rng, shape, dtype):
+    pair = (functools.partial(lib.top_p, p=0.9) for lib in (jax_scan, statistics_reference))
+    return Call(*pair, ((rng.normal(size=shape) * 24).round().astype(dtype) / np.array(8, dtype),))
+
+
+def _segments(rng, name, shape, dtype, count, is_sorted=True):
+    ids = statistics_reference.uneven_ids(rng, shape[0], count)
+    return Call(
+        lambda *xs: getattr(jax_scan, f"segment_{name}")(*xs, count, is_sorted),
+        functools.partial(statistics_reference.segments, name, count=count),
+        (reference.scan_input(rng, shape, dtype), ids if is_sorted else rng.permutation(ids)),
     )
 
 
@@ -291,6 +320,18 @@ SAMPLE = {
     "top-k tree": lambda rng: _top_k(rng, (2, 900001), "float32", 1000),
     "transposed top-k tree": lambda rng: _top_k(rng, (1, 300001, 3), "int16", 40, tied=True),
     "top-k tree of columns": lambda rng: _top_k(rng, (1, 30001, 67), "int16", 40),
+    "top-k by a select": lambda rng: _top_k(rng, (1, 1100001), "float32", 70001),
+    "medians of columns": lambda rng: _median(rng, (2, 25, 999)),
+    "median of a long row": lambda rng: _median(rng, (2, 300002)),
+    "quantiles of short rows": lambda rng: _quantiles(rng, (999, 10), "int8", [0.25, 1]),
+    "quantiles of rows": lambda rng: _quantiles(rng, (9, 3001), "float64", [0.25, 1]),
+    "quantiles of long rows": lambda rng: _quantiles(rng, (2, 90001), "int64", [0, 0.5]),
+    "nucleus of rows": lambda rng: _top_p(rng, (300, 999), "bfloat16"),
+    "nucleus of long rows": lambda rng: _top_p(rng, (3, 50257), "float32"),
+    "segment sums": lambda rng: _segments(rng, "sum", (300001,), "float32", 999),
+    "segment sums of rows": lambda rng: _segments(rng, "sum", (9001, 24), "float16", 99, False),
+    "segment maxima": lambda rng: _segments(rng, "max", (9001, 67), "float64", 999),
+    "segment minima": lambda rng: _segments(rng, "min", (90001, 3), "int8", 9),
     "nonzero bytes": lambda rng: _argwhere(rng, (2, 700001), "bool", 300001),
     "nonzero matrices": lambda rng: _argwhere(rng, (9, 7, 33), "float64", 300),
     "search of small tables": lambda rng: _search(rng, 999, 65, 100, "float32"),

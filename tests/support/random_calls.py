@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
+import statistics_reference
 
 import jax_scan
 from benchmarks.plain import affine
@@ -242,6 +243,32 @@ class Dice:
             lambda: (self.keys(dtype),),
         )
 
+    def quantile(self):
+        dtype, q = self.dtype(reference.FLOATS), self.rng.integers(0, 5, self.pick([1, 3])) / 4
+        options = {"q": np.float32(q), "axis": self.axis, "method": self.pick(["lower", "higher"])}
+        return self.call(
+            f"{dtype} quantiles {q},",
+            functools.partial(jax_scan.nanquantile, **options),
+            lambda x: statistics_reference.quantile(x, **options, skips_nan=True).astype(dtype),
+            lambda: (self.keys(dtype),),
+        )
+
+    def segments(self):
+        name, dtype = self.pick(["sum", "sum", "max"]), self.dtype(reference.DTYPES[:-2])
+        count, is_sorted, self.axis = self.up_to(self.shape[0]), self.flip(), 0
+
+        def inputs():
+            ids = statistics_reference.uneven_ids(self.rng, self.shape[0], count)
+            x = reference.scan_input(self.rng, self.shape, dtype)
+            return x, ids if is_sorted else self.rng.permutation(ids)
+
+        return self.call(
+            f"{dtype} segment {name}, {count=} {is_sorted=},",
+            lambda *xs: getattr(jax_scan, f"segment_{name}")(*xs, count, is_sorted),
+            functools.partial(statistics_reference.segments, name, count=count),
+            inputs,
+        )
+
     def argwhere(self):
         dtype, size = self.dtype(), self.pick([self.up_to(self.volume), self.volume])
         return self.call(
@@ -267,4 +294,5 @@ def draw(rng, largest):
     scans = [dice.scan] * 5 + [dice.recurrence] * 2 + [dice.matrices] + [dice.loop] * 2
     scans += [dice.fused] * 2
     sorts = [dice.sort] * 2 + [dice.argsort] * 2 + [dice.compared]
-    return dice.pick([*scans, *sorts, dice.top_k, dice.top_k, dice.argwhere, dice.search])()
+    selections = [dice.top_k, dice.top_k, dice.argwhere, dice.search, dice.quantile]
+    return dice.pick([*scans, *sorts, *selections, dice.segments])()

@@ -6,7 +6,9 @@ from jax_scan._backends.cuda.loop.team_tuning import LoopBudget
 from jax_scan._backends.cuda.scan.passes.tuning import PassBudget
 from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._backends.cuda.scan.tuning import ScanBudget
+from jax_scan._backends.cuda.segment.tuning import SegmentBudget
 from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
+from jax_scan._backends.cuda.select.kth_tuning import KthBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
@@ -68,8 +70,26 @@ SEARCH = SearchBudget(
     queries_of_widest_steps=1,
     index_threads=32,
 )
+KTH = KthBudget(
+    most_network_words=16,
+    kth_network_threads=32,
+    kth_words=8,
+    lone_kth_words=4,
+    most_kth_threads=64,
+    digit_bits=7,
+    digit_threads=64,
+    digit_waves=0.03,
+)
+SEGMENT = SegmentBudget(
+    segment_threads=64,
+    most_segment_items=4,
+    segment_waves=0.01,
+    last_rounds=1,
+    shortest_own_row=16,
+    least_crowded_items=0,
+)
 TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
 LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2)
 BANDS = BandBudget(short_bands=())
-BUDGETS = LOOP, SCAN, SORT, TREE, PASS, TOP_K, COMPACT, SEARCH, TRANSPOSE, BANDS
+BUDGETS = LOOP, SCAN, SORT, TREE, PASS, TOP_K, COMPACT, SEARCH, KTH, SEGMENT, TRANSPOSE, BANDS

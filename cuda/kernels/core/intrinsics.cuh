@@ -113,6 +113,21 @@ Word atomic_add(Word* address, Word addend) {
   return atomicAdd(address, addend);
 }
 inline void atomic_or(unsigned* address, unsigned bits) { atomicOr(address, bits); }
+template <bool kGreatest, class Integer>
+void atomic_extreme(Integer* address, Integer value) {
+  kGreatest ? atomicMax(address, value) : atomicMin(address, value);
+}
+// Says whether the word was zero, and so has been replaced.
+inline bool replace_zero(unsigned* address, unsigned word) { return !atomicCAS(address, 0u, word); }
+// Adds to 16 aligned bytes. Like atomic_add on a float, it takes a subnormal number for zero.
+inline void atomic_add_four(float* global, const float (&addends)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(addends[0]),
+               "f"(addends[1]), "f"(addends[2]), "f"(addends[3]));
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(global + i, addends[i]);
+#endif
+}
 
 // One of these is called between polls for another block's work. Where few threads poll, a pause
 // would only delay them.

@@ -1,1 +1,1 @@
-"""The primitives of top-k, compaction and search."""
+"""The primitives of top-k, order statistics, compaction and search."""

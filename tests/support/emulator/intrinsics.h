@@ -98,7 +98,22 @@ template <class Word>
 Word atomic_add(Word* address, Word addend) {
   return (*address += addend) - addend;
 }
+inline void atomic_add(float* address, float addend) {
+  const auto flushed = [](float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; };
+  *address = flushed(flushed(*address) + flushed(addend));
+}
+inline void atomic_add_four(float* global, const float (&addends)[4]) {
+  if (reinterpret_cast<size_t>(global) % 16) __builtin_trap();
+  for (int i = 0; i < 4; ++i) atomic_add(global + i, addends[i]);
+}
 inline void atomic_or(unsigned* address, unsigned bits) { *address |= bits; }
+template <bool kGreatest, class Integer>
+void atomic_extreme(Integer* address, Integer value) {
+  if ((*address < value) == kGreatest) *address = value;
+}
+inline bool replace_zero(unsigned* address, unsigned word) {
+  return !*address && (*address = word, true);
+}
 inline void keep_polling() { emulator::yield(true); }
 inline void back_off() { emulator::yield(true); }
 

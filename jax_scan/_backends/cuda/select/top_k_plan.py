@@ -1,8 +1,7 @@
-"""Plans a top-k: on a network or a tree of maxima, or where k is large, by sorting."""
+"""Plans a top-k: on a network or a tree of maxima, or for a large k by a select and a sort."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,20 +19,19 @@ from jax_scan._backends.cuda.core.sizes import (
     Actual,
     Expected,
     ceil_div,
-    floor_power_of_two,
 )
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.core.transpose_plan import move_axis
-from jax_scan._backends.cuda.select import top_k_tuning
+from jax_scan._backends.cuda.select import compact_plan, kth_plan, top_k_tuning
 from jax_scan._backends.cuda.select.top_k_tuning import NetworkTuning, TreeTopKTuning
 from jax_scan._backends.cuda.sort import plan as sort_plan
 from jax_scan._operators.dtypes import C_TYPES
-from jax_scan._shared.forms import SortForm
-from jax_scan._shared.order import permute, total_order
+from jax_scan._shared.forms import CompactForm, KthForm, SortForm
+from jax_scan._shared.order import permute_exactly, total_order
 
 _INDEX = np.dtype(np.int32)
 _SCRATCH = 3  # the buffer after x and the two results
-_LEAST_GROUPED = 2**20  # items in all; a smaller sort takes less than the launches that it saves
+_LEAST_SELECTED = 2**20  # items in all; a smaller sort takes less than the launches that it saves
 
 
 def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
@@ -75,28 +73,21 @@ def _sorted(context: Context, x: jax.Array, k: Any, axis: int) -> list[jax.Array
 
 
 def _by_sorting(context: Context, x: jax.Array, k: int, axis: int) -> list[jax.Array]:
-    """Sorts the row, or if k is still a small share, only the groups with the k best maxima.
-
-    device_tree_top_k.cuh says why that is enough.
-    """
+    """Sorts the row, or if k is still a small share, only the k best items."""
     n = x.shape[axis]
-    is_known = not jax.export.is_symbolic_dim(x.size)
-    group = floor_power_of_two(math.isqrt(n // k)) if is_known and x.size >= _LEAST_GROUPED else 1
-    if group < 4:
+    if jax.export.is_symbolic_dim(x.size) or x.size < _LEAST_SELECTED or 4 * k > n:
         return _sorted(context, x, k, axis)
-    order = jnp.moveaxis(total_order(x), axis, -1)
-    rows, last = order.shape[:-1], x.ndim - 1
-    # The padding is least and last, so it loses every tie.
-    widths = [(0, 0)] * last + [(0, -n % group)]
-    groups = jnp.pad(order, widths, constant_values=0).reshape(*rows, -1, group)
-    best = _sorted(context, groups.max(-1), k, last)[1]
-    (best,) = sort_plan.sort(
-        context, best, form=SortForm(last, kept_keys=(0,))
-    )  # so ties keep their order
-    places = _sorted(context, permute(groups, best, last).reshape(*rows, -1), k, last)[1]
-    indices = permute(best, places // group, last, unique=False) * group + places % group
-    indices = jnp.moveaxis(indices, -1, axis)
-    return [permute(x, indices, axis), indices]
+    last = x.ndim - 1
+    rows = move_axis(context, x, axis, last) if axis < last else x
+    (least,) = kth_plan.kth(context, rows, form=KthForm(last, n - k), total_order=True)
+    # The better items are listed before those that tie with the k-th, of which the first ones fit.
+    order, limit = total_order(rows), total_order(least)
+    masks = jnp.stack([order > limit, order == limit], last)
+    _, places = compact_plan.compact(context, masks, form=CompactForm(k, (0, 0), _INDEX))
+    best = permute_exactly(rows, places, last)
+    form = SortForm(last, (True,), kept_keys=(0,))
+    found = sort_plan.sort(context, best, places, form=form, total_order=True)
+    return [jnp.moveaxis(y, last, axis) for y in found]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,30 +7,16 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
-from jax_scan._backends.cuda.core.sizes import LINE_BYTES, Actual, Expected, ceil_div, round_up
+from jax_scan._backends.cuda.core.scratch import Scratch
+from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning
 
 
-class _Scratch:
-    """Lays arrays out in the scratch buffer, each from the start of a cache line."""
-
-    def __init__(self, buffer: int, rows: Value) -> None:
-        self.buffer, self.rows = buffer, rows
-        self.used: Value = rows * 0
-        self.per_row = 0  # bounds `used` for any number of rows, of at most the planned length
-
-    def take(self, planned_row_bytes: int, row_bytes: Value | int) -> Value:
-        start = address(self.buffer) + self.used
-        self.used += ceil_div(self.rows * row_bytes, LINE_BYTES) * LINE_BYTES
-        self.per_row += round_up(planned_row_bytes, LINE_BYTES)
-        return start
-
-
 def _columns(
-    job: SortJob, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: _Scratch
+    job: SortJob, paired: bool, spare: Sequence[int], planned_n: int, n: Value, scratch: Scratch
 ) -> list[Value | int]:
     """Returns the fields of the kernels' `columns`."""
     operands = len(job.keys + job.payloads)
@@ -77,9 +63,9 @@ def radix(
     # A symbolic length gets the scratch of a row this long for each such part of it.
     planned = sizes.n if sizes.exact_n else 4 * tile
 
-    scratch = _Scratch(job.result_buffer(len(job.results)), rows)
-    varying = scratch.take(4, 4)
-    histograms = scratch.take(job.digits * tally_bytes, job.digits * tally_bytes)
+    scratch = Scratch(job.result_buffer(len(job.results)), rows)
+    varying = scratch.take(4)
+    histograms = scratch.take(job.digits * tally_bytes)
     half = ceil_div(planned, tile) * tally_bytes, tiles * tally_bytes
     slots, zeroed = scratch.take(*half), scratch.used
     if job.digits > 1:

@@ -1,0 +1,1 @@
+"""The planner of segment reductions."""

@@ -1,0 +1,76 @@
+"""Chooses the tile of a segment reduction. cuda/kernels/scan/segment_fold.cuh has the terms."""
+
+import dataclasses
+
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.core.sizes import WARP, Expected, ceil_div, ceil_power_of_two
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentBudget:
+    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
+
+    segment_threads: int = 256
+    segment_bytes: int = 64  # that a thread loads in a round
+    most_segment_items: int = 8
+    segment_warps: int = 32  # on a multiprocessor
+    segment_waves: float = 2
+    most_rounds: int = 32  # which bounds the roundings of a warp's running total
+    last_rounds: int = 3  # one block takes this many in less time than a further launch
+    shortest_own_row: int = 1024  # shorter ones are joined, or most of a block would be idle
+    # XLA's atomics are slower than a sort if this many elements meet in so few results.
+    least_crowded_items: int = 2**18
+    most_crowded_results: int = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentTuning:
+    """Each field is a constant of the kernels."""
+
+    threads: int
+    team: int
+    vector: int
+    items: int
+    shared_bytes: int
+    cleared: int = 4  # the vectors that a thread fills with the identity
+
+    @property
+    def round(self) -> int:
+        """The steps that a warp takes at once."""
+        return WARP // self.team * self.items
+
+
+def tune(context: Context, sizes: Expected, size: int) -> SegmentTuning:
+    """Returns the tile for elements of `size` bytes. The inner size is the width."""
+    budget, width = context.budget(SegmentBudget), sizes.inner
+    if not sizes.exact_inner:
+        team, vector = WARP, 1
+    elif width * max(size, 4) <= 16 or width == 1:
+        team, vector = 1, width
+    else:
+        vector = min(width & -width, 16 // size, 8)
+        team = min(ceil_power_of_two(width // vector), WARP)
+    items = budget.segment_bytes // ceil_power_of_two(vector * size)
+    items = min(items, budget.most_segment_items, 32 // ceil_power_of_two(vector))
+    warps = ceil_power_of_two(ceil_div(sizes.n, WARP // team * items))
+    warps = min(warps, budget.segment_threads // WARP)
+    shared_bytes = 2 * warps * (team * vector * max(size, 4) + 8) + 16
+    return SegmentTuning(WARP * warps, team, vector, items, shared_bytes)
+
+
+def blocks_by_level(context: Context, sizes: Expected, tuning: SegmentTuning) -> list[int]:
+    """Returns how many blocks share a row's steps in each launch. The last has one."""
+    budget, warps = context.budget(SegmentBudget), tuning.threads // WARP
+    lanes = sizes.outer * ceil_div(sizes.inner, tuning.team * tuning.vector)
+    at_once = budget.segment_warps * context.target.multiprocessors // warps
+    wanted = max(int(budget.segment_waves * at_once) // lanes, 1)
+
+    def blocks_for(steps: int) -> int:
+        rounds = ceil_div(steps, warps * tuning.round)
+        each = min(ceil_div(rounds, wanted), budget.most_rounds)
+        return 1 if rounds <= budget.last_rounds else ceil_div(rounds, each)
+
+    levels = [blocks_for(sizes.n)]
+    while levels[-1] > 1:
+        levels.append(blocks_for(2 * levels[-1]))
+    return levels
