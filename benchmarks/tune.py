@@ -22,13 +22,14 @@ from jax_scan._backends.cuda.core.transpose_plan import TransposeBudget
 from jax_scan._backends.cuda.scan.tree_tuning import TreeBudget
 from jax_scan._backends.cuda.scan.tuning import ScanBudget
 from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
+from jax_scan._backends.cuda.select.kth_tuning import KthBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
 from jax_scan._primitives.scan.short_rows import SerialBudget
 
 _BUDGETS = ScanBudget, TreeBudget, SortBudget, TransposeBudget, TopKBudget
-_BUDGETS += CompactBudget, SearchBudget, SerialBudget
+_BUDGETS += CompactBudget, SearchBudget, KthBudget, SerialBudget
 
 
 def budgets_with(changes: dict[str, Any]) -> Override:

@@ -45,6 +45,12 @@ TINY = {
     "lstm": (3, 2, 4),
     "alignment": (3, 2, 4),
     "viterbi": (3, 2, 4),
+    "segment_sum": ((9, 2), 4),
+    "segment_max": ((9, 2), 5),
+    "segment_sum_unsorted": ((9,), 4),
+    "unique_counts": (9, 4),
+    "median": ((2, 9), 1),
+    "top_p": ((2, 9), 3),
     "style": ("LinOSS", 3),
 }
 

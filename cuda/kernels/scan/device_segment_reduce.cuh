@@ -61,6 +61,7 @@ class DeviceSegmentReduce {
       if (at + kChunk <= size) {
         *reinterpret_cast<Chunk*>(args_.results + at) = chunk;
       } else {
+#pragma unroll 1
         for (i64 i = at; i < size; ++i) args_.results[i] = chunk.of[0];
       }
     }

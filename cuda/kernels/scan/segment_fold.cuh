@@ -111,7 +111,7 @@ class SegmentFold {
   // the end, that must repeat the last id, with the identity.
   template <int kItems, class Read>
   Ends fold(int size, Read read) const {
-    const int warp_lane = thread_index() % kWarp, member = warp_lane % kTeam;
+    const int warp_lane = thread_index() % kWarp;
     Run first{0, identity()}, open = first;
 #pragma unroll 1
     for (int done = 0; done < size; done += kWarp / kTeam * kItems) {
@@ -120,38 +120,25 @@ class SegmentFold {
       read(done + warp_lane / kTeam * kItems, ids, items);
       if (done == 0) first.id = open.id = shuffle(ids[0], 0);
 
-      // Each part first finds what it adds to the run that is open at its end.
-      Run run = open;
-      if constexpr (kTeam < kWarp) {
-        const Segment before = shuffle(ids[kItems - 1], warp_lane - kTeam);
-        if (warp_lane >= kTeam) run = {before, identity()};
-        Totals tail = run.totals;
-        bool has_start = false;
-#pragma unroll
-        for (int k = 0; k < kItems; ++k) {
-          const bool starts = ids[k] != (k ? ids[k - 1] : run.id);
-          tail = combine(starts ? identity() : tail, items[k]);
-          has_start |= starts;
-        }
-        tail = scan_parts(tail, has_start);
-        const Totals earlier = shuffle(tail, warp_lane - kTeam);
-        if (warp_lane >= kTeam) run.totals = earlier;
-        open = {shuffle(ids[kItems - 1], kWarp - 1), shuffle(tail, kWarp - kTeam + member)};
-      }
-
+      // The run that is open at a part's start may lack earlier items, so its head is held back.
+      const Segment before = from_earlier_part(ids[kItems - 1], open.id);
+      Totals head, tail = identity();
+      bool has_start = false;
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        if (ids[k] != run.id) {
-          if (run.id == first.id) {
-            first.totals = combine(first.totals, run.totals);
-          } else {
-            close(run);
-          }
-          run = {ids[k], identity()};
-        }
-        run.totals = combine(run.totals, items[k]);
+        const Segment previous = k ? ids[k - 1] : before;
+        const bool starts = ids[k] != previous;
+        if (starts & has_start) close({previous, tail});
+        if (!has_start) head = tail;
+        has_start |= starts;
+        tail = combine(starts ? identity() : tail, items[k]);
       }
-      if constexpr (kTeam == kWarp) open = run;
+      if (warp_lane < kTeam && !has_start) tail = combine(open.totals, tail);
+      tail = scan_parts(tail, has_start);
+      head = combine(from_earlier_part(tail, open.totals), head);
+      if (has_start && before == first.id) first.totals = combine(first.totals, head);
+      if (has_start && before != first.id) close({before, head});
+      open = {from_last_part(ids[kItems - 1]), from_last_part(tail)};
     }
     // Only the part in which the first run ended has more than the identity.
 #pragma unroll
@@ -166,6 +153,18 @@ class SegmentFold {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) a.of[i] = Op::combine(a.of[i], b.of[i]);
     return a;
+  }
+
+  // The first part gets `otherwise`.
+  template <class T>
+  static T from_earlier_part(const T& value, const T& otherwise) {
+    const int warp_lane = thread_index() % kWarp;
+    const T earlier = kTeam < kWarp ? shuffle(value, warp_lane - kTeam) : otherwise;
+    return warp_lane < kTeam ? otherwise : earlier;
+  }
+  template <class T>
+  static T from_last_part(const T& value) {
+    return kTeam < kWarp ? shuffle(value, kWarp - kTeam + thread_index() % kTeam) : value;
   }
 
   // Joins each part's tail with the earlier ones, back to the nearest part that has a start.

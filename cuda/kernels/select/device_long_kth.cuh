@@ -112,12 +112,13 @@ class DeviceLongKth {
       return pass == 1 ? rows_.target(search, total) : before.target;
     });
 
-    Bits* list = args_.lists + own * args_.capacity;
+    Bits* list = pin_global(args_.lists + own * args_.capacity);
     const u32 capacity = args_.capacity;
     const bool is_listed = state.listed <= capacity;
     // There is no use in a list that would overflow if the keys were spread evenly.
     const bool is_crowded = !Config::kByMass && window.weight > u64(capacity) * args_.pieces;
     const bool lists = !is_listed && !is_crowded && pass + 1 < Config::kPasses;
+    const u32 room = lists ? capacity : 0;
     const int shift = Histogram::shift_of(window.span);
     const Key past = window.high() + 1;
     Key distance[1] = {kLast};  // from `past`; it wraps for the lower keys
@@ -127,8 +128,8 @@ class DeviceLongKth {
       if constexpr (Config::kPairs) distance[0] = lesser(distance[0], key - past);
       if (!window.holds(key)) return;
       histogram_.add((key - window.low) >> shift, Rows::weight(key, peak));
-      if (!lists) return;
-      if (const u32 slot = atomic_add(&listed, 1u); slot < capacity) list[slot] = bits;
+      if (!room) return;
+      if (const u32 slot = atomic_add(&listed, 1u); slot < room) list[slot] = bits;
     });
     if constexpr (Config::kPairs) histogram_.take_least(distance);
     publish(pass, search);
@@ -136,7 +137,7 @@ class DeviceLongKth {
     if (thread_index() > 0) return;
     if (const Key above = past + distance[0]; above > window.high())
       state.above = lesser<u64>(state.above, above);
-    if (lists) state.listed = listed;
+    if (room) state.listed = listed;
     args_.states[own] = state;
     if (piece == 0)
       *window_at(pass, search) = {window.low, window.span, window.target, window.weight};

@@ -34,7 +34,12 @@ struct KthRows {
   Bits* values;
   Bits* nexts;  // with kPairs: the items of the next rank, or of the same if that is the last
 
-  static Key key_of(Bits bits) { return Bits(~swap_rank<Value>(bits) - kNegativeNans); }
+  // For a float this is ~swap_rank, with no comparison.
+  static Key key_of(Bits bits) {
+    constexpr int kTop = 8 * sizeof(Bits) - 1;
+    if constexpr (!kIsFloat<Wide<Value>>) return Bits(~swap_rank<Value>(bits));
+    return Bits((bits ^ (-(bits >> kTop) | Bits(1) << kTop)) - kNegativeNans);
+  }
   static Bits bits_of(Key key) { return swap_rank<Value>(Bits(~(key + kNegativeNans))); }
 
   // Whether a row with that greatest key gives it for every target, as it is a NaN.

@@ -8,7 +8,7 @@ from jax_scan._backends.cuda.core.sizes import WARP, Expected, ceil_div, ceil_po
 
 @dataclasses.dataclass(frozen=True)
 class SegmentBudget:
-    """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
+    """Every tile is derived from these measured choices."""
 
     segment_threads: int = 256
     segment_bytes: int = 64  # that a thread loads in a round
