@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._api import function_scans, quantiles, segments, selection, unique
+from jax_scan._backends.context import OVERRIDE, Context
+from jax_scan._backends.cuda.core import devices
+from jax_scan._backends.cuda.segment.tuning import SegmentBudget, beats_a_scatter
 from jax_scan._backends.lowering import default_platform
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in
@@ -21,10 +24,8 @@ from jax_scan._shared.jax_calls import scope_for
 # XLA fuses a search without a loop into its neighbours. A kernel pays only beyond both of these.
 _MOST_FUSED_KEYS, _MOST_FUSED_COMPARISONS = 32, 2**21
 
-_LEAST_SEGMENT_ITEMS = 2**18  # XLA scatters fewer in less time than the kernel's launches take
 
 _NO_KERNEL = "platform {} has no kernel for {}"
-_TOO_SMALL = "it is too small to repay a launch"
 
 
 def associative_scan(
@@ -67,13 +68,11 @@ def _require_platform(*platforms: str) -> None:
     _require(default_platform() in platforms, _NO_KERNEL.format(default_platform(), "it"))
 
 
-def _has_at_least(x: Any, size: int) -> bool:
-    return jax.export.is_symbolic_dim(jnp.size(x)) or jnp.size(x) >= size
-
-
 def _search(a: Any, v: Any, side: Any = "left", sorter: Any = None, *, method: Any = "scan") -> Any:
     _require_platform("cuda")
-    _require(_repays_a_kernel(jnp.size(a), jnp.size(v), method), _TOO_SMALL)
+    _require(
+        _repays_a_kernel(jnp.size(a), jnp.size(v), method), "it is too small to repay a launch"
+    )
     dtype = jnp.result_type(a, v)  # the drop-in would compare by value, and JAX promotes
     return selection.searchsorted(jnp.asarray(a, dtype), jnp.asarray(v, dtype), side, sorter)
 
@@ -82,7 +81,7 @@ def _in_place_of_a_sort(ours: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """The drop-ins hand weights and empty arrays back to JAX's function, which leads here."""
     _require_platform("cuda", "cpu")
     first = next(iter(inspect.signature(ours).bind(*args, **kwargs).arguments.values()))
-    _require(_has_at_least(first, 1), "it is empty")
+    _require(jnp.size(first) != 0, "it is empty")
     _require(kwargs.get("weights") is None, "the quantile has weights")
     return ours(*args, **kwargs)
 
@@ -98,7 +97,10 @@ def _segments(ours: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not is_narrow or ours is not segments.segment_sum:
         _require_platform("cuda")
         _require(given.get("indices_are_sorted"), "a sort of its ids may take longer than it does")
-        _require(_has_at_least(data, _LEAST_SEGMENT_ITEMS), _TOO_SMALL)
+        budget = Context(devices.PORTABLE, OVERRIDE.value.budgets).budget(SegmentBudget)
+        _require(
+            beats_a_scatter(budget, jnp.shape(data), 0), "XLA's scatter is as fast for its shape"
+        )
     return ours(*args, **kwargs)
 
 

@@ -29,12 +29,6 @@ class Target:
         """A multiprocessor is sure to hold this many threads."""
         return 1536 if self.multiprocessor_bytes > 65 * 1024 else 1024
 
-    @property
-    def most_resident_threads(self) -> int:
-        """It holds this many, if its architecture is known."""
-        is_largest = self.architectures and self.shared_bytes > 128 * 1024
-        return 2048 if is_largest else self.most_threads if self.architectures else 1024
-
     def blocks_that_fit(self, shared_bytes: int) -> int:
         return self.multiprocessor_bytes // (shared_bytes + _RESERVED_BYTES)
 

@@ -8,15 +8,9 @@ from lowered import kernel_names
 from reference import assert_close, assert_equal
 
 from jax_scan import accelerate, explain
-from jax_scan._accelerate import stand_ins
 
 X = np.random.default_rng(0).permutation(600).reshape(300, 2).astype(np.float32)
 IDS = np.arange(300, dtype=np.int32) // 40
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(stand_ins, "_LEAST_SEGMENT_ITEMS", 0)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +25,7 @@ def any_size(monkeypatch):
         (lambda x: jax.ops.segment_max(x, IDS, 8, True), "segment_reduce_max"),
     ],
 )
-def test_values_and_gradients(kernels, any_size, function, kernel):
+def test_values_and_gradients(kernels, function, kernel):
     def gradient(f):
         return jax.grad(lambda x: (f(x) ** 2).sum())(X)
 
@@ -59,12 +53,12 @@ def test_weights_keep_to_a_sort(native):
 @pytest.mark.parametrize(
     ("name", "is_sorted", "reason"),
     [
-        ("segment_sum", True, "it is too small to repay a launch"),
+        ("segment_sum", True, "scatter is as fast for its shape"),
         ("segment_min", False, "a sort of its ids may take longer"),
         ("segment_prod", True, "accelerate leaves products"),
     ],
 )
-def test_what_stays_with_jax(kernels, name, is_sorted, reason):
+def test_what_stays_with_jax(tuned, name, is_sorted, reason):
     def function(x):
         return getattr(jax.ops, name)(x, IDS, 9, is_sorted)
 

@@ -122,7 +122,7 @@ def test_a_product_is_finite_where_a_loop_is(kernels):
 
 
 @pytest.mark.parametrize("name", ["sum", "max"])
-@pytest.mark.parametrize("tail", [(), (8,), (130,)], ids=str)
+@pytest.mark.parametrize("tail", [(), (8,), (132,)], ids=str)
 def test_a_false_hint_changes_no_answer(kernels, rng, name, tail):
     x, ids = reference.scan_input(rng, (999, *tail), "float32"), uneven_ids(rng, 999, 9)
     for wrong in rng.permutation(ids), np.roll(ids, 300), np.where(rng.random(999) < 0.1, -1, ids):

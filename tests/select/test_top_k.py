@@ -82,7 +82,7 @@ def test_a_large_k_sorts_only_the_best_items(kernels, monkeypatch, rng, dtype):
     x = patterns(rng, 999) if dtype == "float32" else reference.sort_input(rng, (2, 999), dtype)
     check(x.T, 40, axis=0)
     families = [re.search(r"Device(\w+)<", plan.source)[1] for plan in kernels]
-    assert families[-3:] == ["LongKth", "Compact", "MergeSort"]
+    assert families[-4:] == ["LongKth", "Compact", "Compact", "MergeSort"]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "int4"])

@@ -82,6 +82,9 @@ KTH = KthBudget(
 )
 SEGMENT = SegmentBudget(
     segment_threads=64,
+    narrow_threads=64,
+    least_narrow_items=0,
+    least_wide_elements=0,
     most_segment_items=4,
     segment_waves=0.01,
     last_rounds=1,

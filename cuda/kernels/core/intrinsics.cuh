@@ -197,7 +197,12 @@ inline void prefetch_range(const void* global, int bytes) {
 #endif
 }
 
-// Writes 16 aligned bytes that L2 should evict first.
+// These move 16 aligned bytes that L2 should evict first.
+inline void load_streaming(const void* global, unsigned* words) {
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global));
+}
 inline void store_streaming(void* global, const unsigned (&words)[4]) {
   asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3]));

@@ -128,13 +128,27 @@ class DeviceSegmentReduce {
     *reinterpret_cast<Totals*>(args_.end_totals + (slot + 1) * width() + column) = ends.last.totals;
   }
 
+  // The inputs make way in L2 for the results, which are written twice.
+  template <class T>
+  static T read_once(const T* at) {
+    if constexpr (alignof(T) == 16) {
+      WordsOf<T> held;
+#pragma unroll
+      for (int i = 0; i < held.kCount; i += 4)
+        load_streaming(reinterpret_cast<const u32*>(at) + i, held.words + i);
+      return bit_cast<T>(held);
+    } else {
+      return *at;
+    }
+  }
+
   // Reads a part's consecutive elements, in vectors if they are whole and aligned. Past the piece's
   // end it repeats the last.
   template <class T>
   static Packet<T, kItems> read_steps(const T* piece, int step, int size) {
     using Steps = Packet<T, kItems>;
     if (step + kItems <= size && reinterpret_cast<size_t>(piece) % alignof(Steps) == 0) {
-      return *reinterpret_cast<const Steps*>(piece + step);
+      return read_once(reinterpret_cast<const Steps*>(piece + step));
     }
     Steps steps;
 #pragma unroll
@@ -152,14 +166,14 @@ class DeviceSegmentReduce {
       const auto places = read_steps(args_.order + start, step, size);
 #pragma unroll
       for (int k = 0; k < kItems; ++k)
-        values.of[k] = *reinterpret_cast<const Columns*>(items + places.of[k] * width());
+        values.of[k] = read_once(reinterpret_cast<const Columns*>(items + places.of[k] * width()));
     } else if constexpr (kTeam == 1) {
       values = read_steps(reinterpret_cast<const Columns*>(items), step, size);
     } else {
 #pragma unroll
       for (int k = 0; k < kItems; ++k)
-        values.of[k] =
-            *reinterpret_cast<const Columns*>(items + lesser(step + k, size - 1) * width());
+        values.of[k] = read_once(
+            reinterpret_cast<const Columns*>(items + lesser(step + k, size - 1) * width()));
     }
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {

@@ -2,8 +2,8 @@
 //
 // Each block has a piece of a row. `count_digit` runs once for each digit, from the highest down.
 // It first narrows the window by the last digit's histogram, and then adds its keys within that
-// window to the next. It also lists those keys, and if they fit, later passes read only the list.
-// So a row is usually read twice, and at worst once a digit. Masses need `find_peaks` before that.
+// window to the next. Once those keys fit in a list, it counts from there. So a row is usually read
+// twice. Masses need `find_peaks` before that.
 //
 // The first histogram serves all of a row's targets. Later blocks each have one target, and those
 // of a piece are adjacent, so that they share what L2 fetches.
@@ -73,8 +73,7 @@ class DeviceLongKth {
 
   void find_peaks() const {
     Key lowered = kLast;
-    for_each(own_piece(block_index()), false,
-             [&](Bits, Key key) { lowered = lesser(lowered, ~key); });
+    for_each(own_piece(block_index()), false, [&](Key key) { lowered = lesser(lowered, ~key); });
     write_peak(lowered);
   }
 
@@ -86,7 +85,7 @@ class DeviceLongKth {
     sync_block();
     const int shift = Histogram::shift_of(kAll.span);
     Key lowered = kLast;
-    for_each(own_piece(block_index()), Config::kByMass, [&](Bits, Key key) {
+    for_each(own_piece(block_index()), Config::kByMass, [&](Key key) {
       histogram_.add(key >> shift, Rows::weight(key, peak));
       lowered = lesser(lowered, ~key);
     });
@@ -105,8 +104,7 @@ class DeviceLongKth {
     const Part before = window_before(pass, search);
     const Key peak = Config::kSpreadsNan ? peak_of(row) : 0;
     if (Rows::is_spoilt(peak)) return;
-    u32& listed = shared_storage<Storage>().listed;
-    if (thread_index() == 0) listed = 0;
+    if (thread_index() == 0) shared_storage<Storage>().listed = 0;
     histogram_.clear();
     const Part window = histogram_.narrow(before, bins, [&](Weight total) {
       return pass == 1 ? rows_.target(search, total) : before.target;
@@ -118,26 +116,28 @@ class DeviceLongKth {
     // There is no use in a list that would overflow if the keys were spread evenly.
     const bool is_crowded = !Config::kByMass && window.weight > u64(capacity) * args_.pieces;
     const bool lists = !is_listed && !is_crowded && pass + 1 < Config::kPasses;
-    const u32 room = lists ? capacity : 0;
     const int shift = Histogram::shift_of(window.span);
     const Key past = window.high() + 1;
     Key distance[1] = {kLast};  // from `past`; it wraps for the lower keys
-    // Alternate passes go backwards, and so start with what L2 still holds.
-    const Stretch source = is_listed ? Stretch{list, int(state.listed)} : own_piece(piece_of_all);
-    for_each(source, (pass + Config::kByMass) % 2, [&](Bits bits, Key key) {
+    const auto is_held = [&](Key key) {
       if constexpr (Config::kPairs) distance[0] = lesser(distance[0], key - past);
-      if (!window.holds(key)) return;
-      histogram_.add((key - window.low) >> shift, Rows::weight(key, peak));
-      if (!room) return;
-      if (const u32 slot = atomic_add(&listed, 1u); slot < room) list[slot] = bits;
-    });
+      return window.holds(key);
+    };
+    // Alternate passes go backwards, and so start with what L2 still holds.
+    const bool backwards = (pass + Config::kByMass) % 2;
+    if (lists) state.listed = write_list(own_piece(piece_of_all), backwards, list, is_held);
+    const bool fits = state.listed <= capacity;
+    for_each(fits ? Stretch{list, int(state.listed)} : own_piece(piece_of_all), backwards,
+             [&](Key key) {
+               if (is_held(key))
+                 histogram_.add((key - window.low) >> shift, Rows::weight(key, peak));
+             });
     if constexpr (Config::kPairs) histogram_.take_least(distance);
     publish(pass, search);
 
     if (thread_index() > 0) return;
     if (const Key above = past + distance[0]; above > window.high())
       state.above = lesser<u64>(state.above, above);
-    if (room) state.listed = listed;
     args_.states[own] = state;
     if (piece == 0)
       *window_at(pass, search) = {window.low, window.span, window.target, window.weight};
@@ -177,9 +177,41 @@ class DeviceLongKth {
     return {rows_.x + row * rows_.n + first, int(lesser(args_.piece_size, rows_.n - first))};
   }
 
-  // Calls visit(bits, key) for each item, on some thread. All but the two ends move as vectors.
+  // Lists as many of the held items as fit, in any order, and counts them all. It is a barrier.
+  template <class IsHeld>
+  u32 write_list(Stretch stretch, bool backwards, Bits* list, IsHeld is_held) const {
+    u32& listed = shared_storage<Storage>().listed;
+    const u32 capacity = args_.capacity;
+    for_each_array(stretch, backwards, [&](const auto& items) {
+      constexpr int kCount = sizeof(items) / sizeof(Bits);
+      bool held[kCount];
+      u32 count = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) count += held[i] = is_held(Rows::key_of(items[i]));
+      if (!count) return;
+      u32 slot = atomic_add(&listed, count);
+      if (slot + count > capacity) return;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (held[i]) list[slot++] = items[i];
+      }
+    });
+    sync_block();
+    return listed;
+  }
+
+  // Calls visit(key) for each item, on some thread.
   template <class Visit>
   static void for_each(Stretch stretch, bool backwards, Visit visit) {
+    for_each_array(stretch, backwards, [&](const auto& items) {
+#pragma unroll
+      for (const Bits bits : items) visit(Rows::key_of(bits));
+    });
+  }
+
+  // Calls visit(items) for each whole vector, and for each single item at the two ends.
+  template <class Visit>
+  static void for_each_array(Stretch stretch, bool backwards, Visit visit) {
     const int skew = reinterpret_cast<size_t>(stretch.items) / sizeof(Bits) % kVector;
     const int lead = lesser(-skew & (kVector - 1), stretch.size);
     const int whole = (stretch.size - lead) / kVector, thread = thread_index();
@@ -195,12 +227,12 @@ class DeviceLongKth {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         if (first + v * kThreads >= whole) break;
-#pragma unroll
-        for (const Bits bits : held[v].items) visit(bits, Rows::key_of(bits));
+        visit(held[v].items);
       }
     }
     if (const int at = thread < lead ? thread : thread + whole * kVector; at < stretch.size) {
-      visit(stretch.items[at], Rows::key_of(stretch.items[at]));
+      const Bits single[1] = {stretch.items[at]};
+      visit(single);
     }
   }
 

@@ -140,6 +140,10 @@ inline void prefetch_line(const void*) {}
 inline void prefetch_range(const void* global, int bytes) {
   if ((reinterpret_cast<size_t>(global) | bytes) % 16) __builtin_trap();
 }
+inline void load_streaming(const void* global, unsigned* words) {
+  if (reinterpret_cast<size_t>(global) % 16) __builtin_trap();
+  memcpy(words, global, 16);
+}
 inline void store_streaming(void* global, const unsigned (&words)[4]) {
   if (reinterpret_cast<size_t>(global) % 16) __builtin_trap();
   memcpy(global, words, 16);

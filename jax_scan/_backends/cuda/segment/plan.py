@@ -34,13 +34,17 @@ def check(context: Context, data: Any, ids: Any, form: SegmentForm) -> None:
     budget = context.budget(SegmentBudget)
     if data.dtype.kind == "c" and form.op in ("min", "max"):
         raise Unsupported(f"the kernels have no complex segment {form.op}")
-    if form.rounds(data.dtype) or (form.is_sorted and form.op != "mul"):
+    if form.rounds(data.dtype):
         return
-    results = math.prod(form.result_shape(data, ids))
-    is_known = not any(map(jax.export.is_symbolic_dim, (data.size, results)))
-    is_few = is_known and results <= budget.most_crowded_results
-    if form.is_unique or not is_few or data.size < budget.least_crowded_items:
-        raise Unsupported("XLA's scatter is exact for it, and faster than a sort")
+    if form.is_sorted and form.op != "mul":
+        is_faster = segment_tuning.beats_a_scatter(budget, data.shape, ids.ndim - 1)
+    else:
+        sizes = data.size, math.prod(form.result_shape(data, ids))
+        is_faster = not form.is_unique and not any(map(jax.export.is_symbolic_dim, sizes))
+        is_faster = is_faster and sizes[0] >= budget.least_crowded_items
+        is_faster = is_faster and sizes[1] <= budget.most_crowded_results
+    if not is_faster:
+        raise Unsupported("XLA's scatter is exact for it, and faster")
 
 
 def reduce(context: Context, data: jax.Array, ids: jax.Array, *, form: SegmentForm) -> jax.Array:

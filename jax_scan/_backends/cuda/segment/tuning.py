@@ -1,6 +1,11 @@
 """Chooses the tile of a segment reduction. cuda/kernels/scan/segment_fold.cuh has the terms."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.sizes import WARP, Expected, ceil_div, ceil_power_of_two
@@ -11,13 +16,17 @@ class SegmentBudget:
     """Every tile is derived from these measured choices."""
 
     segment_threads: int = 256
+    narrow_threads: int = 512  # for teams of up to 4, so that one block takes all the ends
     segment_bytes: int = 64  # that a thread loads in a round
-    most_segment_items: int = 8
+    most_segment_items: int = 8  # twice this if a team has a thread for each element
     segment_warps: int = 32  # on a multiprocessor
-    segment_waves: float = 2
-    most_rounds: int = 32  # which bounds the roundings of a warp's running total
+    segment_waves: float = 1
+    most_rounds: int = 64  # which bounds the roundings of a warp's running total
     last_rounds: int = 3  # one block takes this many in less time than a further launch
     shortest_own_row: int = 1024  # shorter ones are joined, or most of a block would be idle
+    # XLA's scatter of sorted ids is as fast below these sizes.
+    least_narrow_items: int = 2**18
+    least_wide_elements: int = 2**26
     # XLA's atomics are slower than a sort if this many elements meet in so few results.
     least_crowded_items: int = 2**18
     most_crowded_results: int = 1024
@@ -40,6 +49,16 @@ class SegmentTuning:
         return WARP // self.team * self.items
 
 
+def beats_a_scatter(budget: SegmentBudget, shape: Sequence[Any], axis: int) -> bool:
+    """Whether the kernels are faster than XLA for sorted ids. Its threads join in on wide items."""
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return True
+    items, width = math.prod(shape[: axis + 1]), math.prod(shape[axis + 1 :])
+    if width <= 16:
+        return items >= budget.least_narrow_items
+    return width % 4 == 0 and items * width >= budget.least_wide_elements
+
+
 def tune(context: Context, sizes: Expected, size: int) -> SegmentTuning:
     """Returns the tile for elements of `size` bytes. The inner size is the width."""
     budget, width = context.budget(SegmentBudget), sizes.inner
@@ -51,9 +70,10 @@ def tune(context: Context, sizes: Expected, size: int) -> SegmentTuning:
         vector = min(width & -width, 16 // size, 8)
         team = min(ceil_power_of_two(width // vector), WARP)
     items = budget.segment_bytes // ceil_power_of_two(vector * size)
-    items = min(items, budget.most_segment_items, 32 // ceil_power_of_two(vector))
+    most = budget.most_segment_items << (vector == 1 and team > 1)
+    items = min(items, most, 32 // ceil_power_of_two(vector))
     warps = ceil_power_of_two(ceil_div(sizes.n, WARP // team * items))
-    warps = min(warps, budget.segment_threads // WARP)
+    warps = min(warps, (budget.narrow_threads if team <= 4 else budget.segment_threads) // WARP)
     shared_bytes = 2 * warps * (team * vector * max(size, 4) + 8) + 16
     return SegmentTuning(WARP * warps, team, vector, items, shared_bytes)
 

@@ -8,6 +8,7 @@ from jax_scan._backends.cuda.core.sizes import (
     Expected,
     ceil_div,
     ceil_power_of_two,
+    floor_power_of_two,
     round_up,
 )
 from jax_scan._operators import Unsupported
@@ -34,8 +35,8 @@ class KthBudget:
     # Many blocks for each row.
     digit_bits: int = 11
     digit_threads: int = 512
-    digit_vectors: int = 2  # that a thread loads at once
-    digit_blocks: int = 4  # on a multiprocessor
+    digit_vectors: int = 4  # the most that a thread loads at once
+    digit_blocks: int = 3  # on a multiprocessor
     digit_waves: float = 1
     items_per_listed: int = 8
 
@@ -83,8 +84,15 @@ def tune(context: Context, sizes: Expected, count: int, size: int, weight_bytes:
         return (weight_bytes << bits) + _FIXED_BYTES
 
     if n * words > budget.most_kth_threads * budget.kth_words:
-        bits, loads = budget.digit_bits, (budget.digit_threads, budget.digit_vectors)
-        return LongKthTuning(*loads, bits, ceil_div(8 * size, bits), histogram_bytes(bits))
+        # A small input is bound by latency, so it gets more blocks with less to do.
+        bits, threads = budget.digit_bits, budget.digit_threads
+        share = (
+            sizes.outer * sizes.inner * n * size // (16 * threads * context.target.multiprocessors)
+        )
+        vectors = min(floor_power_of_two(share), budget.digit_vectors)
+        return LongKthTuning(
+            threads, vectors, bits, ceil_div(8 * size, bits), histogram_bytes(bits)
+        )
     is_lone = sizes.outer * sizes.inner <= context.target.multiprocessors
     threads = ceil_div(n * words, budget.lone_kth_words if is_lone else budget.kth_words)
     threads = min(max(ceil_power_of_two(threads), WARP), budget.most_kth_threads)
@@ -96,7 +104,7 @@ def tune(context: Context, sizes: Expected, count: int, size: int, weight_bytes:
 
 def resident_blocks(context: Context) -> int:
     budget = context.budget(KthBudget)
-    return min(budget.digit_blocks, context.target.most_resident_threads // budget.digit_threads)
+    return min(budget.digit_blocks, context.target.most_threads // budget.digit_threads)
 
 
 def piece_size(context: Context, sizes: Expected, tuning: LongKthTuning, size: int) -> int:

@@ -27,7 +27,7 @@ from jax_scan._backends.cuda.select.top_k_tuning import NetworkTuning, TreeTopKT
 from jax_scan._backends.cuda.sort import plan as sort_plan
 from jax_scan._operators.dtypes import C_TYPES
 from jax_scan._shared.forms import CompactForm, KthForm, SortForm
-from jax_scan._shared.order import permute_exactly, total_order
+from jax_scan._shared.order import permute, permute_exactly, total_order
 
 _INDEX = np.dtype(np.int32)
 _SCRATCH = 3  # the buffer after x and the two results
@@ -80,10 +80,16 @@ def _by_sorting(context: Context, x: jax.Array, k: int, axis: int) -> list[jax.A
     last = x.ndim - 1
     rows = move_axis(context, x, axis, last) if axis < last else x
     (least,) = kth_plan.kth(context, rows, form=KthForm(last, n - k), total_order=True)
-    # The better items are listed before those that tie with the k-th, of which the first ones fit.
-    order, limit = total_order(rows), total_order(least)
-    masks = jnp.stack([order > limit, order == limit], last)
-    _, places = compact_plan.compact(context, masks, form=CompactForm(k, (0, 0), _INDEX))
+    order, limit, listing = total_order(rows), total_order(least), CompactForm(k, (-1,), _INDEX)
+    (better,), (tied,) = (
+        compact_plan.compact(context, mask, form=listing)
+        for mask in (order > limit, order == limit)
+    )
+    # The first of the items that tie with the k-th fill the places that the better ones leave.
+    left = lax.broadcasted_iota(_INDEX, tied.shape, last) - (better >= 0).sum(
+        last, _INDEX, keepdims=True
+    )
+    places = jnp.where(left < 0, better, permute(tied, jnp.maximum(left, 0), last, unique=False))
     best = permute_exactly(rows, places, last)
     form = SortForm(last, (True,), kept_keys=(0,))
     found = sort_plan.sort(context, best, places, form=form, total_order=True)
