@@ -17,24 +17,58 @@ namespace {
 constexpr i64 kMostStretches = 64, kItemsPerTotal = 16;
 constexpr int kLongestRun = 64;  // of the additions to a float before it moves into a double
 
+// An item is read as a `Held`, of its own size. Those join into a `Total`, which starts as zero.
+template <class T>
+struct Sum {
+  using Item = T;
+  using Held = T;
+  using Total = SumOf<T>;
+  static Held read(T item) { return item; }
+  template <class A, class B>
+  static A join(A a, B b) {
+    return a + b;
+  }
+  static T result(Total total) { return total; }
+};
+
+// The best item has the greatest rank. Ranks start at the worst infinity, and end with the NaNs.
+template <class T, bool kGreatest>
+struct Best {
+  using Item = T;
+  using Held = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  using Total = Held;
+  static constexpr int kTop = 8 * sizeof(T) - 1;
+  static constexpr Held kSign = Held(1) << kTop, kFlip = kGreatest ? 0 : kSign;
+  static constexpr Held kNans = (Held(1) << (std::numeric_limits<T>::digits - 1)) - 1;
+  static Held read(T item) {
+    const Held bits = bit_cast<Held>(item) ^ kFlip;
+    return (bits ^ (-(bits >> kTop) | kSign)) - kNans;
+  }
+  static Held join(Held a, Held b) { return std::max(a, b); }
+  static T result(Total rank) {
+    const Held order = rank + kNans;
+    return bit_cast<T>(order ^ (((order >> kTop) - 1) | kSign) ^ kFlip);
+  }
+};
+
 // `Width` is std::true_type for single numbers, so that their loops over columns vanish.
 template <class Op, class Id, class Width>
 struct Row {
   using T = typename Op::Item;
-  using Total = typename Op::Value;
+  using Held = typename Op::Held;
+  using Total = typename Op::Total;
 
   const T* items;
   const Id* ids;  // unsigned, so that a negative one wraps past every segment
   T* result;
   i64 n, segments;
   Width width;
-  T identity;
 
   void reduce(const Threads& threads) const {
-    const i64 most =
-        std::min(n / (kItemsPerTotal * segments), ceil_div(n * width, 4 * tuning.piece));
-    if (most > 0) return by_stretches(std::min(most, kMostStretches), threads);
-    const i64 ranges = std::min({threads.count(), segments, ceil_div(n * width, tuning.piece)});
+    const i64 tasks = ceil_div(n * width, 8 * tuning.piece);
+    const i64 stretches = std::min({n / (kItemsPerTotal * segments), tasks, kMostStretches});
+    if (stretches > 0) return by_stretches(stretches, threads);
+    const i64 ranges = std::min({threads.count(), segments, std::max<i64>(tasks, 1)});
     threads.run(ranges, [&](i64 i) {
       const GradualUnderflow exactly;
       vectorised([&] { in_place(segments * i / ranges, segments * (i + 1) / ranges); });
@@ -46,11 +80,12 @@ struct Row {
     const std::unique_ptr<Total[]> all(new Total[stretches * pitch]);
     threads.run(stretches, [&](i64 i) {
       const GradualUnderflow exactly;
-      Total* totals = &all[i * pitch];
-      std::fill_n(totals, size, identity);
-      vectorised([=, *this] {
+      vectorised([&] {
+        const Row row = *this;
+        Total* totals = &all[i * pitch];
+        std::fill_n(totals, size, 0);
         for (i64 step = n * i / stretches, end = n * (i + 1) / stretches; step < end; ++step) {
-          if (ids[step] < u64(segments)) fold(totals + ids[step] * width, items + step * width);
+          if (row.ids[step] < u64(row.segments)) row.fold(totals + row.ids[step] * row.width, step);
         }
       });
     });
@@ -58,67 +93,76 @@ struct Row {
       const GradualUnderflow exactly;
       const i64 first = part * tuning.piece, end = std::min(first + tuning.piece, size);
       for (i64 i = 1; i < stretches; ++i) {
-        for (i64 at = first; at < end; ++at) all[at] = Op::fold(all[at], all[i * pitch + at], 0);
+        for (i64 at = first; at < end; ++at) all[at] = Op::join(all[at], all[i * pitch + at]);
       }
-      std::copy(&all[first], &all[end], result + first);
+      std::transform(&all[first], &all[end], result + first, Op::result);
     });
   }
 
   void in_place(i64 first, i64 end) const {
-    constexpr bool kMovesOn = !std::is_same_v<T, Total>;
+    constexpr bool kMovesOn = !std::is_same_v<Held, Total>;
     constexpr i64 kBlock = 512;
-    std::fill(result + first * width, result + end * width, identity);
-    std::vector<u8> runs(kMovesOn ? end - first : 0);
+    const Row row = *this;  // which no store below can change
+    Held* const totals = reinterpret_cast<Held*>(result);
+    std::fill(totals + first * width, totals + end * width, 0);
+    std::vector<u8> counts(kMovesOn ? end - first : 0);
+    u8* const runs = counts.data();
     std::unordered_map<Id, std::vector<Total>> long_sums;
-    for (i64 block = 0; block < n; block += kBlock) {
-      // Listing this range's items first spares a branch that cannot be predicted.
-      u16 own[kBlock];
+    const auto take = [&](i64 step) {
+      const Id id = row.ids[step];
+      row.fold(totals + id * row.width, step);
+      if (kMovesOn && ++runs[id - first] % kLongestRun == 0) move_on(long_sums, id);
+    };
+    for (i64 block = 0; block < row.n; block += kBlock) {
+      const int size = std::min(kBlock, row.n - block);
+      const Id* const own = row.ids + block;
+      const auto is_own = [=](Id id) { return Id(id - first) < Id(end - first); };
       int count = 0;
-      for (int i = 0; i < std::min(kBlock, n - block); ++i) {
-        own[count] = i, count += u64(ids[block + i]) - first < u64(end - first);
-      }
-      for (int i = 0; i < count; ++i) {
-        const Id id = ids[block + own[i]];
-        T* total = result + id * width;
-        fold(total, items + (block + own[i]) * width);
-        if (kMovesOn && ++runs[id - first] % kLongestRun == 0) move_on(long_sums[id], total);
+      for (int i = 0; i < size; ++i) count += is_own(own[i]);
+      if (count == size) {
+        for (int i = 0; i < size; ++i) take(block + i);
+      } else if (count > 0) {  // listing these first spares a branch that cannot be predicted
+        u16 listed[kBlock];
+        for (int i = 0, at = 0; i < size; ++i) listed[at] = i, at += is_own(own[i]);
+        for (int i = 0; i < count; ++i) take(block + listed[i]);
       }
     }
     for (auto& [id, sums] : long_sums) {
-      move_on(sums, result + id * width);
+      move_on(long_sums, id);
       std::copy(sums.begin(), sums.end(), result + id * width);
     }
-  }
-
-  __attribute__((noinline)) void move_on(std::vector<Total>& sums, T* total) const {
-    sums.resize(width);
-    fold(sums.data(), total);
-    std::fill_n(total, i64(width), identity);
-  }
-
-  template <class Sum>
-  void fold(Sum* __restrict totals, const T* __restrict item) const {
-    for (i64 i = 0; i < width; ++i) {
-      if constexpr (Op::kIsFloatSum) {
-        totals[i] += item[i];
-      } else {
-        totals[i] = Op::fold(totals[i], item[i], 0);
+    if constexpr (!std::is_same_v<Held, T>) {
+      for (i64 at = first * width; at < end * width; ++at) {
+        const T best = Op::result(totals[at]);
+        std::memcpy(totals + at, &best, sizeof(T));
       }
     }
+  }
+
+  template <class Sums>
+  __attribute__((noinline)) void move_on(Sums& long_sums, Id id) const {
+    auto& sums = long_sums[id];
+    sums.resize(width);
+    for (i64 i = 0; i < width; ++i) sums[i] += std::exchange(result[id * width + i], 0);
+  }
+
+  template <class Into>
+  void fold(Into* __restrict totals, i64 step) const {
+    const T* __restrict item = items + step * width;
+    for (i64 i = 0; i < width; ++i) totals[i] = Op::join(totals[i], Op::read(item[i]));
   }
 };
 
 template <class Op, class Id, class Width>
-void reduce_rows(const SegmentCall& call, Width width, double identity, const Threads& threads) {
+void reduce_rows(const SegmentCall& call, Width width, const Threads& threads) {
   using T = typename Op::Item;
   const i64 rows = call.ids.outer, n = call.ids.n, segments = call.result.n;
   const auto reduce = [&](i64 first, i64 end, const Threads& helpers) {
     for (i64 row = first; row < end; ++row) {
       const T* items = static_cast<const T*>(call.items.data) + row * n * width;
       T* result = static_cast<T*>(call.result.data) + row * segments * width;
-      Row<Op, Id, Width>{items,      call.ids.row<const Id>(row), result, n, segments, width,
-                         T(identity)}
-          .reduce(helpers);
+      Row<Op, Id, Width>{items, call.ids.row<const Id>(row), result, n, segments, width}.reduce(
+          helpers);
     }
   };
   if (rows < threads.count()) return reduce(0, rows, threads);
@@ -132,17 +176,17 @@ void reduce_rows(const SegmentCall& call, Width width, double identity, const Th
 template <class T>
 void reduce_items(std::string_view op, const SegmentCall& call, const Threads& threads) {
   const i64 width = call.items.inner * call.items.item_bytes() / sizeof(T);
-  const auto run = [&](auto named, double identity) {
+  const auto run = [&](auto named) {
     const auto with_ids = [&](auto id) {
       using Op = decltype(named);
-      if (width > 1) return reduce_rows<Op, decltype(id)>(call, width, identity, threads);
-      reduce_rows<Op, decltype(id)>(call, std::true_type{}, identity, threads);
+      if (width > 1) return reduce_rows<Op, decltype(id)>(call, width, threads);
+      reduce_rows<Op, decltype(id)>(call, std::true_type{}, threads);
     };
     call.ids.item_bytes() == 4 ? with_ids(u32{}) : with_ids(u64{});
   };
-  if (op == "add") return run(Add<T>{}, 0);
+  if (op == "add") return run(Sum<T>{});
   expect(width == call.items.inner && (op == "min" || op == "max"));
-  op == "min" ? run(Min<T>{}, INFINITY) : run(Max<T>{}, -INFINITY);
+  op == "min" ? run(Best<T, false>{}) : run(Best<T, true>{});
 }
 
 }  // namespace

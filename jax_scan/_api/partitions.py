@@ -58,7 +58,9 @@ def _partition(a: jax.Array, kth: Any, axis: int, moves: bool) -> jax.Array:
         return a if moves else jnp.zeros_like(a, index)
     rows = lax.stop_gradient(as_native(as_stored(a)))
     if jax.export.is_symbolic_dim(kth):
-        (pivot,) = bind_kth(rows, KthForm(axis), jnp.full((1,) * a.ndim, kth, index))
+        (pivot,) = bind_kth(
+            rows, KthForm(axis), lax.broadcast_to_rank(jnp.asarray(kth, index), a.ndim)
+        )
     else:
         (pivot,) = bind_kth(rows, KthForm(axis, kth))
     (keys,), (limit,) = sort_keys(rows), sort_keys(pivot)

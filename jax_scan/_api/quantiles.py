@@ -67,9 +67,10 @@ def _quantile_drop_in(name: str) -> Callable[..., jax.Array]:
                 raise ValueError(f"{name}: method={method!r} is unknown; pass one of {_METHODS}")
             y = _quantiles(a, shares, axes, method, keepdims, name.startswith("nan"))
         else:
-            y = getattr(jnp, name)(
-                a, q, axis, out, overwrite_input, method, keepdims, weights=weights
+            given = {"weights": weights} | (
+                {} if out_sharding is None else {"out_sharding": out_sharding}
             )
+            y = getattr(jnp, name)(a, q, axis, out, overwrite_input, method, keepdims, **given)
             (y,) = mark_fallback([y], "the quantile has weights")
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
@@ -91,12 +92,14 @@ def _check(function: str, a: Any, axis: Any, out: Any, overwrites: Any) -> tuple
         raise ValueError(f"{function}: arrays cannot be changed; omit out and overwrite_input")
     if jnp.iscomplexobj(a):
         raise ValueError(f"{function}: complex numbers have no order; pass a real array")
-    given = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    given = (
+        range(len(shape)) if axis is None else axis if isinstance(axis, (tuple, list)) else [axis]
+    )
     axes = tuple(sorted(check_axis(function, own, shape) for own in given))
     if len(set(axes)) < len(axes):
         raise ValueError(f"{function}: axis={axis} has a repeated axis; name each once")
     if not function.startswith("nan") and any(shape[own] == 0 for own in axes):
-        raise ValueError(
+        raise (ValueError if function == "median" else TypeError)(
             f"{function}: an axis of shape {shape} is empty; reduce only non-empty ones"
         )
     return a, axes
@@ -130,7 +133,9 @@ def _quantiles(
     rows = lax.collapse(rows, axis, axis + len(axes)) if axes else rows[None]
     shares = jnp.full(1, 0.5, np.float32) if q is None else unshard(q, range(q.ndim)).ravel()
     shares = lax.expand_dims(shares, [i for i in range(rows.ndim) if i != axis])
-    with jax.numpy_dtype_promotion("standard"):
+    if rows.shape[axis] == 0:  # JAX and NumPy then drop the axis of q
+        q, shares = None, jnp.zeros((1,) * rows.ndim, dtype)
+    with jax.numpy_dtype_promotion("standard"), jax.debug_nans(False):
         if rows.size == 0 or shares.size == 0:
             y = jnp.full_like(rows.sum(axis, keepdims=True) + shares, np.nan, dtype)
         elif q is None and not skips_nan and not jax.export.is_symbolic_dim(rows.shape[axis]):
@@ -170,7 +175,7 @@ def _at_shares(
         else:
             y = interpolation.midpoint(low, jnp.where(fraction == 0, low, high))
     else:
-        rounds_up = {"lower": False, "nearest": fraction > 0.5}.get(method, fraction > 0)
+        rounds_up: Any = {"lower": False, "nearest": fraction > 0.5}.get(method, fraction > 0)
         rank = jnp.maximum(rank + rounds_up - (method == "inverted_cdf"), 0)
         y = bind_kth(rows, KthForm(axis, spreads_nan=not skips_nan), rank)[0].astype(dtype)
     return jnp.where(jnp.isnan(q), np.nan, y)

@@ -19,6 +19,8 @@ from jax_scan._shared.arrays import unshard
 from jax_scan._shared.forms import Arrays, CompactForm, ScanForm, ScanOperands, SortForm
 from jax_scan._shared.order import index_dtype, permute, permute_exactly, sort_keys
 
+_KEYS = 4  # of one sort
+
 
 def unique(
     ar: ArrayLike,
@@ -28,7 +30,7 @@ def unique(
     axis: int | None = None,
     *,
     equal_nan: bool = True,
-    size: int | None = None,
+    size: Any = None,
     fill_value: ArrayLike | None = None,
     sorted: bool = True,
 ) -> Any:
@@ -43,7 +45,7 @@ def unique(
     if size is not None and not jax.export.is_symbolic_dim(size):
         size = check_integer("unique", "size", concrete_or_error(None, size, remedy))
         if size < 0:
-            raise TypeError(f"unique: size={size} is negative; pass 0 or more")
+            raise ValueError(f"unique: size={size} is negative; pass 0 or more")
     if a.size == 0:
         return jnp.unique(a, *wanted, axis, size=size, fill_value=fill_value)
     index_dtype((a.size if axis is None else a.shape[axis]) + 1)  # raises if int is too narrow
@@ -74,13 +76,27 @@ def _sorted(a: jax.Array, axis: int | None, equal_nan: bool, needs_order: bool) 
     if a.ndim == 1:
         items, *order = bind_sort([a], SortForm(0, (False,), index if needs_order else None, (0,)))
     else:
-        columns = jnp.unstack(lax.collapse(a, 1), axis=1)
-        order = bind_sort(columns, SortForm(0, (False,) * len(columns), index))
+        order = [_order_of_rows(lax.stop_gradient(lax.collapse(a, 1)), index)]
         items = permute_exactly(a, order[0], 0)
     changes = functools.reduce(jnp.logical_or, (key[1:] != key[:-1] for key in sort_keys(items)))
     changes |= False if equal_nan else jnp.isnan(items[1:])
     starts = jnp.pad(changes.any(range(1, a.ndim)), (1, 0), constant_values=True)
     return items, starts, order[0] if needs_order else None
+
+
+def _order_of_rows(rows: jax.Array, index: np.dtype) -> jax.Array:
+    """Sorts stably by a few columns at a time, from the last. A loop keeps the program short."""
+    n, width = rows.shape
+    earlier = (width - 1) // _KEYS * _KEYS
+    keys = jnp.unstack(rows[:, earlier:], axis=1)
+    (order,) = bind_sort(keys, SortForm(0, (False,) * len(keys), index))
+
+    def refine(order: jax.Array, columns: jax.Array) -> tuple[jax.Array, None]:
+        keys = [permute(column, order, 0) for column in columns]
+        return bind_sort([*keys, order], SortForm(0, (False,) * _KEYS))[0], None
+
+    groups = rows[:, :earlier].T.reshape(earlier // _KEYS, _KEYS, n)
+    return lax.scan(refine, order, groups, reverse=True)[0] if earlier else order
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)

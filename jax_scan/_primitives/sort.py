@@ -19,6 +19,7 @@ from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
+from jax_scan._primitives.scan.short_rows import suits_sort, unless_serial
 from jax_scan._shared.arrays import is_sharded, shard_together, vary_together
 from jax_scan._shared.forms import SortForm, split_captured
 from jax_scan._shared.order import index_dtype, permute
@@ -166,4 +167,4 @@ batching.fancy_primitive_batchers[sort_p] = _batch
 ad.primitive_jvps[sort_p] = _jvp
 ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
-register_lowering(sort_p, xla_sort.sort, cuda=cuda.sort, cpu=cpu.sort)
+register_lowering(sort_p, xla_sort.sort, cuda=cuda.sort, cpu=unless_serial(suits_sort, cpu.sort))

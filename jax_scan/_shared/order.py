@@ -130,7 +130,7 @@ def permute(x: jax.Array, indices: jax.Array, axis: int, *, unique: bool = True)
         start_indices_batching_dims=batch,
     )
     if x.size == 0:
-        return lax.slice_in_dim(x, 0, indices.shape[axis], axis=axis)
+        return jnp.zeros_like(x, shape=indices.shape + x.shape[indices.ndim :])
     sizes = (1,) * indices.ndim + x.shape[indices.ndim :]
     return lax.gather(
         x, indices[..., None], numbers, sizes, unique_indices=unique, mode="promise_in_bounds"

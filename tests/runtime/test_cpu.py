@@ -11,7 +11,8 @@ import reference
 from floats import assert_monotone, weights, worst_error
 from jax.sharding import PartitionSpec as P
 from meshes import COLLECTIVE, mesh_of, scans
-from orders import patterns
+from orders import check_mergesort, patterns
+from overrides import override
 from reference import assert_close, assert_equal, assert_same_bits
 
 import jax_scan
@@ -50,6 +51,16 @@ def test_options(native, rng, shape, reverse):
         for gate in a, a[:1, :, :1], a[:, :1]:
             got = jax_scan.linear_recurrence(gate, b, reset=reset, init=3, **fixed)
             assert_equal(got, reference.recurrence(gate, b, reset=reset, init=3, **fixed))
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("n", [1, 2, 3, 4])
+def test_a_few_items_are_sorted_by_exchanges(native, rng, n):
+    override(budgets=())
+    for dtype in "float16", "bfloat16", "float32", "complex64", "int8":
+        check_mergesort(reference.sort_input(rng, (999, n), dtype), descending=n % 2)
+    keys = tuple(rng.integers(0, 2, (2, n, 999), np.int32))
+    assert_equal(jax_scan.lexsort(keys, 0), np.int32(np.lexsort(keys, 0)))
 
 
 def test_a_partly_broadcast_gate(native, x64, rng):

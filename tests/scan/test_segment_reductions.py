@@ -163,6 +163,15 @@ def test_empty_arrays(backend, name):
         check(name, np.ones((n, *tail), np.int32), np.zeros(n, np.int32), count)
 
 
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_an_empty_batch(planned, is_sorted):
+    function = functools.partial(jax_scan.segment_sum, num_segments=4, indices_are_sorted=is_sorted)
+    x, ids = np.ones((0, 9), np.float32), np.ones((0, 9), np.int32)
+    lower_for_cuda(jax.vmap(jax.value_and_grad(lambda *xs: function(*xs).sum())), x, ids)
+    lower_for_cuda(jax.vmap(function, (1, None)), x.T, np.ones(9, np.int32))
+    assert not planned
+
+
 @pytest.mark.parametrize("name", SEGMENT_OPS)
 def test_gradients(backend, rng, name):
     x = rng.permutation(24).reshape(12, 2).astype(np.float32) / 16
@@ -216,6 +225,29 @@ def test_any_size_in_an_export(kernels, rng):
         x, ids = reference.scan_input(rng, shape, "float32"), uneven_ids(rng, shape[0], count)
         got = exported.call(x, ids, np.ones(count, np.float32))
         assert_equal(got, plain.segments("sum", x, ids, count))
+
+
+@pytest.mark.parametrize("backend", ["small", "native"], indirect=True)
+def test_an_export_may_turn_out_to_have_no_items(backend):
+    def function(x, ids):
+        return jax_scan.segment_max(x[1:], ids[1:], 6, indices_are_sorted=True)
+
+    specs = map(jax.ShapeDtypeStruct, [jax.export.symbolic_shape("n")] * 2, ["f4", "i4"])
+    options = {"platforms": [jax.config.jax_default_device.platform.replace("gpu", "cuda")]}
+    exported = jax.export.export(
+        jax.jit(function), disabled_checks=jax_scan.export_checks(), **options
+    )(*specs)
+    assert exported.call(np.float32([1]), np.int32([1])).tolist() == [-np.inf] * 6
+
+
+def test_a_symbolic_length_takes_little_scratch(planned):
+    (n,) = jax.export.symbolic_shape("n")
+    specs = jax.ShapeDtypeStruct((n, 4096), "f4"), jax.ShapeDtypeStruct((n,), "i4")
+    function = jax.jit(lambda *xs: jax_scan.segment_sum(*xs, 9, indices_are_sorted=True))
+    jax.export.export(function, platforms=["cuda"], disabled_checks=jax_scan.export_checks())(
+        *specs
+    )
+    assert 0 < planned[0].scratch_bytes < 2**20
 
 
 def test_which_way_a_call_takes(planned):

@@ -141,6 +141,11 @@ def test_a_position_in_a_long_row_is_exact(rng, last):
 def test_empty_arrays(backend):
     assert_equal(jax_scan.nanmedian(np.ones((2, 0), np.float32), 1), np.float32([np.nan] * 2))
     assert jax_scan.quantile(np.ones((0, 3), np.float32), EIGHTHS, 1).shape == (6, 0)
+    assert jax.vmap(jax_scan.median)(np.ones((0, 4000), np.float32)).shape == (0,)
+    none = np.ones((0, 3), np.float32)
+    assert jax_scan.nanquantile(none, EIGHTHS, 0).shape == (3,)
+    gradient = jax.grad(lambda x: jax_scan.quantile(x, EIGHTHS).sum())
+    assert jax.vmap(gradient)(none).shape == (0, 3)
     assert jax_scan.argpartition(np.ones((0, 3), np.float32), 1).shape == (0, 3)
 
 
@@ -172,6 +177,12 @@ def test_gradients(backend, rng):
 def test_an_infinity_elsewhere_leaves_the_gradient_finite(native):
     gradients = jax.grad(jax_scan.quantile, (0, 1))(np.float32([7, np.inf, 2]), 0.5)
     assert [y.tolist() for y in gradients] == [[1, 0, 0], 0]
+
+
+def test_clean_data_shows_no_nan_to_a_debugger(native):
+    with jax.debug_nans(True), jax.disable_jit():
+        assert jax_scan.quantile(EIGHTHS, 0.0) == 0
+        assert jax.grad(jax_scan.median)(EIGHTHS).sum() == 1
 
 
 def test_vmap_over_q_reads_the_array_once(kernels, rng):

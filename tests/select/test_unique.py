@@ -50,6 +50,18 @@ def test_slices(backend, rng, axis):
     check_against_jax(x, axis=axis, size=12, fill_value=np.float32([[5], [6]]))
 
 
+def test_wide_slices_take_a_loop(backend, rng):
+    x = (rng.random((40, 23)) < 0.04).astype(np.float32)
+    want = np.unique(x, *EVERYTHING, axis=0)
+    jax.tree.map(
+        assert_equal, jax_scan.unique(x, *EVERYTHING, 0), (want[0], *map(np.int32, want[1:]))
+    )
+    wide = jax.make_jaxpr(lambda x: jax_scan.unique(x, axis=0, size=2))(
+        np.ones((6, 3072), np.int32)
+    )
+    assert len(wide.eqns) < 99
+
+
 def test_complex_numbers(backend, rng):
     check_against_jax(reference.sort_input(rng, 99, "complex64"), *EVERYTHING)
 

@@ -24,14 +24,22 @@ def program(x):
     total = jax.grad(lambda b: jax_scan.lax.scan(lambda h, b: (abs(h) + b,) * 2, 1.0, b)[1].sum())
     joined = jax.grad(lambda b: jax_scan.scan(b, lambda p, q: p + q + p * q).sum())
     gradients = gradient, total(x.astype(np.float32)), joined(np.float32(0) * x.astype(np.float32))
-    return jax_scan.cumsum(x), counts, found, *(y.astype(np.int32) for y in gradients)
+    sums = jax_scan.segment_sum(x.astype(np.float32), x // 9, 11)
+    least = jax_scan.median(jax.numpy.full(40001, x.min()))
+    return (
+        jax_scan.cumsum(x),
+        counts,
+        found,
+        *(y.astype(np.int32) for y in (*gradients, sums, least)),
+    )
 
 
 def expected(x):
     """An earlier export has only the first of these."""
     counts = np.arange(len(x)) - np.searchsorted(np.sort(x), np.sort(x)) + 1
     found = np.searchsorted(np.arange(0, 99, 9), x)
-    return tuple(map(np.int32, (np.cumsum(x), counts, found, *[np.arange(len(x), 0, -1)] * 3)))
+    gradients, sums = [np.arange(len(x), 0, -1)] * 3, np.bincount(x // 9, x, 11)
+    return tuple(map(np.int32, (np.cumsum(x), counts, found, *gradients, sums, x.min())))
 
 
 if __name__ == "__main__":

@@ -58,10 +58,12 @@ class DeviceBlockKth {
 #pragma unroll 1
       for (bool is_first = true; window.span > 0 && !Rows::is_spoilt(greatest); is_first = false) {
         const int shift = Histogram::shift_of(window.span);
+        // The shuffle stops the compiler from keeping every mass in a register.
+        const Key peak = Config::kByMass ? shuffle(greatest, 0) : greatest;
 #pragma unroll
         for (const Key key : keys) {
           if (window.holds(key))
-            histogram_.add((key - window.low) >> shift, Rows::weight(key, greatest));
+            histogram_.add((key - window.low) >> shift, Rows::weight(key, peak));
         }
         sync_block();
         window = histogram_.narrow(window, histogram_.take(), [&](Weight total) {

@@ -21,6 +21,7 @@ from jax_scan._shared.order import (
 )
 
 _MOST_KEYS = 8  # of one sort; XLA takes minutes to compile dozens for a GPU
+MOST_EXCHANGED = 4  # items of a row
 
 
 def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm) -> jax.Array:
@@ -85,6 +86,18 @@ def _fitting(keys: Sequence[jax.Array]) -> int:
     return min(len(keys), _MOST_KEYS)
 
 
+def _by_exchanges(arrays: Sequence[jax.Array], axis: int, num_keys: int) -> list[jax.Array]:
+    """An unrolled insertion sort, which is stable, and which XLA fuses."""
+    steps = list(zip(*(jnp.unstack(x, axis=axis) for x in arrays), strict=True))
+    for i in (i for end in range(1, len(steps)) for i in range(end, 0, -1)):
+        pairs, swaps = list(zip(steps[i - 1], steps[i], strict=True)), False
+        for a, b in pairs[:num_keys][::-1]:
+            swaps = (b < a) | ((b == a) & swaps)
+        steps[i - 1] = tuple(jnp.where(swaps, b, a) for a, b in pairs)
+        steps[i] = tuple(jnp.where(swaps, a, b) for a, b in pairs)
+    return [jnp.stack(own, axis) for own in zip(*steps, strict=True)]
+
+
 def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[jax.Array]:
     """Implements the sort primitive."""
     operands, captured = split_captured(flat, less)
@@ -101,7 +114,8 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
     pairs = zip(operands, form.descending, strict=False)
     keys = [~part if descending else part for key, descending in pairs for part in sort_keys(key)]
     arrays = keys + [x for x in results if not any(x is key for key in keys)]
-    outputs = lax.sort(arrays, axis, is_stable=True, num_keys=len(keys))
+    is_short = first.shape[axis] in range(1, MOST_EXCHANGED + 1)
+    outputs = (_by_exchanges if is_short else lax.sort)(arrays, axis, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
     results = [lax.rev(by_identity[id(x)], [axis] if form.flipped else []) for x in results]
     return list(map(_restored, results, dtypes))

@@ -1,4 +1,4 @@
-"""Decides which scans are too short for a kernel, and take the serial form that XLA fuses.
+"""Decides which rows are too short for a kernel, and take the serial form that XLA fuses.
 
 A custom call costs a launch, and ends the fusion of the work on each side of it.
 """
@@ -16,9 +16,10 @@ from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla.serial import is_wide
+from jax_scan._backends.xla.sort import MOST_EXCHANGED
 from jax_scan._operators import Traced, Unsupported, accumulator, emit
 from jax_scan._operators.pointwise import is_elementwise
-from jax_scan._shared.forms import FunctionScanForm, ScanForm
+from jax_scan._shared.forms import FunctionScanForm, ScanForm, SortForm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,11 @@ def suits_function_scan(
     are_wide = all(dtype == accumulator(dtype) for dtype in floats)
     rounds_alike = are_wide or not op.route(form.wanted).generated
     return is_cheap and rounds_alike and is_elementwise(op.jaxpr.jaxpr)
+
+
+def suits_sort(context: Context, x: jax.Array, *_: jax.Array, form: SortForm, less: Any) -> bool:
+    most = min(context.budget(SerialBudget).wide_steps, MOST_EXCHANGED)
+    return not less and _is_within(x.shape[form.axis], most)
 
 
 def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:

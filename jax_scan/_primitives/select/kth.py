@@ -66,7 +66,7 @@ def _ranks(x: jax.Array, targets: Sequence[jax.Array], form: KthForm) -> Arrays:
     """Returns the ranks that each result takes."""
     n = x.shape[form.axis]
     first = lax.slice_in_dim(x, 0, 1, axis=form.axis)
-    ranks = targets[0] if targets else jnp.full_like(first, form.rank, index_dtype(n))
+    ranks = targets[0] if targets else jnp.full_like(first, form.rank or 0, index_dtype(n))
     last = jnp.asarray(n - 1, ranks.dtype)
     ranks = jnp.clip(ranks, 0, last)
     return [ranks, ranks + (ranks < last)][: 1 + form.pairs]
@@ -89,7 +89,7 @@ def _by_sorting(x: jax.Array, *targets: jax.Array, form: KthForm) -> Arrays:
     axis = form.axis
     (ordered,) = bind_sort([x], SortForm(axis, kept_keys=(0,)))
     if form.by_mass:
-        targets = (_nucleus_ranks(ordered, *targets, axis=axis),)
+        targets = (_nucleus_ranks(ordered, targets[0], axis),)
     found = [permute(ordered, ranks, axis, unique=False) for ranks in _ranks(x, targets, form)]
     greatest = lax.slice_in_dim(ordered, -1, None, axis=axis)
     return (
@@ -113,14 +113,16 @@ def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: KthForm) -
         if own.shape[axis] == 1:
             return permute(source, own, axis)
         # Several targets may find one item, and its gradient must be summed repeatably.
-        rows = (jnp.moveaxis(y, axis, -1) for y in (source, own))
-        return jnp.moveaxis(bind_spread(*rows, SegmentForm("add", n)), -1, axis)
+        source, own = (jnp.moveaxis(y, axis, -1) for y in (source, own))
+        return jnp.moveaxis(bind_spread(source, own, SegmentForm("add", n)), -1, axis)
 
     ys, dys = ([take(source, own) for own in places] for source in (x, tangents[0]))
     if not form.spreads_nan:
         return ys, dys
     has_nan = jnp.isnan(x).any(axis, keepdims=True)
-    return [jnp.where(has_nan, np.nan, y) for y in ys], [jnp.where(has_nan, 0, dy) for dy in dys]
+    with jax.debug_nans(False):
+        ys = [jnp.where(has_nan, np.nan, y) for y in ys]
+    return ys, [jnp.where(has_nan, 0, dy) for dy in dys]
 
 
 kth_p.def_abstract_eval(_abstract_eval)

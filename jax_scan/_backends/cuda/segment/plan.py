@@ -32,6 +32,8 @@ _END_BYTES = 8  # of the id of a block's first or last run, at most
 def check(context: Context, data: Any, ids: Any, form: SegmentForm) -> None:
     """Raises Unsupported where XLA's scatter is as exact and as repeatable, and faster."""
     budget = context.budget(SegmentBudget)
+    if data.size == 0:
+        raise Unsupported("it is empty")
     if data.dtype.kind == "c" and form.op in ("min", "max"):
         raise Unsupported(f"the kernels have no complex segment {form.op}")
     if form.rounds(data.dtype):
@@ -58,7 +60,7 @@ def reduce(context: Context, data: jax.Array, ids: jax.Array, *, form: SegmentFo
 
     wide = np.dtype(np.int32) if items.dtype == np.bool_ else accumulator(items.dtype)
     result = Buffer.row_major(jax.ShapeDtypeStruct((*batch, segments, items.shape[-1]), wide))
-    plan = _plan(context, operands, form.op, np.array(empty_value(form.op, data.dtype), wide)[()])
+    plan = _plan(context, operands, form.op, wide.type(empty_value(form.op, data.dtype)))
     (y,) = custom_call.emit(context, plan, list(map(Buffer.row_major, operands)), [result], batch)
     return y.reshape(shape).astype(data.dtype)
 
@@ -129,8 +131,18 @@ def _plan(context: Context, operands: Arrays, op: str, identity: np.generic) -> 
         piece = ceil_div(n, blocks * warps * tuning.round) * tuning.round
         program.require(piece <= 2**30, "the reduced axis is longer than its plan allows")
         count = rows * blocks * ceil_div(width, tuning.team * tuning.vector)
-        fields = rows, n, width, segments, blocks, piece, *sources, address(result), totals, end_ids
-        launch("reduce_ends" if level else "reduce", count, *fields)
+        arrays = *sources, address(result), totals, end_ids
+        launch(
+            "reduce_ends" if level else "reduce",
+            count,
+            rows,
+            n,
+            width,
+            segments,
+            blocks,
+            piece,
+            *arrays,
+        )
         n, sources = constant(2 * blocks), [totals, end_ids, constant(0)]
         totals, end_ids = totals + rows * n * width * total_bytes, end_ids + rows * n * _END_BYTES
 

@@ -87,7 +87,8 @@ def blocks_by_level(context: Context, sizes: Expected, tuning: SegmentTuning) ->
 
     def blocks_for(steps: int) -> int:
         rounds = ceil_div(steps, warps * tuning.round)
-        each = min(ceil_div(rounds, wanted), budget.most_rounds)
+        # The scratch grows with the blocks, so a guessed length must not add to them.
+        each = min(ceil_div(rounds, wanted), budget.most_rounds if sizes.exact_n else rounds)
         return 1 if rounds <= budget.last_rounds else ceil_div(rounds, each)
 
     levels = [blocks_for(sizes.n)]

@@ -37,6 +37,8 @@ def kth(
     count = form.result_shape(x, *targets)[axis]
     if jax.export.is_symbolic_dim(n) or jax.export.is_symbolic_dim(count):
         raise Unsupported("a sort serves a symbolic length")
+    if x.size == 0 or count == 0:
+        return [jnp.zeros_like(x, shape=form.result_shape(x, *targets))] * (1 + form.pairs)
     weight_bytes = 8 if form.by_mass or n >= 2**32 else 4
     sizes = Expected.of(context, x.shape, axis)
     tuning = kth_tuning.tune(context, sizes, count, x.dtype.itemsize, weight_bytes)

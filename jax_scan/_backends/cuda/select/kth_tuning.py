@@ -14,7 +14,7 @@ from jax_scan._backends.cuda.core.sizes import (
 from jax_scan._operators import Unsupported
 
 _FIXED_BYTES = 1152  # a bound on a histogram's shared memory, besides its bins
-_LONGEST_PIECE = 2**30
+_SHORT_PIECE, _LONGEST_PIECE = 2**15, 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,5 +111,8 @@ def piece_size(context: Context, sizes: Expected, tuning: LongKthTuning, size: i
     """Returns a block's share of a long row, such that all blocks run at once."""
     waves = context.budget(KthBudget).digit_waves
     blocks = int(waves * resident_blocks(context) * context.target.multiprocessors)
-    piece = min(ceil_div(sizes.n, max(blocks // sizes.outer, 1)), _LONGEST_PIECE)
+    pieces = max(blocks // sizes.outer, 1)
+    if not context.keeps_sizes:  # there may be far fewer rows at launch
+        pieces = max(pieces, min(sizes.n // _SHORT_PIECE, blocks))
+    piece = min(ceil_div(sizes.n, pieces), _LONGEST_PIECE)
     return round_up(piece, tuning.threads * tuning.vectors * 16 // size)
