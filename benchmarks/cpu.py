@@ -14,6 +14,8 @@ import numpy as np
 
 import jax_scan
 from benchmarks.plain import agrees
+from benchmarks.programs import segments
+from benchmarks.programs.program import Program, matching
 from benchmarks.wall_clock import seconds_per_call
 
 # A function, a shape, and the function's second argument: an axis, or k.
@@ -32,22 +34,45 @@ CASES = [
     ("sort", (100,), 0),
     ("top_k", (100,), 5),
 ]
+PROGRAMS = [
+    (segments.segment_sum, (2**22,), 2**16),
+    (segments.segment_sum, (2**22,), 2**20),
+    (segments.segment_max, (2**19, 8), 2**14),
+    (segments.segment_sum_unsorted, (2**17, 64), 2**12),
+    (segments.segment_sum_unsorted, (2**22,), 2**16),
+    (segments.unique_counts, 2**20, 2**12),
+    (segments.median, (1024, 1024), 1),
+    (segments.median, (2**20,), 0),
+    (segments.top_p, (8, 131072), 3),
+]
 LOOP_STEPS, LOOP_ITEMS = 10_000, 4
 COLUMNS = "jax_scan", "copy", "JAX", "NumPy", "NumPy, stable"
 
 
-def contenders(name: str, x: np.ndarray, argument: int) -> dict[str, Callable[[], Any]]:
-    def compiled(function: Callable[..., Any]) -> Callable[[], Any]:
-        run, array = jax.jit(lambda x: function(x, argument)), jnp.asarray(x)
-        return lambda: jax.block_until_ready(run(array))
+def compiled(function: Callable[..., Any], *arrays: jax.Array) -> Callable[[], Any]:
+    run = jax.jit(function)
+    return lambda: jax.block_until_ready(run(*arrays))
 
-    stock = getattr(jax.lax if name == "top_k" else jnp, name)
-    calls = {"jax_scan": compiled(getattr(jax_scan, name)), "copy": x.copy, "JAX": compiled(stock)}
+
+def contenders(name: str, x: np.ndarray, argument: int) -> dict[str, Callable[[], Any]]:
+    def call_of(module: Any) -> Callable[[], Any]:
+        return compiled(lambda x: getattr(module, name)(x, argument), jnp.asarray(x))
+
+    stock = jax.lax if name == "top_k" else jnp
+    calls = {"jax_scan": call_of(jax_scan), "copy": x.copy, "JAX": call_of(stock)}
     if name != "top_k":
         calls["NumPy"] = functools.partial(getattr(np, name), x, argument)
     if "sort" in name:
         calls["NumPy, stable"] = functools.partial(calls["NumPy"], kind="stable")
     return calls
+
+
+def imported(program: Program) -> dict[str, Callable[[], Any]]:
+    """JAX's way is the first, and our own way, if there is one, is the last that is imported."""
+    ways, arrays = program.contenders(), program.arrays()
+    ours = [way for label, way in ways.items() if label.startswith("import")][-1]
+    stock = next(iter(ways.values()))
+    return {"jax_scan": compiled(ours, *arrays), "JAX": compiled(stock, *arrays)}
 
 
 def in_a_loop(is_accelerated: bool) -> dict[str, Callable[[], Any]]:
@@ -56,17 +81,13 @@ def in_a_loop(is_accelerated: bool) -> dict[str, Callable[[], Any]]:
     def loop(cumsum: Callable[..., Any], x: jax.Array) -> jax.Array:
         return jax.lax.fori_loop(0, LOOP_STEPS, lambda _, x: jnp.cos(cumsum(x * x) / len(x)), x)
 
-    def compiled(function: Callable[..., Any]) -> Callable[[], Any]:
-        run, array = jax.jit(function), jnp.linspace(0, 1, LOOP_ITEMS)
-        return lambda: jax.block_until_ready(run(array))
-
-    stock, imported = (functools.partial(loop, own.cumsum) for own in (jnp, jax_scan))
-    ours = jax_scan.accelerate(stock) if is_accelerated else imported
-    return {"jax_scan": compiled(ours), "JAX": compiled(stock)}
+    stock, ours = (functools.partial(loop, own.cumsum) for own in (jnp, jax_scan))
+    ours, x = jax_scan.accelerate(stock) if is_accelerated else ours, jnp.linspace(0, 1, LOOP_ITEMS)
+    return {"jax_scan": compiled(ours, x), "JAX": compiled(stock, x)}
 
 
 def report(title: str, calls: dict[str, Callable[[], Any]]) -> None:
-    if not agrees(calls["JAX"](), calls["jax_scan"](), 1e-4 if "cumsum" in title else 0):
+    if not agrees(calls["JAX"](), calls["jax_scan"](), 1e-4 if "sum" in title else 0):
         sys.exit(f"{title}: jax_scan's answer differs from JAX's")
     times = seconds_per_call(calls)
     cells = [f"{1e3 * times[column]:.3g}" if column in times else "" for column in COLUMNS]
@@ -87,6 +108,8 @@ def main() -> None:
         if re.search(pattern, title := f"{name} {shape} {argument}"):
             x = np.random.default_rng(0).standard_normal(shape, np.float32)
             report(title, contenders(name, x, argument))
+    for title, (build, *sizes) in matching(PROGRAMS, [pattern]).items():
+        report(title, imported(build(*sizes)))
     for way in "import", "accelerate":
         title = f"cumsum ({LOOP_ITEMS},) in each of {LOOP_STEPS:,} steps, by {way}"
         if re.search(pattern, title):

@@ -15,7 +15,8 @@ namespace jax_scan {
 namespace {
 
 constexpr i64 kMostStretches = 64, kItemsPerTotal = 16;
-constexpr int kLongestRun = 64;  // of the additions to a float before it moves into a double
+constexpr int kBlock = 64;       // steps, one for each bit of a word
+constexpr int kMostSamples = 2;  // of a float's sum; at each further one it moves into a double
 
 // An item is read as a `Held`, of its own size. Those join into a `Total`, which starts as zero.
 template <class T>
@@ -66,8 +67,8 @@ struct Row {
 
   void reduce(const Threads& threads) const {
     const i64 tasks = ceil_div(n * width, 8 * tuning.piece);
-    const i64 stretches = std::min({n / (kItemsPerTotal * segments), tasks, kMostStretches});
-    if (stretches > 0) return by_stretches(stretches, threads);
+    const i64 stretches = std::min(n / (kItemsPerTotal * segments), kMostStretches);
+    if (stretches > 1) return by_stretches(std::min(stretches, tasks), threads);
     const i64 ranges = std::min({threads.count(), segments, std::max<i64>(tasks, 1)});
     threads.run(ranges, [&](i64 i) {
       const GradualUnderflow exactly;
@@ -101,30 +102,32 @@ struct Row {
 
   void in_place(i64 first, i64 end) const {
     constexpr bool kMovesOn = !std::is_same_v<Held, Total>;
-    constexpr i64 kBlock = 512;
     const Row row = *this;  // which no store below can change
     Held* const totals = reinterpret_cast<Held*>(result);
     std::fill(totals + first * width, totals + end * width, 0);
-    std::vector<u8> counts(kMovesOn ? end - first : 0);
-    u8* const runs = counts.data();
+    std::vector<u8> samples(kMovesOn ? end - first : 0);
     std::unordered_map<Id, std::vector<Total>> long_sums;
-    const auto take = [&](i64 step) {
-      const Id id = row.ids[step];
-      row.fold(totals + id * row.width, step);
-      if (kMovesOn && ++runs[id - first] % kLongestRun == 0) move_on(long_sums, id);
-    };
+    const auto take = [&](i64 step) { row.fold(totals + row.ids[step] * row.width, step); };
     for (i64 block = 0; block < row.n; block += kBlock) {
-      const int size = std::min(kBlock, row.n - block);
-      const Id* const own = row.ids + block;
-      const auto is_own = [=](Id id) { return Id(id - first) < Id(end - first); };
-      int count = 0;
-      for (int i = 0; i < size; ++i) count += is_own(own[i]);
-      if (count == size) {
-        for (int i = 0; i < size; ++i) take(block + i);
-      } else if (count > 0) {  // listing these first spares a branch that cannot be predicted
-        u16 listed[kBlock];
-        for (int i = 0, at = 0; i < size; ++i) listed[at] = i, at += is_own(own[i]);
-        for (int i = 0; i < count; ++i) take(block + listed[i]);
+      const u64 own = row.steps_within(block, first, end - first);
+      if (own == ~u64(0)) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kBlock; ++i) take(block + i);
+      } else {
+        for (u64 left = own; left; left &= left - 1) take(block + __builtin_ctzll(left));
+      }
+      // Counting every item would cost half as much again, so one of each block is sampled. A hash
+      // chooses it, which no periodic pattern of ids avoids.
+      const u64 mixed = u64(block) * 0x9E3779B97F4A7C15;
+      const int sample = (mixed ^ mixed >> 32) * 0x9E3779B97F4A7C15 >> 58;
+      if (kMovesOn && own >> sample & 1) {
+        const Id id = row.ids[block + sample];
+        u8& seen = samples[id - first];
+        if (seen < kMostSamples) {
+          ++seen;
+        } else {
+          move_on(long_sums, id);
+        }
       }
     }
     for (auto& [id, sums] : long_sums) {
@@ -137,6 +140,25 @@ struct Row {
         std::memcpy(totals + at, &best, sizeof(T));
       }
     }
+  }
+
+  // Bit i says whether step `block + i` has one of `count` ids from `first`. Walking those bits
+  // spares a branch for each step, which could not be predicted.
+  u64 steps_within(i64 block, Id first, Id count) const {
+    u8 flags[kBlock] = {};
+    const auto mark = [&](int size) {
+      for (int i = 0; i < size; ++i) flags[i] = Id(ids[block + i] - first) < count;
+    };
+    n - block >= kBlock ? mark(kBlock) : mark(n - block);
+    u64 bits = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; i += 8) {
+      u64 eight = 0;
+#pragma GCC unroll 8
+      for (int j = 0; j < 8; ++j) eight |= u64(flags[i + j]) << 8 * j;
+      bits |= eight * 0x0102040810204080 >> 56 << i;  // the product gathers each byte's low bit
+    }
+    return bits;
   }
 
   template <class Sums>

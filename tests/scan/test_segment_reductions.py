@@ -107,6 +107,13 @@ def test_a_long_sum_is_accurate(backend, count):
     assert got[0] == pytest.approx(np.float64(x).sum(), rel=1e-6)
 
 
+@pytest.mark.parametrize("period", [2, 64, 89])
+def test_long_sums_that_take_turns_among_many_segments_are_accurate(native, period):
+    x, ids = np.full(2**20, 0.1, np.float32), np.arange(2**20, dtype=np.int32) % period
+    got = np.asarray(jax_scan.segment_sum(x, ids, 2**20))
+    assert got[:period] == pytest.approx(np.bincount(ids, x), rel=4e-6)
+
+
 def test_a_sum_repeats(kernels, rng):
     x, ids = (
         rng.normal(size=(9000, 2)).astype(np.float32),
