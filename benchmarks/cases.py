@@ -154,12 +154,19 @@ def sort(shape: Shape, axis: int) -> Case:
     return case
 
 
-def mergesort_less(n: int) -> Case:
-    def job(lib: Any, x: jax.Array) -> jax.Array:
-        return lib.mergesort(x, less=lambda a, b: a < b)
-
+def _compared(n: int, less: Callable[..., Any]) -> Case:
     x = _random((n,))
-    return Case([x], job, 2 * x.nbytes, cub=(cub.peer("merge_keys", x),))
+    case = Case([x], lambda lib, x: lib.mergesort(x, less=less), 2 * x.nbytes)
+    case.cub = (cub.peer("merge_keys", x),)
+    return case
+
+
+def mergesort_less(n: int) -> Case:
+    return _compared(n, lambda a, b: a - b < 0)  # it has no key, and so gets the mergesort
+
+
+def mergesort_keyed(n: int) -> Case:
+    return _compared(n, lambda a, b: a < b)
 
 
 def lexsort(n: int) -> Case:
@@ -255,6 +262,7 @@ CASES: list[tuple[Any, ...]] = [
     (sort, (4096, 4096), 1),
     (argsort, (2**24,), 0, "int64"),
     *((mergesort_less, 2**power) for power in (20, 26)),
+    (mergesort_keyed, 2**26),
     (lexsort, 2**22),
     (top_k, (1, 200000), 50),
     (top_k, (64, 131072), 50),

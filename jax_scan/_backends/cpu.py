@@ -113,7 +113,7 @@ def sort(
 ) -> list[jax.Array]:
     """Implements the sort primitive."""
     if less:
-        raise Unsupported("the CPU kernels take no comparator")
+        raise Unsupported("the CPU kernels take no comparator but an order on keys")
     axis, n = form.axis, operands[0].shape[form.axis]
     arrays, descending = list[jax.Array](), list[bool]()
     places: dict[int, int] = {}  # of the operands, among `arrays`

@@ -116,7 +116,7 @@ def run(
     return list(map(read, wanted))
 
 
-def _content(value: Any) -> Hashable:
+def content(value: Any) -> Hashable:
     """Returns a key for a constant. A JAX array never changes, and the cached jaxpr holds it."""
     return id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()
 
@@ -131,6 +131,12 @@ def _parameter(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
+def operation(equation: Any) -> tuple[Hashable, ...]:
+    """Returns a key that equations share if they do the same to their operands."""
+    params = (value for name, value in equation.params.items() if name not in _DERIVATIVE_RULES)
+    return equation.primitive, *map(_parameter, params)
+
+
 def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
     """Returns a key that jaxprs share if they compute the same, given the `lifted` constants."""
     jaxpr = getattr(closed, "jaxpr", closed)
@@ -142,13 +148,12 @@ def _structure(closed: Any, lifted: dict[tuple[int, int], int]) -> Hashable:
         if place in lifted:
             return x.aval, "operand", lifted[place]
         if isinstance(x, Literal):
-            return x.aval, _content(x.val)
-        return (x.aval, _content(constants[x])) if x in constants else numbers[x]
+            return x.aval, content(x.val)
+        return (x.aval, content(constants[x])) if x in constants else numbers[x]
 
     def entry(i: int, equation: Any) -> Hashable:
-        params = (value for name, value in equation.params.items() if name not in _DERIVATIVE_RULES)
         operands = tuple(atom(x, (i, j)) for j, x in enumerate(equation.invars))
-        return equation.primitive, operands, *map(_parameter, params)
+        return operands, *operation(equation)
 
     equations = tuple(entry(i, equation) for i, equation in enumerate(jaxpr.eqns))
     return tuple(var.aval for var in jaxpr.invars), equations, tuple(map(atom, jaxpr.outvars))
@@ -168,7 +173,7 @@ def _liftable(closed: Any) -> tuple[dict[tuple[int, int], int], list[tuple[Any, 
                 continue
             is_data = takes_data and not x.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.integer)
             if is_data or jnp.issubdtype(x.aval.dtype, jnp.inexact):
-                places[i, j] = numbers.setdefault((x.aval, _content(value)), len(numbers))
+                places[i, j] = numbers.setdefault((x.aval, content(value)), len(numbers))
                 if len(operands) < len(numbers):
                     operands.append((x.aval, np.array(value, x.aval.dtype)))
     return places, operands

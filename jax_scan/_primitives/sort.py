@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_scan._backends import cpu
@@ -15,13 +16,15 @@ from jax_scan._backends.cuda.sort import plan as cuda
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import sort as xla_sort
 from jax_scan._operators import Traced, Unsupported
+from jax_scan._operators.extraction import keys_of
+from jax_scan._operators.pointwise import is_elementwise
 from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.scan.short_rows import suits_sort, unless_serial
-from jax_scan._shared.arrays import is_sharded, shard_together, vary_together
-from jax_scan._shared.forms import SortForm, split_captured
+from jax_scan._shared.arrays import explicit_sharding, is_sharded, shard_together, vary_together
+from jax_scan._shared.forms import Arrays, SortForm, split_captured
 from jax_scan._shared.order import index_dtype, permute
 
 sort_p = new_primitive("jax_scan_sort", multiple_results=True)
@@ -162,9 +165,49 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
+def _preferring_keys(
+    sort: Callable[..., Arrays], *flat: jax.Array, form: SortForm, less: Traced | None
+) -> Arrays:
+    """Has `sort` order by the comparator's keys, if it has any. The items move as payloads."""
+    found = less and keys_of(less, form.key_count)
+    # On an explicit mesh, `vmap` cannot shard the gather that an index into an array becomes.
+    if not found or (explicit_sharding(flat[0]) and not is_elementwise(found.jaxpr.jaxpr)):
+        return sort(*flat, form=form, less=less)
+    operands, captured = split_captured(flat, less)
+    jaxpr, items = found.jaxpr.jaxpr, operands[: form.key_count]
+
+    def extract(*item: jax.Array) -> Arrays:
+        return jaxpr_as_fun(found.jaxpr)(*item, *captured)
+
+    keys = functools.reduce(lambda f, _: jax.vmap(f), items[0].shape, extract)(*items)
+    # A key that is part of the item need not move twice.
+    kept = {
+        i: jaxpr.outvars.index(x) for i in form.kept_keys if (x := jaxpr.invars[i]) in jaxpr.outvars
+    }
+    wanted = form.moved(range(len(operands)))
+    payloads = [i for i in wanted if i not in kept]
+    descending = tuple(own != form.descending[0] for own in found.descending)
+    places = sorted(kept, key=kept.__getitem__)
+    own = dataclasses.replace(form, descending=descending, kept_keys=tuple(sorted(kept.values())))
+    results = sort(*keys, *(operands[i] for i in payloads), form=own, less=None)
+    moved = dict(zip(places + payloads, results, strict=False))
+    return [moved[i] for i in wanted] + results[len(wanted) :]
+
+
+def _with_context(sort: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    return lambda context, *flat, **params: _preferring_keys(
+        functools.partial(sort, context), *flat, **params
+    )
+
+
 sort_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[sort_p] = _batch
 ad.primitive_jvps[sort_p] = _jvp
 ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
-register_lowering(sort_p, xla_sort.sort, cuda=cuda.sort, cpu=unless_serial(suits_sort, cpu.sort))
+register_lowering(
+    sort_p,
+    functools.partial(_preferring_keys, xla_sort.sort),
+    cuda=_with_context(cuda.sort),
+    cpu=_with_context(unless_serial(suits_sort, cpu.sort)),
+)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparators import keyless
 from jax import lax
 from jax.experimental import compute_on, pallas
 
@@ -23,7 +24,12 @@ def everything(x):
     looped = lax.fori_loop(0, 2, lambda _, x: jax_scan.cumsum(x, 1), x)
     gradient = jax.grad(lambda a: jax_scan.linear_recurrence(a, x).sum())(x)
     products = jax_scan.associative_scan(jnp.matmul, x.reshape(-1, 5, 5))
-    return jax_scan.argsort(looped), gradient, products, jax_scan.mergesort(x, less=jnp.greater)
+    return (
+        jax_scan.argsort(looped),
+        gradient,
+        products,
+        jax_scan.mergesort(x, less=keyless(jnp.greater)),
+    )
 
 
 def test_it_names_the_kernels_that_then_run(kernels):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import reference
 from affine_maps import assert_all_equal, maps, mirrored
+from comparators import keyless
 from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
@@ -232,7 +233,7 @@ def test_symbolic_sizes(kernels, rng):
         light, heavy = (
             jax_scan.scan((a, b), op, axis=1)[1] for op in (mirrored, jax_scan.heavy(mirrored))
         )
-        return light, heavy, jax_scan.mergesort(a, axis=1, less=jnp.greater)
+        return light, heavy, jax_scan.mergesort(a, axis=1, less=keyless(jnp.greater))
 
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("outer, n, inner"), np.uint32)
     exported = jax.export.export(jax.jit(all_three), disabled_checks=jax_scan.export_checks())(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from comparators import keyless
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import COLLECTIVE, mesh_of, scans
@@ -38,10 +39,13 @@ def functions(x):
 
 def sorts(x):
     table = jnp.asarray(TABLE)
-    compared = jax_scan.mergesort(
-        x, axis=1, less=lambda p, q: table[p.astype(int) % 8] < table[q.astype(int) % 8]
-    )
-    return jax_scan.sort(x, 1), jax_scan.argsort(x, 1), compared
+
+    def less(p, q):
+        return table[p.astype(int) % 8] < table[q.astype(int) % 8]
+
+    comparators = less, keyless(less), lambda p, q: abs(p - 7) > abs(q - 7)
+    compared = (jax_scan.mergesort(x, axis=1, less=own) for own in comparators)
+    return jax_scan.sort(x, 1), jax_scan.argsort(x, 1), *compared
 
 
 def selections(x):
@@ -143,7 +147,7 @@ def test_uneven_shards_and_a_comparator(kernels, rng):
     compiled = jax.jit(split).lower(x).compile()
     jax.tree.map(assert_equal, compiled(x), jax.jit(everything)(x))
     calls = re.findall(r"= (.*?) custom-call.*jax_scan_", compiled.as_text())
-    assert len(calls) == 7
+    assert len(calls) == 9
     assert not any("6," in call for call in calls)
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from comparators import keyless
 from reference import assert_same_bits
 
 import jax_scan
@@ -36,8 +37,8 @@ def test_values(backend, rng, x):
 
 def test_comparator(without_native, rng, x):
     keys = np.int32(rng.permutation(len(x)))
-    as_value = jax_scan.mergesort(keys, x, less=lambda a, b: a < b)[1]
-    as_key = jax_scan.mergesort((keys, x), less=lambda a, b: a[0] < b[0])[1]
+    as_value = jax_scan.mergesort(keys, x, less=keyless(lambda a, b: a < b))[1]
+    as_key = jax_scan.mergesort((keys, x), less=keyless(lambda a, b: a[0] < b[0]))[1]
     assert_same_bits(as_value, x[np.argsort(keys)])
     assert_same_bits(as_key, x[np.argsort(keys)])
 

@@ -1,4 +1,4 @@
-"""mergesort with `less`."""
+"""The mergesort that calls `less`. test_comparator_keys.py has the comparators with keys."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,12 @@ from reference import assert_equal, assert_same_bits
 import jax_scan
 from jax_scan._backends.cuda.core import functor
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._primitives import sort as sort_primitive
+
+
+@pytest.fixture(autouse=True)
+def _no_keys_are_found(monkeypatch):
+    monkeypatch.setattr(sort_primitive, "keys_of", lambda *_: None)
 
 
 def by_magnitude(a, b):

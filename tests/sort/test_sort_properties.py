@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 import reference
+from comparators import keyless
 from properties import everywhere, moved, without_cpu_kernels
 from reference import assert_same_bits
 from strategies import INTEGERS, REAL, default_int
@@ -89,6 +90,7 @@ def test_mergesort(draw):
 def test_mergesort_by_a_comparator(draw):
     (shape, axis), dtype = draw.shape(), draw.dtype(INTEGERS)
     by, descending = draw.choice("by", ["table", "remainder", "pair"]), draw.flag("descending")
+    hide = keyless if draw.flag("keyless") else lambda less: less
 
     def rank(key, table):
         return key[0] ^ key[1] if by == "pair" else table[key & 15] if by == "table" else key % 7
@@ -101,7 +103,7 @@ def test_mergesort_by_a_comparator(draw):
         def less(a, b):
             return rank(a, jnp.asarray(table)) < rank(b, jnp.asarray(table))
 
-        return jax_scan.mergesort(keys, values, axis=axis, descending=descending, less=less)
+        return jax_scan.mergesort(keys, values, axis=axis, descending=descending, less=hide(less))
 
     def expect(keys, values, table):
         return moved((keys, values), reference.argsort(rank(keys, table), axis, descending), axis)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import reference
 import statistics_reference
+from comparators import keyless
 
 import jax_scan
 from benchmarks.plain import affine
@@ -201,7 +202,7 @@ class Dice:
         return self.call(
             f"{dtype} sort by the remainder of {divisor},",
             lambda x: jax_scan.mergesort(
-                x, axis=self.axis, less=lambda a, b: a % divisor < b % divisor
+                x, axis=self.axis, less=keyless(lambda a, b: a % divisor < b % divisor)
             ),
             lambda x: np.take_along_axis(x, reference.argsort(x % divisor, self.axis), self.axis),
             lambda: (self.keys(dtype),),
