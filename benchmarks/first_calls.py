@@ -45,6 +45,7 @@ def first_call(program: Program, kind: str, limit: int) -> dict[str, Any]:
 def in_a_new_process(name: str, kind: str) -> dict[str, Any]:
     with TemporaryDirectory() as empty:
         cold = {"JAX_SCAN_CACHE_DIR": empty, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        cold["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
         command = [sys.executable, *sys.orig_argv[1:], "--child", name, kind]
         ended = subprocess.run(command, env=os.environ | cold, capture_output=True, text=True)
     if ended.returncode == -signal.SIGALRM:

@@ -164,6 +164,8 @@ class LoopForm:
     saved: tuple[int, ...] = ()
     replayed: int = 0
     is_backward: bool = False
+    # The operands' types and the parameters of its likely backward pass, for compiling that ahead.
+    backward: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def spans(self) -> Any:

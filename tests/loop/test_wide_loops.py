@@ -10,11 +10,15 @@ from jax import lax
 from loops import assert_agree, spike, with_gradients
 from lowered import kernel_names, lower_for_cuda
 from operator_checks import check_with_gradient
+from reference import assert_equal
 
 import jax_scan
 from benchmarks.programs import wide
 from benchmarks.programs.loops import hmm_filter
 from benchmarks.programs.program import IMPORTED, Input, Library, Program
+from jax_scan._backends.context import OVERRIDE, Context
+from jax_scan._backends.cuda.core import devices
+from jax_scan._backends.cuda.loop.outer_sum import outer_sum
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +121,8 @@ def test_a_matrix_that_is_used_in_both_orders(tuned, x64, rng, dtype):
     xs = rng.normal(size=(19, 70)).astype(dtype), (rng.normal(size=(70, 70)) / 16).astype(dtype)
     ours = functools.partial(recur, jnp, jax_scan.lax.scan)
     check_with_gradient(rng, ours, functools.partial(recur, np, numpy_scan), xs)
-    assert kernel_names(tuned) == ["loop_forward", "loop_backward"]
+    products = ["loop_outer_sum"] * 2 if dtype == "float32" else []
+    assert kernel_names(tuned) == ["loop_forward", "loop_backward", *products]
 
 
 def test_a_gradient_for_each_example_and_a_second_derivative(kernels, rng):
@@ -173,5 +178,44 @@ def test_the_backward_kernel_holds_no_gradient_of_the_weights(planned):
     program = wide.gru(1000, 128, 64)
     run = with_gradients(functools.partial(program.ways["loop"], IMPORTED))
     text = lower_for_cuda(run, *program.specs)
-    assert text.count("stablehlo.dot_general") == 1 and "128x64x192" not in text
+    assert "stablehlo.dot_general" not in text and "128x64x192" not in text
+    assert kernel_names(planned) == ["loop_forward", "loop_backward", "loop_outer_sum"]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((1, 1, 16), 16), ((7, 45, 64), 132), ((33, 5, 70), 18), ((9, 31, 129), 67)],
+    ids=str,
+)
+def test_outer_products_are_summed_exactly(tuned, rng, shapes):
+    a, b = (np.float32(rng.integers(-9, 9, (*shapes[0][:2], n))) for n in (shapes[0][2], shapes[1]))
+    context = Context(OVERRIDE.value.target or devices.visible())
+    got = jax.jit(lambda *xs: outer_sum(context, xs, [(0, 1), (1, 0)]))(a, b.swapaxes(0, 1))
+    assert_equal(got, np.einsum("tbi,tbj->ij", a, b))
+
+
+def test_the_weights_gradient_of_rows_that_lie_lane_by_lane(tuned, rng):
+    def step(xp, weights, h, now):
+        return (xp.tanh(h @ weights + now),) * 2
+
+    def ours(x, weights):
+        body = functools.partial(step, jnp, weights)
+        return [jax.vmap(lambda row: jax_scan.lax.scan(body, jnp.zeros(40), row)[1])(x)]
+
+    def plain(x, weights):
+        ys = numpy_scan(functools.partial(step, np, weights), np.zeros(40), x.swapaxes(0, 1))[1]
+        return [ys.swapaxes(0, 1)]
+
+    xs = np.float32(rng.normal(size=(5, 37, 40))), np.float32(rng.normal(size=(40, 40)) / 16)
+    check_with_gradient(rng, ours, plain, xs)
+    assert kernel_names(tuned)[-1] == "loop_outer_sum"
+
+
+def test_an_export_leaves_the_weights_gradient_to_xla(planned):
+    program = wide.gru(11, 3, 64)
+    run = jax.jit(with_gradients(functools.partial(program.ways["loop"], IMPORTED)))
+    exported = jax.export.export(run, platforms=["cuda"], disabled_checks=jax_scan.export_checks())(
+        *program.specs
+    )
+    assert exported.mlir_module().count("stablehlo.dot_general") == 1
     assert kernel_names(planned) == ["loop_forward", "loop_backward"]

@@ -9,6 +9,7 @@ import types
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from kernel_sample import SAMPLE
@@ -76,6 +77,36 @@ def test_each_call_is_planned_once(monkeypatch):
     gradient = jax.grad(lambda a, b: jax_scan.linear_recurrence(a[1:], b)[-1])
     text = lower_for_cuda(derivatives, *np.ones((2, 5), np.float32))
     assert text.count("custom_call @jax_scan") == len(planned) == 4
+
+
+def _cell(x):
+    return jax_scan.lax.scan(lambda h, now: (jnp.tanh(h * now),) * 2, x[0], x)[1]
+
+
+GRADIENTS = {
+    "a loop": _cell,
+    "a loop under vmap": jax.vmap(_cell),
+    "a loop along the last axis": lambda x: _cell(x.transpose(2, 0, 1)).transpose(1, 2, 0),
+    "an operator": lambda x: jax_scan.associative_scan(jnp.matmul, x),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_backward_pass_starts_to_compile_before_the_forward_one(planned, monkeypatch, name):
+    started = set()
+
+    def submit(*job):
+        started.update([] if planned else [job[-1].source])
+
+    monkeypatch.setattr(custom_call._BACKGROUND, "submit", submit)
+    override(platform="cuda")
+
+    def both(x, cotangent):
+        y, pull = jax.vjp(GRADIENTS[name], x)
+        return y, pull(cotangent)
+
+    lower_for_cuda(both, *np.ones((2, 99, 8, 8), np.float32))
+    assert len(planned) > 1 and {plan.source for plan in planned[1:]} <= started
 
 
 @pytest.mark.parametrize("architecture", [None, 990])

@@ -30,6 +30,7 @@ PREFIXES = (
     "search_",
     "loop_forward",
     "loop_backward",
+    "loop_outer_sum",
 )  # of every kernel's name
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import reference
 import statistics_reference
+from comparators import keyless
 from overrides import override
 from small_tiles import NEVER_SERIAL
 
@@ -125,7 +126,9 @@ def _compared(rng, shape, dtype):
     keys, table = rng.integers(0, 50, shape).astype(dtype), rng.permutation(50) // 2
 
     def function(keys, table):
-        return jax_scan.mergesort(keys, -keys, axis=1, less=lambda a, b: table[a] < table[b])[1]
+        return jax_scan.mergesort(
+            keys, -keys, axis=1, less=keyless(lambda a, b: table[a] < table[b])
+        )[1]
 
     def plain(keys, table):
         return np.take_along_axis(-keys, reference.argsort(table[keys], 1), 1)
@@ -190,16 +193,16 @@ def _search(rng, rows, n, count, dtype):
     return Call(jax.vmap(jax_scan.searchsorted), plain, (np.sort(tables), queries))
 
 
-def _loop(rng, step, state, *shapes):
+def _loop(rng, step, state, *shapes, dtype="float64"):
     """A loop along axis 1 of all arrays but the last, which the body closes over, and its gradient.
 
     The reference takes a tiny imaginary step along the inputs, which gives a derivative exactly.
     """
-    arrays = tuple(rng.uniform(-1, 1, shape) for shape in shapes)
+    arrays = tuple(rng.uniform(-1, 1, shape).astype(dtype) for shape in shapes)
 
     def states(*arrays):
         xs, body = [x.swapaxes(0, 1) for x in arrays[:-1]], functools.partial(step, jnp, arrays[-1])
-        ys = jax_scan.lax.scan(body, jnp.zeros(state), xs)[1].ravel()
+        ys = jax_scan.lax.scan(body, jnp.zeros(state, dtype), xs)[1].ravel()
         return ys.mean(), ys
 
     def run(*arrays):
@@ -207,7 +210,7 @@ def _loop(rng, step, state, *shapes):
         return jnp.append(ys, sum(map(jnp.vdot, gradients, arrays)))
 
     def plain(*arrays):
-        *xs, shared = (x * (1 + 1e-30j) for x in arrays)
+        *xs, shared = (np.float64(x) * (1 + 1e-30j) for x in arrays)
         h, ys = np.zeros(state), []
         for now in zip(*(x.swapaxes(0, 1) for x in xs), strict=True):
             h, y = step(np, shared, h, now)
@@ -267,6 +270,9 @@ SAMPLE = {
     ),
     "rounded mixing loop": lambda rng: _loop(rng, _mixing_step, (7, 11), (7, 301, 11), (11, 11)),
     "rounded wide loop": lambda rng: _loop(rng, _mixing_step, (3, 70), (3, 19, 70), (70, 70)),
+    "rounded gradient of weights": lambda rng: _loop(
+        rng, _mixing_step, (9, 68), (9, 19, 68), (68, 68), dtype="float32"
+    ),
     "rounded summing loop": lambda rng: _loop(rng, _summing_step, (3, 99), (3, 19, 99), (99,)),
     "loop with widened inputs": _widened_loop,
     "long rows": lambda rng: _scan(rng, (2, 150011), "float32"),

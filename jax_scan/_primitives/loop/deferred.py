@@ -1,13 +1,14 @@
 """Takes the gradients of large weight matrices out of a backward loop.
 
 Each is a sum of outer products over the steps and the lanes. A team would need the whole matrix for
-its share. So the loop stores the factors, and XLA multiplies those of all steps at once.
+its share. So the loop stores the factors, and those of all steps are multiplied at once.
 """
 
 import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +16,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
+from jax_scan._backends.context import Context
+from jax_scan._backends.cuda.loop import plan as cuda
+from jax_scan._backends.cuda.loop.outer_sum import outer_sum
+from jax_scan._operators import Unsupported
 from jax_scan._operators.emit import held
 from jax_scan._operators.loop import guessed
 from jax_scan._operators.replay import Replayed, bind_as_it_is, equations_in, run, variables
-from jax_scan._primitives.loop.loop import Body, prune
+from jax_scan._primitives.loop.loop import Body, prune, steps_place
 from jax_scan._primitives.loop.outside import LARGE
 from jax_scan._primitives.loop.simplify import without_calls
 from jax_scan._shared.forms import Arrays, LoopForm
@@ -83,24 +88,28 @@ def _widely(equation: Any, *operands: Any, **params: Any) -> Arrays:
     return bind_as_it_is(equation.replace(params=equation.params | params), *operands)
 
 
-def _over_all_steps(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+def _over_all_steps(context: Context, product: Any, place: int, *stacks: jax.Array) -> jax.Array:
+    """In memory, `place` axes of the stacks lie before their steps."""
     contracted, batch = (
         tuple(tuple(axis + 1 for axis in axes) for axes in pair)
         for pair in product.params["dimension_numbers"]
     )
-    summed = tuple((0, *axes) for axes in contracted)
-    return _widely(product, a, b, dimension_numbers=(summed, batch))[0]
+    summed = tuple((*axes[:place], 0, *axes[place:]) for axes in contracted)
+    if not any(batch) and held(product.outvars[0].aval.dtype) == stacks[0].dtype:
+        with contextlib.suppress(Unsupported):
+            return outer_sum(context, stacks, summed)
+    return _widely(product, *stacks, dimension_numbers=(summed, batch))[0]
 
 
 def with_products_deferred(
-    launch: Callable[..., Arrays], flat: Sequence[Any], body: Replayed, form: LoopForm, orders: Any
+    context: Context, flat: Sequence[Any], body: Replayed, form: LoopForm, orders: Any
 ) -> Arrays:
-    """Returns the results of a simple backward loop. `launch` runs what remains of it."""
+    """Returns the results of a simple backward loop."""
     dots = (own for own in equations_in(body.jaxpr) if own.primitive is lax.dot_general_p)
     closed = without_calls(body) if any(map(_is_large, dots)) else body.jaxpr
     jaxpr = closed.jaxpr
     if not (sums := _sums(jaxpr, form)):
-        return launch(*flat, body=body, form=form, orders=orders)
+        return cuda.loop(context, *flat, body=body, form=form, orders=orders)
     factors = [x for own in sums.values() for product in own.products for x in product.invars]
     debug = jaxpr.debug_info._replace(result_paths=None)
     extended = jaxpr.replace(outvars=[*jaxpr.outvars, *factors], debug_info=debug)
@@ -108,14 +117,15 @@ def with_products_deferred(
     used = [i not in sums for i in range(count + len(factors))]
     part = prune(Body(ClosedJaxpr(extended, closed.consts)), form, used)
     operands, own_orders = (list(itertools.compress(own, part.read)) for own in (flat, orders))
-    made = launch(*operands, **part.params, orders=own_orders)
+    made = cuda.loop(context, *operands, **part.params, orders=own_orders)
     results = dict(zip(itertools.compress(itertools.count(), part.made), made, strict=True))
 
-    stacks = (results[count + i] for i in range(len(factors)))
+    stacks, place = (results[count + i] for i in range(len(factors))), steps_place(form, orders)
     for i, (products, others) in sums.items():
         values = {jaxpr.invars[form.replayed + i]: form.unpack(flat).carry[i]}
         values |= {
-            own.outvars[0]: _over_all_steps(own, next(stacks), next(stacks)) for own in products
+            own.outvars[0]: _over_all_steps(context, own, place, next(stacks), next(stacks))
+            for own in products
         }
         (results[i],) = run(others, values, [jaxpr.outvars[form.replayed + i]], _widely)
     return [results[i] for i in range(count)]

@@ -83,7 +83,7 @@ def _passes(body: Replayed, form: LoopForm, marks: tuple[bool, ...], *avals: Any
     expect_types(loop_p, types, equation.params)
     variables = closed.jaxpr.invars[len(avals) :]
     saved = (i for i in range(form.carries) if any(variables[i] is x for x in equation.invars))
-    return dataclasses.replace(passes, saved=tuple(saved))
+    return dataclasses.replace(passes, saved=tuple(saved), expected=(types, equation.params))
 
 
 def _simple_jvp(flat: Sequence[Any], moved: dict[int, Any], body: Replayed, form: LoopForm) -> Any:

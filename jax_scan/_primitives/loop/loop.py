@@ -45,6 +45,11 @@ def argument_types(flat: Sequence[Any], form: LoopForm) -> list[Any]:
     return types._replace(xs=list(map(one_step, types.xs))).arguments()
 
 
+def steps_place(form: LoopForm, orders: Sequence[Sequence[int]]) -> int:
+    """Returns how many axes of the xs lie before their steps in memory, given each operand's."""
+    return max((order.index(0) for order in form.unpack(orders).xs), default=0)
+
+
 def bind_loop(
     function: Callable[..., Arrays],
     flat: Sequence[Any],

@@ -10,13 +10,13 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.devices import UnsupportedGpu
 from jax_scan._backends.cuda.loop import plan as cuda
-from jax_scan._backends.lowering import register_lowering, trace_kernels
+from jax_scan._backends.lowering import expect_types, register_lowering, trace_kernels
 from jax_scan._backends.xla import loop as xla_loop
 from jax_scan._operators import Unsupported
 from jax_scan._operators.loop import MOST_INNER_STEPS
 from jax_scan._operators.replay import Replayed
 from jax_scan._primitives.loop.deferred import with_products_deferred
-from jax_scan._primitives.loop.loop import loop_p
+from jax_scan._primitives.loop.loop import loop_p, steps_place
 from jax_scan._primitives.loop.simplify import simplify
 from jax_scan._shared.forms import Arrays, LoopForm
 
@@ -53,14 +53,26 @@ def _screen(body: Replayed, form: LoopForm) -> None:
     _count_equations(closed.jaxpr)
 
 
+def _expect_backward(form: LoopForm, orders: Sequence[Any]) -> None:
+    """Starts to compile the backward pass again if the xs were transposed, which tracing hides.
+
+    The guess is that as many axes lie before the steps in its own xs as in this loop's.
+    """
+    if form.backward and (place := steps_place(form, orders)):
+        types, params = form.backward
+        guess = params["form"].unpack([tuple(range(x.ndim)) for x in types])
+        xs = [(*own[1 : place + 1], 0, *own[place + 1 :]) for own in guess.xs]
+        expect_types(loop_p, types, params | {"orders": tuple(guess._replace(xs=xs).flat())})
+
+
 def _on_gpu(
     context: Context, *flat: Any, body: Replayed, form: LoopForm, orders: Sequence[Any] = ()
 ) -> Arrays:
-    launch = functools.partial(cuda.loop, context)
     if form.is_simple and form.is_backward and not form.saved:
-        return with_products_deferred(launch, flat, body, form, orders)
+        return with_products_deferred(context, flat, body, form, orders)
     if form.is_simple:
-        return launch(*flat, body=body, form=form, orders=orders)
+        _expect_backward(form, orders)
+        return cuda.loop(context, *flat, body=body, form=form, orders=orders)
     _screen(body, form)
     closed = simplify(body, form, False, *flat)
     for equation in closed.eqns:  # if a part has no kernel, it is the whole loop that falls back

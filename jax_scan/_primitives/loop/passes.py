@@ -32,6 +32,7 @@ class Passes:
     moving: tuple[int, ...]  # a carry moves at every step if it does at any
     moved: tuple[int, ...]  # results
     saved: tuple[int, ...]  # the carries that the backward pass may replay
+    expected: Any = dataclasses.field(default=None, compare=False, repr=False)  # for LoopForm
 
     @classmethod
     def of(cls, body: Replayed, form: LoopForm, marks: Sequence[bool]) -> "Passes":
@@ -68,7 +69,7 @@ class Passes:
 
     def forward(self, flat: Sequence[Any]) -> tuple[Arrays, Arrays]:
         """Returns the results, as any custom derivative rules compute them, and the saves."""
-        form = dataclasses.replace(self.form, saved=self.saved)
+        form = dataclasses.replace(self.form, saved=self.saved, backward=self.expected)
         results = bind_loop(lambda *xs: self._vjp(xs, self.moved)[0], flat, form)
         carry, ys, saves = form.parts(results)
         return carry + ys, saves

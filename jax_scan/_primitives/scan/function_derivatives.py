@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.scan.function_plan import takes_passes
 from jax_scan._backends.cuda.scan.passes import tree
-from jax_scan._backends.lowering import register_lowering
+from jax_scan._backends.lowering import expect_lowering, register_lowering
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import Traced, Unsupported
 from jax_scan._operators.flatten import flatten
@@ -121,6 +121,7 @@ def _transpose(
             reason = _EFFECTS if back.jaxpr.effects else _TRACED_RULE
             found = mark_fallback(pull_in_xla(*arrays, rule=back, form=own), reason)
         else:
+            expect_lowering(pull_p, arrays, rule=back, form=own)
             found = pull_p.bind(*arrays, rule=back, form=own)
         for i, term in zip(given, found, strict=True):
             terms[i].append(term)

@@ -14,7 +14,8 @@ from jax_scan._backends.cuda.core.devices import OLDEST_ARCHITECTURE
 
 KERNEL_DIR = Path(_launcher.__file__).parent / _launcher.KERNEL_DIR
 
-_FLAGS = ("--std=c++17", "--device-as-default-execution-space")
+_MINIMAL = "--minimal"  # it leaves out built-in declarations that no kernel uses
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space", _MINIMAL)
 _FAMILIES = OLDEST_ARCHITECTURE, 80, 90, 100, 120  # a cubin also runs on later minor versions
 _PTX_ARCHITECTURE = 90
 _OLDEST_NVRTC = 12, 4  # older ones cannot compile every kernel
@@ -110,7 +111,7 @@ def _build(source: str, flags: tuple[str, ...], output: str) -> bytes:
 @functools.cache
 def _identity() -> bytes:
     """Names NVRTC's build. Its version lacks the patch number, but the header of its PTX has it."""
-    return _build("", (), "PTX")
+    return _build("", (_MINIMAL,), "PTX")
 
 
 def every_architecture() -> list[int | None]:

@@ -27,7 +27,7 @@ SCAN, SCAN_BY_KEY = "jax_scan_scan_v1", "jax_scan_scan_by_key_v1"
 SORT, SELECT, LOOP = "jax_scan_sort_v1", "jax_scan_select_v1", "jax_scan_loop_v1"
 TARGETS = (SCAN, SCAN_BY_KEY, SORT, SELECT, LOOP)
 
-_BACKGROUND = ThreadPoolExecutor(2, "jax_scan")  # its threads start on first use
+_BACKGROUND = ThreadPoolExecutor(4, "jax_scan")  # its threads start on first use
 
 for _target in TARGETS:
     jax.ffi.register_ffi_target(_target, _launcher.cuda_handlers(), platform="CUDA")
