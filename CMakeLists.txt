@@ -24,7 +24,7 @@ target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
 
 # -O3 would double the build's time for nothing. With no fused multiply-add, every processor rounds alike.
 nanobind_add_module(_cpu STABLE_ABI NOMINSIZE
-  cpu/bindings.cc cpu/machine.cc cpu/scan.cc cpu/segments.cc cpu/sort.cc)
+  cpu/bindings.cc cpu/machine.cc cpu/scan.cc cpu/search.cc cpu/segments.cc cpu/sort.cc)
 target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_options(_cpu PRIVATE -O2 -ftree-vectorize -ffp-contract=off -fno-trapping-math
                        $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)

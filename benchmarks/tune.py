@@ -26,7 +26,7 @@ from jax_scan._backends.cuda.select.kth_tuning import KthBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
 from jax_scan._backends.cuda.sort.tuning import SortBudget
-from jax_scan._primitives.scan.short_rows import SerialBudget
+from jax_scan._primitives.short_rows import SerialBudget
 
 _BUDGETS = ScanBudget, TreeBudget, SortBudget, TransposeBudget, TopKBudget
 _BUDGETS += CompactBudget, SearchBudget, KthBudget, SerialBudget

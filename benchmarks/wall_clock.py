@@ -18,13 +18,13 @@ def _stream(call: Callable[[], Any], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def seconds_per_call(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """For each contender the median of ROUNDS streams of calls, of which only the last is awaited.
+def seconds_per_call(calls: dict[str, Callable[[], Any]], turns: int = ROUNDS) -> dict[str, float]:
+    """For each contender the median of so many streams of calls, of which only the last is awaited.
 
     The contenders take turns, so that they share the noise.
     """
     for call in calls.values():
         _stream(call, 2)
     counts = {name: 1 + int(ROUND_SECONDS / _stream(call, 2)) for name, call in calls.items()}
-    rounds = [{name: _stream(calls[name], counts[name]) for name in calls} for _ in range(ROUNDS)]
+    rounds = [{name: _stream(calls[name], counts[name]) for name in calls} for _ in range(turns)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "scan.h"
+#include "search.h"
 #include "segments.h"
 #include "sort.h"
 
@@ -91,6 +92,16 @@ ffi::Error run_segments(ffi::ThreadPool pool, ffi::AnyBuffer items, ffi::AnyBuff
   });
 }
 
+// The tables lie along their last axis. The queries start with the tables' other axes, and have at
+// least one more.
+ffi::Error run_search(ffi::ThreadPool pool, ffi::AnyBuffer tables, ffi::AnyBuffer queries,
+                      ffi::Result<ffi::AnyBuffer> result, bool right) {
+  return guarded([&] {
+    const i64 axis = i64(tables.dimensions().size()) - 1;
+    search({{tables, axis}, {queries, axis}, fresh(*result, axis), right}, Threads(pool));
+  });
+}
+
 XLA_FFI_DEFINE_HANDLER(kScan, run_scan,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -119,6 +130,13 @@ XLA_FFI_DEFINE_HANDLER(kSegments, run_segments,
                            .Arg<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .Attr<std::string_view>("op"));
+XLA_FFI_DEFINE_HANDLER(kSearch, run_search,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Attr<bool>("right"));
 
 }  // namespace
 
@@ -126,6 +144,7 @@ NB_MODULE(_cpu, module) {
   module.def("scan_handler", [] { return nb::capsule(reinterpret_cast<void*>(kScan)); });
   module.def("sort_handler", [] { return nb::capsule(reinterpret_cast<void*>(kSort)); });
   module.def("segments_handler", [] { return nb::capsule(reinterpret_cast<void*>(kSegments)); });
+  module.def("search_handler", [] { return nb::capsule(reinterpret_cast<void*>(kSearch)); });
   module.def("call_count", [] { return calls.load(); });
   module.def(
       "tune",

@@ -91,6 +91,18 @@ void sort_by_digits(Record<Word>* from, Record<Word>* to, i64 count, Leading<Wor
   }
 }
 
+// It tests a block at a time, which vectorises, and still stops early on most rows.
+template <class Word>
+bool is_in_order(const Record<Word>* records, i64 count) {
+  for (i64 first = 1, end; first < count; first = end) {
+    Word descents = 0;
+    end = std::min(4 * first + 13, count);
+    for (i64 i = first; i < end; ++i) descents += records[i].rank < records[i - 1].rank;
+    if (descents) return false;
+  }
+  return true;
+}
+
 // Returns where the sorted records are: in `records`, or in `spare`, which has as much room.
 template <class Word>
 __attribute__((noinline)) Record<Word>* sort_records(Record<Word>* records, Record<Word>* spare,
@@ -105,8 +117,8 @@ __attribute__((noinline)) Record<Word>* sort_records(Record<Word>* records, Reco
   Range<Word> range;
   Leading<Word> leading(range, 64);
   vectorised([&] {
+    if (is_in_order(records, count)) return;
     range.include(records, count);
-    if (range.bits() == 0) return;
     const int number_bits = std::max(bit_width(count - 1), 4);
     if (number_bits <= kMostNetworkBits) {
       leading = {range, 32 - number_bits};

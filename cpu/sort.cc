@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "record_sort.h"
+#include "short_rows.h"
 #include "sort_keys.h"
 
 namespace jax_scan {
@@ -76,14 +77,20 @@ struct Pass {
     const auto put = [&](const Array& result, auto value_of) {
       auto* out = result.row<decltype(value_of(*records))>(row);
       out += (call.flipped ? size() - 1 - first : first) * inner;
-      for (i64 i = 0; i < count; ++i) out[i * stride] = value_of(records[i]);
+      const auto fill = [=](auto step) {
+        for (i64 i = 0; i < count; ++i) out[i * step] = value_of(records[i]);
+      };
+      stride == 1 ? vectorised([&] { fill(std::true_type{}); }) : fill(stride);
     };
     const auto gather = [&](const SortCall::Move& move, auto item) {
       using T = decltype(item);
       const T* from = move.from.row<const T>(row);
       if constexpr (std::is_integral_v<T> && sizeof(T) <= sizeof(Word)) {
         if (move.from.data == key.array.data && move.from.type == key.array.type) {
-          return put(move.to, [=, keys = Order<T>(key)](Record<Word> record) {
+          const Order<T> keys(key);
+          if (!keys.has_shared())
+            return put(move.to, [=](Record<Word> record) { return keys.bits(record.rank); });
+          return put(move.to, [=](Record<Word> record) {
             return keys.is_shared(record.rank) ? from[record.position * inner]
                                                : keys.bits(record.rank);
           });
@@ -93,11 +100,7 @@ struct Pass {
     };
 
     for (const SortCall::Move& move : call.moves) {
-      if (move.from.item_bytes() == 16) {
-        gather(move, Record<u64>{});
-      } else {
-        with_bits(move.from.item_bytes(), [&](auto bits) { gather(move, bits); });
-      }
+      with_item(move.from.item_bytes(), [&](auto item) { gather(move, item); });
     }
     if (!call.indices.data) return;
     with_bits(call.indices.item_bytes(), [&](auto bits) {
@@ -123,6 +126,8 @@ class RowSorter {
                             key ? &orders_[key % 2 * n] : nullptr};
       if (pass.wanted() <= n / 8) {
         select(pass);
+      } else if (only_counts(pass)) {
+        count_bytes(pass);
       } else if (n > 2 * tuning.piece) {
         sort_in_buckets(pass);
       } else {
@@ -134,6 +139,29 @@ class RowSorter {
   }
 
  private:
+  // Whether the results are only the sorted keys, each of one byte, and the row repays a histogram.
+  bool only_counts(const Pass<Word>& pass) const {
+    const Array& keys = pass.key.array;
+    const bool is_alone = call_.keys.size() == 1 && call_.moves.size() == 1 && !call_.indices.data;
+    return is_alone && keys.item_bytes() == 1 && call_.moves[0].from.data == keys.data &&
+           call_.moves[0].from.type == keys.type && keys.inner == 1 && pass.wanted() == keys.n &&
+           keys.n >= 256;
+  }
+
+  // Neighbours count in separate histograms, so that equal ones do not wait for each other.
+  void count_bytes(const Pass<Word>& pass) const {
+    const Order<u8> order(pass.key);
+    const u8* keys = pass.key.array.template row<const u8>(pass.row);
+    Word counts[4][256] = {};
+    for (i64 i = 0; i < pass.size(); ++i) ++counts[i % 4][keys[i]];
+    u8* out = call_.moves[0].to.template row<u8>(pass.row);
+    for (int rank = 0; rank < 256; ++rank) {
+      const u8 key = order.bits(call_.flipped ? 255 - rank : rank);
+      out =
+          std::fill_n(out, counts[0][key] + counts[1][key] + counts[2][key] + counts[3][key], key);
+    }
+  }
+
   // Calls work(index, first, end) for each of `count` equal stretches of a row.
   template <class Work>
   void for_each_stretch(const Pass<Word>& pass, i64 count, Work work) const {
@@ -194,40 +222,41 @@ class RowSorter {
     });
   }
 
-  // Each stretch finds its own best k, which are then sorted together.
+  // The best k items lie in the k groups whose own best come first, so only those are sorted. A
+  // group's size makes the two sorts about equally long, whatever the order of the row.
   void select(const Pass<Word>& pass) {
-    const i64 k = pass.wanted(), most = pass.size() / std::max(8 * k, tuning.piece);
-    const i64 stretches = most > 1 ? std::min(most, threads_.count()) : 1,
-              room = 2 * (2 * k + kBlock);
-    if (!records_) records_ = allocate<Item>(stretches * room);
-    Item* lists = records_.get();
-    if (stretches == 1) return pass.write(0, k, best_of(pass, 0, pass.size(), lists));
-    const auto all = allocate<Item>(2 * stretches * k);
-    for_each_stretch(pass, stretches, [&](i64 i, i64 first, i64 end) {
-      std::copy_n(best_of(pass, first, end, lists + i * room), k, &all[i * k]);
+    const i64 n = pass.size(), k = pass.wanted();
+    const i64 size = std::min(i64(1) << bit_width(n / k) / 2, kBlock), groups = ceil_div(n, size);
+    const i64 room = std::max(groups, k * size + 1);
+    if (!records_) records_ = allocate<Item>(groups + 2 * room);
+    Item *bests = records_.get(), *list = bests + groups, *spare = list + room;
+    const i64 share = ceil_div(tuning.piece, kBlock) * kBlock;
+    threads_.run(ceil_div(n, share), [&](i64 task) {
+      i64 group = task * share / size;
+      pass.for_each_block(task * share, std::min((task + 1) * share, n),
+                          [&](const Item* records, i64 count) {
+                            vectorised([&] {
+                              for (i64 i = 0; i < count; i += size, ++group) {
+                                Range<Word> range;
+                                range.include(records + i, std::min(size, count - i));
+                                bests[group] = {range.low, Word(group)};
+                              }
+                            });
+                          });
     });
-    pass.write(0, k, sort_records(all.get(), &all[stretches * k], stretches * k));
-  }
 
-  // Lists the records that beat the k-th best so far, and now and then sorts the list and cuts it.
-  // Blocks start short, so that there is soon one to beat.
-  static const Item* best_of(const Pass<Word>& pass, i64 first, i64 end, Item* list) {
-    const i64 k = pass.wanted();
-    Item block[kBlock], *spare = list + 2 * k + kBlock;
-    i64 size = 0;
-    bool has_limit = false;
-    for (i64 length = 16; first < end; first += length, length = std::min(4 * length, kBlock)) {
-      length = std::min(length, end - first);
-      pass.read(first, length, has_limit ? block : list + size);
-      const Word limit = has_limit ? list[k - 1].rank : 0;
-      if (!has_limit) size += length;
-      for (i64 i = 0; has_limit && i < length; ++i)
-        list[size] = block[i], size += block[i].rank < limit;
-      if (size < 2 * k && first + length < end) continue;
-      if (sort_records(list, spare, size) == spare) std::swap(list, spare);
-      size = k, has_limit = true;
+    std::copy_n(bests, groups, list);
+    const Item last = sort_records(list, spare, groups)[k - 1];
+    i64 listed = 0;
+    for (i64 group = 0; group < groups; ++group) {
+      if (std::pair(bests[group].rank, Word(group)) > std::pair(last.rank, last.position)) continue;
+      const i64 first = group * size;
+      pass.for_each_block(first, std::min(first + size, n), [&](const Item* records, i64 count) {
+        for (i64 i = 0; i < count; ++i)
+          list[listed] = records[i], listed += records[i].rank <= last.rank;
+      });
     }
-    return list;
+    pass.write(0, k, sort_records(list, spare, listed));
   }
 
   const SortCall& call_;
@@ -237,8 +266,21 @@ class RowSorter {
 };
 
 template <class Word>
-void sort_rows(const SortCall& call, const Threads& threads) {
+void sort_short_rows(const SortCall& call, i64 kept, const Threads& threads) {
+  constexpr i64 kRows = ShortRows<Word>::kRows;
   const Array& keys = call.keys[0].array;
+  const i64 rows = keys.rows(), share = ceil_div(tuning.piece / 2, keys.n * kRows) * kRows;
+  threads.run(ceil_div(rows, share), [&](i64 task) {
+    for (i64 row = task * share; row < std::min((task + 1) * share, rows); row += kRows)
+      ShortRows<Word>(call, row, std::min(kRows, rows - row), kept).sort();
+  });
+}
+
+template <class Word>
+void sort_rows(const SortCall& call, i64 kept, const Threads& threads) {
+  const Array& keys = call.keys[0].array;
+  if (call.keys.size() == 1 && keys.n <= std::min(kLongestShortRow, 4 * keys.rows()))
+    return sort_short_rows<Word>(call, kept, threads);
   const auto sort_some = [&](i64 first, i64 end, const Threads& helpers) {
     RowSorter<Word> sorter(call, helpers);
     for (i64 row = first; row < end; ++row) sorter.sort(row);
@@ -274,7 +316,7 @@ void sort(const SortCall& call, const Threads& threads) {
     expect_rows(from, first.n), expect_rows(to, result.n), expect(from.type == to.type);
   }
   if (call.indices.data) expect_rows(call.indices, result.n);
-  is_wide ? sort_rows<u64>(call, threads) : sort_rows<u32>(call, threads);
+  is_wide ? sort_rows<u64>(call, result.n, threads) : sort_rows<u32>(call, result.n, threads);
 }
 
 }  // namespace jax_scan

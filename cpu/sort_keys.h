@@ -1,6 +1,8 @@
 // Turns a key into an unsigned rank of the same size, which ascends in the wanted order.
 #pragma once
 
+#include <array>
+
 #include "sort.h"
 
 namespace jax_scan {
@@ -20,6 +22,12 @@ void with_bits(i64 bytes, Visit visit) {
     default:
       expect(false);
   }
+}
+
+// Likewise, for an item that only moves, and so may have 16 bytes.
+template <class Visit>
+void with_item(i64 bytes, Visit visit) {
+  bytes == 16 ? visit(std::array<u64, 2>{}) : with_bits(bytes, visit);
 }
 
 // One formula serves every type, so that it vectorises without a copy of the loop for each.
@@ -64,10 +72,12 @@ class Order {
 
   Bits rank(Bits bits) const {
     // Moving the negative floats up by one makes the zeros tie.
-    const Bits order = bits >= kSign ? (bits ^ sign_ ^ negation_) + closes_up_ : bits ^ sign_;
-    return ((bits & kMagnitude) > infinity_ ? kAll : order) ^ reversal_;
+    const Bits if_negative = -Bits(bits >= kSign), if_nan = -Bits((bits & kMagnitude) > infinity_);
+    const Bits order = (bits ^ sign_ ^ (negation_ & if_negative)) + (closes_up_ & if_negative);
+    return (order | if_nan) ^ reversal_;
   }
 
+  bool has_shared() const { return closes_up_; }
   // Whether keys of this rank may differ in their bits. If not, `bits` gives those.
   bool is_shared(Bits rank) const {
     const Bits order = rank ^ reversal_;

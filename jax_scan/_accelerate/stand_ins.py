@@ -69,7 +69,7 @@ def _require_platform(*platforms: str) -> None:
 
 
 def _search(a: Any, v: Any, side: Any = "left", sorter: Any = None, *, method: Any = "scan") -> Any:
-    _require_platform("cuda")
+    _require_platform("cuda", "cpu")
     _require(
         _repays_a_kernel(jnp.size(a), jnp.size(v), method), "it is too small to repay a launch"
     )

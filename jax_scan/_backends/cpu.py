@@ -1,11 +1,13 @@
 """The CPU back end: fits a call to the handlers in cpu/, which are compiled at install."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_scan import _cpu
 from jax_scan._backends import ffi
@@ -14,17 +16,26 @@ from jax_scan._backends.ffi import Buffer
 from jax_scan._operators import Traced, Unsupported, accumulator
 from jax_scan._operators.dtypes import is_native
 from jax_scan._shared.arrays import widened, with_batch_of
-from jax_scan._shared.forms import Arrays, ScanForm, SegmentForm, SortForm, fuses_cast
-from jax_scan._shared.order import as_native, in_order, index_dtype, widen_exactly
+from jax_scan._shared.forms import (
+    Arrays,
+    CompactForm,
+    ScanForm,
+    SearchForm,
+    SegmentForm,
+    SortForm,
+    fuses_cast,
+)
+from jax_scan._shared.order import as_native, in_order, index_dtype, is_nonzero, widen_exactly
 from jax_scan._shared.segments import segment_starts
 
 # Stored programs refer to these names, so each stays registered for good, with the same attributes.
-SCAN, SORT, SEGMENTS = TARGETS = (
+SCAN, SORT, SEGMENTS, SEARCH = TARGETS = (
     "jax_scan_cpu_scan_v1",
     "jax_scan_cpu_sort_v1",
     "jax_scan_cpu_segments_v1",
+    "jax_scan_cpu_search_v1",
 )
-_HANDLERS = _cpu.scan_handler(), _cpu.sort_handler(), _cpu.segments_handler()
+_HANDLERS = _cpu.scan_handler(), _cpu.sort_handler(), _cpu.segments_handler(), _cpu.search_handler()
 
 for _target, _handler in zip(TARGETS, _HANDLERS, strict=True):
     jax.ffi.register_ffi_target(_target, _handler, platform="cpu")
@@ -139,6 +150,37 @@ def sort(
 def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Array]:
     """Implements the top-k primitive."""
     return _sort(context, [x], SortForm(axis, (True,), np.dtype(np.int32)), [0], k)
+
+
+def compact(context: Context, x: jax.Array, *, form: CompactForm) -> Arrays:
+    """Implements the compaction primitive. The top k of a mask are its first true items."""
+    batch, shape = x.shape[: -form.axes], x.shape[-form.axes :]
+    n = math.prod(shape)
+    if any(map(jax.export.is_symbolic_dim, (n, form.size))) or not 0 < n < 2**31 or not form.size:
+        raise Unsupported("its lists are empty, symbolic, or past 32 bits")
+    mask = is_nonzero(x).reshape(*batch, n)
+    found = top_k(context, mask, k=min(form.size, n), axis=len(batch))
+    padding = [(0, 0)] * len(batch) + [(0, max(form.size - n, 0))]
+    is_listed, rest = (jnp.pad(y, padding) for y in found)
+    lists = []
+    for size, fill in zip(shape[::-1], form.fills[::-1], strict=True):
+        index, rest = lax.rem(rest, np.int32(size)), lax.div(rest, np.int32(size))
+        lists.append(jnp.where(is_listed, index.astype(form.dtype), fill))
+    return form.arranged(lists[::-1])
+
+
+def search(
+    context: Context, tables: jax.Array, queries: jax.Array, *, form: SearchForm
+) -> jax.Array:
+    """Implements the search primitive."""
+    if jnp.iscomplexobj(tables):
+        raise Unsupported("the CPU kernels search no complex numbers")
+    if context.is_partitioned:
+        raise Unsupported("XLA can split its own search along any axis of the queries")
+    operands = map(as_native, (tables, queries[..., None]))
+    result = Buffer.row_major(jax.ShapeDtypeStruct((*queries.shape, 1), form.dtype))
+    plan = _Plan(SEARCH, {"right": form.right})
+    return ffi.call(plan, list(map(Buffer.row_major, operands)), [result], {}, 0)[0][..., 0]
 
 
 def segments(context: Context, data: jax.Array, ids: jax.Array, *, form: SegmentForm) -> jax.Array:

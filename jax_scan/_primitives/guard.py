@@ -6,28 +6,33 @@ result into the gradient of any value that all steps share.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 
 from jax_scan._backends.lowering import register_lowering
+from jax_scan._operators import accumulator
 from jax_scan._operators.flatten import CALLS, CUSTOM_DERIVATIVES, SPARING_DOT
 from jax_scan._operators.replay import Replayed, bind_as_it_is, evaluate, only_debugs, trace
 from jax_scan._primitives.calls import Linearized, transpose_in_a_call, with_tangents
 from jax_scan._primitives.common import moving, new_primitive
 from jax_scan._shared.arrays import is_sharded
 from jax_scan._shared.forms import Arrays
+from jax_scan._shared.settings import for_types_of
 
 # `spares` says that the function is itself a derivative, whose products must spare their zeros.
 guard_p = new_primitive("jax_scan_guard", multiple_results=True)
 
 _CALLS = CALLS | dict.fromkeys(CUSTOM_DERIVATIVES, "call_jaxpr")
 _CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve"}
+_MOST_TERMS = 4  # of each element of a matrix product that a CPU spells out
 
 
 def guarded(function: Callable[..., Arrays], *arrays: jax.Array, spares: bool = False) -> Arrays:
@@ -124,6 +129,45 @@ def _run(*flat: jax.Array, function: Replayed, spares: bool) -> Arrays:
     return evaluate(function.jaxpr, flat, _sparing) if spares else function(*flat)
 
 
+def _by_products(equation: Any, *operands: Any) -> Arrays:
+    """As `_sparing`, but a small matrix product becomes spared products of numbers."""
+    if equation.primitive.name in _CALLS:
+        return evaluate(equation.params[_CALLS[equation.primitive.name]], operands, _by_products)
+    if equation.primitive is not lax.dot_general_p or not _is_small(equation):
+        return _sparing(equation, *operands)
+    (summed, batch), result = equation.params["dimension_numbers"], equation.outvars[0].aval
+    wide, sides = accumulator(result.dtype), []
+    for x, own, shared in zip(map(jnp.asarray, operands), summed, batch, strict=True):
+        free = [i for i in range(x.ndim) if i not in (*own, *shared)]
+        sides.append(x.astype(wide).transpose(*own, *shared, *free))
+    a, b = sides
+    lead = len(summed[0]) + len(batch[0])
+    a, b = (
+        lax.expand_dims(a, range(a.ndim, a.ndim + b.ndim - lead)),
+        lax.expand_dims(b, range(lead, a.ndim)),
+    )
+    steps = np.ndindex(a.shape[: len(summed[0])])
+    terms = (jnp.where((a[i] == 0) | (b[i] == 0), 0, a[i] * b[i]) for i in steps)
+    return [functools.reduce(jnp.add, terms).astype(result.dtype)]
+
+
+def _is_small(product: Any) -> bool:
+    avals = [x.aval for x in product.invars]
+    terms = math.prod(avals[0].shape[i] for i in product.params["dimension_numbers"][0][0])
+    is_plain = all(jnp.issubdtype(x.dtype, jnp.inexact) and not any(x.sharding.spec) for x in avals)
+    return is_plain and isinstance(terms, int) and 0 < terms <= _MOST_TERMS
+
+
+def _lower_for_a_cpu(ctx: Any, *operands: Any, function: Replayed, spares: bool) -> Any:
+    """XLA takes a batch of small matrices one at a time there, and fuses no sparing into that."""
+
+    def run(*flat: jax.Array) -> Arrays:
+        return evaluate(function.jaxpr, flat, _by_products) if spares else function(*flat)
+
+    with for_types_of(ctx.avals_in, ctx.avals_out, function):
+        return mlir.lower_fun(run)(ctx, *operands)
+
+
 def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, function: Replayed, spares: bool) -> Any:
     return guarded_jvp(function, flat, moving(flat, tangents), spares=spares)
 
@@ -149,3 +193,4 @@ ad.primitive_jvps[guard_p] = _jvp
 ad.primitive_transposes[guard_p] = _transpose
 batching.fancy_primitive_batchers[guard_p] = _batch
 register_lowering(guard_p, _run)
+mlir.register_lowering(guard_p, _lower_for_a_cpu, platform="cpu")

@@ -22,7 +22,7 @@ from jax_scan._operators.signature import Signature
 from jax_scan._primitives.common import batch_together, new_primitive, trace_varying, zero_tangent
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
-from jax_scan._primitives.scan.short_rows import suits_sort, unless_serial
+from jax_scan._primitives.short_rows import suits_sort, unless_serial
 from jax_scan._shared.arrays import explicit_sharding, is_sharded, shard_together, vary_together
 from jax_scan._shared.forms import Arrays, SortForm, split_captured
 from jax_scan._shared.order import index_dtype, permute

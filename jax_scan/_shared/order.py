@@ -101,9 +101,10 @@ def sort_keys(x: jax.Array) -> list[jax.Array]:
     x = as_native(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return [x]
-    ranks = total_order(x)
-    ranks = jnp.where(is_nonzero(x), ranks, total_order(jnp.zeros((), x.dtype)))
-    return [jnp.where(jnp.isnan(x), ~jnp.zeros((), ranks.dtype), ranks)]
+    bits = bits_of(x)
+    sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
+    ranks = jnp.where(bits >= sign, -bits, bits | sign)  # both zeros become `sign`
+    return [jnp.where(jnp.isnan(x), ~bits.dtype.type(0), ranks)]
 
 
 def are_equal(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -111,11 +111,9 @@ def test_a_small_search_that_xla_fuses_is_left_alone(kernels, method, keys, quer
     assert "search of" not in explain(accelerate(function), *types)
 
 
-def test_a_cpu_keeps_jax_s_search():
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert "jax_scan_search" not in str(
-            jax.make_jaxpr(accelerate(jnp.searchsorted))(TABLE, QUERIES)
-        )
+def test_a_cpu_gets_its_kernel(native):
+    got = accelerate(jnp.searchsorted)(TABLE, QUERIES)
+    assert got.tolist() == np.searchsorted(TABLE, QUERIES).tolist()
 
 
 @pytest.mark.launches_nothing

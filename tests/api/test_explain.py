@@ -66,7 +66,7 @@ def test_on_the_cpu(native):
     assert "plain XLA, because the CPU kernels take no comparator" in report
     assert "plain XLA, because the CPU kernels take only the named operators" in report
     assert "no complex max" in jax_scan.explain(jax_scan.cummax, X * 1j)
-    assert "platform cpu has no kernel for it" in jax_scan.explain(jax_scan.searchsorted, X[0], X)
+    assert "kernel jax_scan_cpu_search_v1" in jax_scan.explain(jax_scan.searchsorted, X[0], X)
 
 
 NONE_OF_OURS = "No scan, sort or selection of jax_scan's will run."
@@ -156,10 +156,10 @@ def test_a_declined_tree_has_its_operator_s_reason(kernels):
 
 @pytest.mark.launches_nothing
 def test_what_a_cpu_declines(native):
-    for name, what in ("associative_scan", "this operator"), ("searchsorted", "it"):
-        title, function = f"{name} .*{at(JAX_CALLS[name], name)}", accelerate(JAX_CALLS[name])
-        assert_left(function, X, (title, f"platform cpu has no kernel for {what}"))
-        assert len(explain(function, X).splitlines()) == 3
+    name = "associative_scan"
+    title, function = f"{name} .*{at(JAX_CALLS[name], name)}", accelerate(JAX_CALLS[name])
+    assert_left(function, X, (title, "platform cpu has no kernel for this operator"))
+    assert len(explain(function, X).splitlines()) == 3
 
 
 @pytest.mark.launches_nothing

@@ -69,11 +69,12 @@ def check_search(table, queries, given):
         )
 
 
-@pytest.mark.launches_nothing
 @pytest.mark.parametrize("has_x64", [False, True])
 @pytest.mark.parametrize("table", NARROW + WIDE)
 @pytest.mark.sampled
-def test_searchsorted_of_any_two_types(native, table, has_x64):
+def test_searchsorted_of_any_two_types(request, native, table, has_x64):
+    if "complex" in table:
+        request.applymarker(pytest.mark.launches_nothing)
     with jax.enable_x64(has_x64 or table in WIDE):
         for query in NARROW + WIDE * (has_x64 or table in WIDE):
             check_search(edges(table), edges(query), edges(query))
@@ -89,9 +90,12 @@ def test_searchsorted_of_two_types_on_the_kernels(kernels, table, query):
     check_search(edges(table), edges(query), edges(query))
 
 
-@pytest.mark.launches_nothing
 @pytest.mark.parametrize(
-    "table", ["bool", "uint8", "int32", "uint32", "bfloat16", "float32", "complex64"]
+    "table",
+    [
+        *("bool", "uint8", "int32", "uint32", "bfloat16", "float32"),
+        pytest.param("complex64", marks=pytest.mark.launches_nothing),
+    ],
 )
 def test_searchsorted_of_a_python_number(native, table):
     keys = edges(table)

@@ -1,5 +1,6 @@
 """What is particular to the CPU kernels. The `backend` fixture gives them the common tests."""
 
+import functools
 import itertools
 import re
 
@@ -134,6 +135,65 @@ def test_sorts_of_patterns(native, rng, n, wide_vectors):
         jax.tree.map(assert_same_bits, tuple(jax_scan.top_k(x, k)), reference.top_k(x, k))
 
 
+@pytest.mark.parametrize("shape", [(99, 2, 1), (65, 5, 1), (3, 17, 45), (1, 64, 129)], ids=str)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "uint64"])
+def test_many_short_rows(native, x64, rng, shape, dtype):
+    x, payload = reference.sort_input(rng, shape, dtype), rng.random(shape) * 1j
+    for keys in x, np.take_along_axis(x, reference.argsort(x, 1), 1):
+        order = reference.argsort(keys, 1)
+        want = tuple(np.take_along_axis(y, order, 1) for y in (keys, payload))
+        jax.tree.map(assert_same_bits, jax_scan.mergesort(keys, payload, axis=1), want)
+        assert_same_bits(jax_scan.sort(keys, 1, descending=True), want[0][:, ::-1])
+        got = tuple(jax_scan.top_k(keys, 2, axis=1))
+        jax.tree.map(assert_same_bits, got, reference.top_k(keys, 2, 1))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8"])
+def test_bytes_alone_are_counted(native, rng, dtype):
+    x = reference.sort_input(rng, (3, 1001), dtype)
+    assert_equal(jax_scan.sort(x), np.sort(x))
+    assert_equal(jax_scan.sort(x, descending=True), np.sort(x)[:, ::-1])
+    assert_equal(jax_scan.mergesort(x, descending=True), np.sort(x)[:, ::-1])
+
+
+@pytest.mark.parametrize("n", [1, 7, 64, 65, 1000])
+@pytest.mark.parametrize("count", [1, 33, 700])
+def test_searches_of_each_size(native, x64, rng, n, count):
+    for dtype, side in ("int8", "left"), ("float32", "right"), ("float64", "left"):
+        keys, queries = (reference.sort_input(rng, (3, size), dtype) for size in (n, count))
+        tables = np.take_along_axis(keys, reference.argsort(keys), 1)
+        want = np.int32(
+            [np.searchsorted(*pair, side) for pair in zip(tables, queries, strict=True)]
+        )
+        got = jax.vmap(functools.partial(jax_scan.searchsorted, side=side))(tables, queries)
+        assert_equal(got, want)
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize(("dtype", "n"), [("int8", 4), ("float16", 7), ("float32", 16)])
+def test_a_small_table_is_compared_in_xla(native, rng, dtype, n):
+    override(budgets=())
+    queries = reference.sort_input(rng, (9, 50), dtype)
+    table = np.sort(queries[0, :n])
+    for side in "left", "right":
+        got = jax_scan.searchsorted(table, queries, side)
+        assert_equal(got, np.int32(np.searchsorted(table, queries, side)))
+    assert "while" not in jax.jit(jax_scan.searchsorted).lower(table, queries).as_text()
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_gradient_of_small_matrices_has_no_matrix_product(native, rng, dtype):
+    def gradient(x, cotangent):
+        return jax.vjp(lambda x: jax_scan.associative_scan(jnp.matmul, x), x)[1](cotangent)[0]
+
+    x, cotangent = reference.scan_input(rng, (2, 2, 3, 3), dtype, "add")
+    want = np.stack([cotangent[0] + cotangent[1] @ x[1].T, x[0].T @ cotangent[1]])
+    compiled = jax.jit(gradient).lower(x, cotangent).compile()
+    assert_equal(compiled(x, cotangent), want)
+    assert " dot(" not in compiled.as_text()
+
+
 @pytest.mark.parametrize("shape", [(1, 5001, 1), (30, 700, 1), (2, 513, 3), (3, 40, 50)], ids=str)
 def test_wide_keys_whose_leading_bits_tie(native, x64, rng, shape):
     """Each level of ties takes another round of the radix sort."""
@@ -171,7 +231,9 @@ def test_any_axis_is_one_call_and_no_copy(native, axis):
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_a_sharded_batch_stays_local(native, rng, mode):
     def everything(x):
-        return *scans(x), jax_scan.argsort(x, 1), *jax_scan.top_k(x, 3, axis=1)
+        found = jax_scan.searchsorted(np.arange(0, 16, 0.25, np.float32), x)
+        listed = jax.vmap(jax.vmap(functools.partial(jax_scan.nonzero, size=9), 1))(x)
+        return *scans(x), jax_scan.argsort(x, 1), *jax_scan.top_k(x, 3, axis=1), found, *listed
 
     x = rng.integers(0, 16, (4, 700, 6)).astype(np.float32)
     want = jax.tree.map(np.asarray, jax.jit(everything)(x))

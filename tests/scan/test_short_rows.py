@@ -17,7 +17,7 @@ from reference import assert_close, assert_equal, assert_rounded, assert_same_bi
 
 import jax_scan
 from jax_scan._backends.context import Context
-from jax_scan._primitives.scan.short_rows import is_tiny
+from jax_scan._primitives.short_rows import is_tiny
 
 NOT_STRAIGHT = r"custom_call @jax_scan_|stablehlo\.(while|if)"
 

@@ -33,17 +33,17 @@ def test_lengths_densities_and_sizes(kernels, rng, n):
     "dtype", ["int8", "bfloat16", "float32", "uint64", "complex128", "float8_e4m3fn", "int4"]
 )
 @pytest.mark.sampled
-def test_dtypes(without_native, x64, rng, dtype):
+def test_dtypes(backend, x64, rng, dtype):
     x = reference.sort_input(rng, (3, 1501), dtype)  # NaNs count, and -0 does not
     x[rng.random(x.shape) < 0.5] = 0
     check_rows(x, 800)
 
 
-def test_subnormals_are_not_zero(without_native):
+def test_subnormals_are_not_zero(backend):
     assert jax_scan.flatnonzero(np.float32([0, 1e-45, -0.0, -1e-45])).tolist() == [1, 3]
 
 
-def test_several_axes(without_native, rng):
+def test_several_axes(backend, rng):
     x = rng.random((2, 7, 1, 900)) < 0.4
     check_rows(x, 3000, fill=7)
     for got, want in zip(jax_scan.nonzero(x), np.nonzero(x), strict=True):
@@ -52,7 +52,7 @@ def test_several_axes(without_native, rng):
 
 @pytest.mark.parametrize("name", ["nonzero", "flatnonzero", "argwhere"])
 @pytest.mark.sampled
-def test_it_gives_what_jax_does(without_native, name):
+def test_it_gives_what_jax_does(backend, name):
     fills = [None, -2, 0.5, np.int8(3), True, jnp.float16(2)]
     fills += [(1, 2), (1.5, 2.5)] * (name == "nonzero")
     for options in {}, {"size": 2}, *({"size": 5, "fill_value": fill} for fill in fills):
@@ -61,7 +61,7 @@ def test_it_gives_what_jax_does(without_native, name):
         assert not any(y.weak_type for y in jax.tree.leaves(got))
 
 
-def test_a_fill_promotes_every_axis(without_native):
+def test_a_fill_promotes_every_axis(backend):
     got = jax_scan.nonzero(MATRIX, size=4, fill_value=(-1, 0.5))
     jax.tree.map(assert_equal, got, (np.float32([0, 1, 1, -1]), np.float32([1, 0, 2, 0.5])))
     if jax.__version_info__ >= (0, 12):
@@ -69,19 +69,19 @@ def test_a_fill_promotes_every_axis(without_native):
         assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
 
 
-def test_a_scalar(without_native):
+def test_a_scalar(backend):
     assert [jax_scan.argwhere(x).shape for x in (3, 0.0)] == [(1, 0), (0, 0)]
     assert jax_scan.flatnonzero(3).tolist() == [0]
 
 
 @pytest.mark.launches_nothing
-def test_nothing_to_list(without_native):
+def test_nothing_to_list(backend):
     assert jax_scan.argwhere(MATRIX * 0).shape == (0, 2)
     assert jax_scan.flatnonzero(MATRIX, size=0).shape == (0,)
     assert jax_scan.argwhere(MATRIX[:0], size=1, fill_value=4).tolist() == [[4, 4]]
 
 
-def test_transformations(without_native, rng):
+def test_transformations(backend, rng):
     x = np.float32(rng.random((3, 4, 5)) < 0.5)
     fills = np.int32([5, 6, 7, 8])
     listed = jax.jit(jax.vmap(lambda x, f: jax_scan.argwhere(x, size=9, fill_value=f), (1, 0)))

@@ -31,8 +31,10 @@ def check_rows(tables, queries, side="left"):
     ["bool", "int8", "uint64", "bfloat16", "float32", "float64", "complex64", "float8_e5m2"],
 )
 @pytest.mark.sampled
-def test_dtypes(without_native, x64, rng, dtype, side):
+def test_dtypes(request, backend, x64, rng, dtype, side):
     """Tables with and without the NaNs and infinities that the queries have."""
+    if dtype == "complex64" and "native" in request.node.name:
+        request.applymarker(pytest.mark.launches_nothing)
     keys = reference.sort_input(rng, (3, 300), dtype)
     tables = in_order(keys)
     check_rows(np.stack([tables[0, :150], tables[1, 150:], tables[2, 75:225]]), keys, side)
@@ -72,7 +74,7 @@ def test_sizes(kernels, rng, rows, n, count, way):
     assert places.max() <= n
 
 
-def test_it_gives_what_jax_does(without_native):
+def test_it_gives_what_jax_does(backend):
     a = np.int8([5, 1, 3, 3])
     for v in 3, 2.5, np.uint8([[3], [200]]), np.zeros(0):
         for method in "scan", "scan_unrolled", "sort", "compare_all":
@@ -83,7 +85,7 @@ def test_it_gives_what_jax_does(without_native):
     assert jax_scan.searchsorted(a[:0], a).tolist() == [0] * 4
 
 
-def test_vmap_over_either_or_both(without_native, rng):
+def test_vmap_over_either_or_both(backend, rng):
     tables, queries = in_order(rng.random((3, 20), np.float32)), rng.random((3, 5, 4), np.float32)
     want = np.int32([[np.searchsorted(a, v) for v in queries] for a in tables])
     over_queries = jax.vmap(jax_scan.searchsorted, (None, 0))
@@ -99,7 +101,7 @@ def test_vmap_does_not_copy_an_unbatched_table(kernels):
     assert_equal(run(table, queries), queries.astype(np.int32))
 
 
-def test_it_has_no_derivative(without_native):
+def test_it_has_no_derivative(backend):
     def interpolated(x, v):
         return x[jax_scan.searchsorted(x, v)] * v
 

@@ -123,7 +123,7 @@ def test_top_k(draw):
     )
 
 
-@without_cpu_kernels
+@everywhere
 def test_nonzero_and_its_kin(draw):
     name = draw.choice("function", ["nonzero", "flatnonzero", "argwhere"])
     (shape, _), dtype = draw.shape(), draw.dtype()
@@ -148,7 +148,7 @@ def test_nonzero_and_its_kin(draw):
     draw.check(make, run, expect, traced=size is not None)
 
 
-@without_cpu_kernels
+@everywhere
 def test_searchsorted(draw):
     length, shape, dtype = draw.length(), draw.shape(most_axes=3)[0], draw.dtype()
     shape = draw.choice("queries", [shape, shape, shape, ()])

@@ -20,7 +20,7 @@ def program(x):
     """Each custom call once, and between them every opcode and each kind of recurrence."""
     counts = jax_scan.scan_by_key(jax_scan.sort(x), x * 0 + 1)
     gradient = jax.grad(lambda b: jax_scan.linear_recurrence(1.0, b).sum())(x.astype(np.float32))
-    found = jax_scan.searchsorted(jax.numpy.arange(0, 99, 9), x)
+    found = jax_scan.searchsorted(jax.numpy.arange(0, 999, 9), x)
     total = jax.grad(lambda b: jax_scan.lax.scan(lambda h, b: (abs(h) + b,) * 2, 1.0, b)[1].sum())
     joined = jax.grad(lambda b: jax_scan.scan(b, lambda p, q: p + q + p * q).sum())
     gradients = gradient, total(x.astype(np.float32)), joined(np.float32(0) * x.astype(np.float32))
@@ -37,7 +37,7 @@ def program(x):
 def expected(x):
     """An earlier export has only the first of these."""
     counts = np.arange(len(x)) - np.searchsorted(np.sort(x), np.sort(x)) + 1
-    found = np.searchsorted(np.arange(0, 99, 9), x)
+    found = np.searchsorted(np.arange(0, 999, 9), x)
     gradients, sums = [np.arange(len(x), 0, -1)] * 3, np.bincount(x // 9, x, 11)
     return tuple(map(np.int32, (np.cumsum(x), counts, found, *gradients, sums, x.min())))
 

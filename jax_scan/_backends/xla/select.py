@@ -1,7 +1,7 @@
 """Top-k, compaction and search in plain XLA, for platforms without kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +42,11 @@ def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
     return _batched(of_one, x.ndim - form.axes)(is_nonzero(x))
 
 
+def most_compared(dtype: Any) -> int:
+    """A table of so many keys is compared whole. XLA vectorises that poorly for narrow types."""
+    return 4 * min(dtype.itemsize, 4)
+
+
 def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
     """Implements the search primitive."""
     if tables.size == 0 or queries.size == 0:
@@ -55,6 +60,18 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
     bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
     wanted = sort_keys(queries)
 
+    def precede(keys: Sequence[jax.Array]) -> jax.Array:
+        found: Any = form.right
+        for key, query in zip(keys[::-1], wanted[::-1], strict=True):
+            found = jnp.where(key == query, found, key < query)
+        return found
+
+    if not is_symbolic and n <= most_compared(tables.dtype):
+        spread = range(tables.ndim - 1, queries.ndim)
+        ranked = lax.optimization_barrier(sort_keys(tables))  # or XLA ranks them for each query
+        columns = ([lax.expand_dims(x[..., i], spread) for x in ranked] for i in range(n))
+        return functools.reduce(jnp.add, (precede(keys).astype(form.dtype) for keys in columns))
+
     def read(table: jax.Array, index: jax.Array) -> jax.Array:
         options: Any = {"wrap_negative_indices": False, "out_sharding": explicit_sharding(index)}
         return gather_exactly(table, lambda x: x.at[index].get(mode="promise_in_bounds", **options))
@@ -63,9 +80,6 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
         """Finds the next bit of the number of keys that precede each query."""
         tried = count | 1 << (bits - 1 - done).astype(form.dtype)
         keys = _batched(read, tables.ndim - 1)(tables, jnp.minimum(tried, length) - 1)
-        precedes: Any = form.right
-        for key, query in zip(sort_keys(keys)[::-1], wanted[::-1], strict=True):
-            precedes = jnp.where(key == query, precedes, key < query)
-        return jnp.where(precedes & (tried <= length), tried, count)
+        return jnp.where(precede(sort_keys(keys)) & (tried <= length), tried, count)
 
     return lax.fori_loop(0, bits, add_bit, jnp.zeros_like(queries, form.dtype))

@@ -42,7 +42,7 @@ def _unrolled(
 
 
 def _joined(x: jax.Array, states: Sequence[jax.Array], axis: int) -> jax.Array:
-    """Unless a GPU can write whole steps, it is faster for each place to select its own state."""
+    """Unless whole steps can be written, it is faster for each place to select its own state."""
 
     def selected() -> jax.Array:
         line = [size if own == axis else 1 for own, size in enumerate(x.shape)]
@@ -54,9 +54,11 @@ def _joined(x: jax.Array, states: Sequence[jax.Array], axis: int) -> jax.Array:
     def concatenated() -> jax.Array:
         return lax.concatenate([of_type(state, jax.typeof(x)) for state in states], axis)
 
-    if not is_wide(x.shape, axis):
+    if is_wide(x.shape, axis):
+        return concatenated()
+    if math.prod(x.shape[axis + 1 :]) == 1:
         return selected()
-    return lax.platform_dependent(cuda=concatenated, default=selected)
+    return lax.platform_dependent(cpu=concatenated, default=selected)
 
 
 def _in_windows(x: jax.Array, form: ScanForm) -> jax.Array:

@@ -23,7 +23,7 @@ from jax_scan._primitives.fusion.graph import Graph, Refused
 from jax_scan._primitives.fusion.region import Region
 from jax_scan._primitives.fusion.rounding import unrepeatable
 from jax_scan._primitives.fusion.views import View
-from jax_scan._primitives.scan.short_rows import is_short, is_tiny
+from jax_scan._primitives.short_rows import is_short, is_tiny
 from jax_scan._shared.arrays import of_type, unshard, vary_over, varying_axes, with_batch_of
 from jax_scan._shared.forms import Arrays
 

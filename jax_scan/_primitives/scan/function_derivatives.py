@@ -39,7 +39,7 @@ from jax_scan._primitives.guard import guarded, guarded_jvp
 from jax_scan._primitives.probe import sparse_jvp
 from jax_scan._primitives.scan.derivative import Pullback, Pushforward
 from jax_scan._primitives.scan.function_scan import by_builtin_scans, function_scan_p
-from jax_scan._primitives.scan.short_rows import suits_function_scan
+from jax_scan._primitives.short_rows import suits_function_scan
 from jax_scan._shared.forms import Arrays, FunctionScanForm
 
 push_p = new_primitive("jax_scan_function_tangent", multiple_results=True)

@@ -22,7 +22,7 @@ from jax_scan._primitives.common import batch_together, new_primitive, trace_var
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.scan.scan import bind_scan
-from jax_scan._primitives.scan.short_rows import register_with_serial_form, suits_function_scan
+from jax_scan._primitives.short_rows import register_with_serial_form, suits_function_scan
 from jax_scan._shared.arrays import castable, is_sharded
 from jax_scan._shared.forms import FunctionScanForm, ScanForm, ScanOperands, split_captured
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
+from jax_scan._backends import cpu
 from jax_scan._backends.cuda.select import compact_plan as cuda
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import select as xla_selection
@@ -41,4 +42,4 @@ def _batch(
 compact_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[compact_p] = _batch
 no_derivative(compact_p)
-register_lowering(compact_p, xla_selection.compact, cuda=cuda.compact)
+register_lowering(compact_p, xla_selection.compact, cuda=cuda.compact, cpu=cpu.compact)

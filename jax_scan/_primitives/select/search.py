@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
+from jax_scan._backends import cpu
 from jax_scan._backends.cuda.select import search_plan as cuda
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import select as xla_selection
 from jax_scan._primitives.common import batch_together, new_primitive, no_derivative
+from jax_scan._primitives.short_rows import suits_search, unless_serial
 from jax_scan._shared.arrays import unshard, vary_together
 from jax_scan._shared.forms import SearchForm
 
@@ -39,4 +41,6 @@ def _batch(
 search_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[search_p] = _batch
 no_derivative(search_p)
-register_lowering(search_p, xla_selection.search, cuda=cuda.search)
+register_lowering(
+    search_p, xla_selection.search, cuda=cuda.search, cpu=unless_serial(suits_search, cpu.search)
+)

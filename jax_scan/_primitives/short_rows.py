@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.lowering import register_lowering
+from jax_scan._backends.xla.select import most_compared
 from jax_scan._backends.xla.serial import is_wide
 from jax_scan._backends.xla.sort import MOST_EXCHANGED
 from jax_scan._operators import Traced, Unsupported, accumulator, emit
@@ -80,6 +81,11 @@ def suits_function_scan(
 def suits_sort(context: Context, x: jax.Array, *_: jax.Array, form: SortForm, less: Any) -> bool:
     most = min(context.budget(SerialBudget).wide_steps, MOST_EXCHANGED)
     return not less and _is_within(x.shape[form.axis], most)
+
+
+def suits_search(context: Context, tables: jax.Array, *_: jax.Array, **__: Any) -> bool:
+    most = min(context.budget(SerialBudget).small_steps, most_compared(tables.dtype))
+    return _is_within(tables.shape[-1], most)
 
 
 def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:
