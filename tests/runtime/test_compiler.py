@@ -14,18 +14,17 @@ import numpy as np
 import pytest
 from kernel_sample import SAMPLE
 from lowered import lower_for_cuda
-from overrides import H100, override
+from overrides import H100, OTHER_GPUS, override
 from small_tiles import NEVER_SERIAL
 
 import jax_scan
 from jax_scan._backends import lowering
-from jax_scan._backends.context import Target
 from jax_scan._backends.cuda.core import cache, compiler, custom_call, devices
 from jax_scan._backends.cuda.scan import kernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
-TARGETS = {"sm_75": Target((75,), 40, 64 * 1024), "sm_90": H100}
+TARGETS = {"sm_75": OTHER_GPUS["sm_75"], "sm_90": H100}
 TRIVIAL = 'extern "C" __global__ void nothing() {}'
 
 

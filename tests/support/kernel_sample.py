@@ -346,14 +346,18 @@ SAMPLE = {
 }
 
 
+def check(name):
+    function, plain, arguments = SAMPLE[name](np.random.default_rng(0))
+    rounds = "logaddexp" in name or "rounded" in name
+    compare = reference.assert_close if rounds else reference.assert_equal
+    compare(jax.jit(function)(*arguments), plain(*arguments))
+
+
 def main():
     override(budgets=(NEVER_SERIAL,))
-    for name, make in SAMPLE.items():
+    for name in SAMPLE:
         print(name, flush=True)  # places what a sanitizer prints next
-        function, plain, arguments = make(np.random.default_rng(0))
-        rounds = "logaddexp" in name or "rounded" in name
-        check = reference.assert_close if rounds else reference.assert_equal
-        check(jax.jit(function)(*arguments), plain(*arguments))
+        check(name)
     print(f"{len(SAMPLE)} calls ran on {jax.default_backend()}")
 
 

@@ -5,6 +5,15 @@ import dataclasses
 from jax_scan._backends.context import OVERRIDE, Context, Target
 
 H100 = Target(architectures=(90,), multiprocessors=132, shared_bytes=227 * 1024, cluster=8)
+# The limits are those of a T4, an A100, an RTX 3090, an RTX 4090, a B200 and an RTX 5090.
+OTHER_GPUS = {
+    "sm_75": Target((75,), 40, 64 * 1024),
+    "sm_80": Target((80,), 108, 163 * 1024),
+    "sm_86": Target((86,), 82, 99 * 1024),
+    "sm_89": Target((89,), 128, 99 * 1024),
+    "sm_100": Target((100,), 148, 227 * 1024, cluster=8),
+    "sm_120": Target((120,), 170, 99 * 1024, cluster=8),
+}
 
 
 def override(**fields):

@@ -14,7 +14,7 @@ _KERNELS, _BACK_ENDS = ("each_sort", "each_method", "each_kernel"), ("backend", 
 # and the third not at all. The rest run one case of each test.
 _WHOLE = "*_errors.py", "*_drop_ins.py", "*_accelerate*.py", "*/test_transformations.py"
 _EACH_BACK_END = "*/api/*", "*/operators/*", "*/sharding/*", "*_derivatives.py"
-_UNAFFECTED = "*/project/*", "*_tiles.py", "*_cache.py", "*_compiler.py", "*_stress.py"
+_UNAFFECTED = "*/project/*", "*_tiles.py", "*_cache.py", "*_compiler.py", "*_stress.py", "*_gpus.py"
 _OF_ML_DTYPES = re.compile("bfloat16|float8|int4")
 
 

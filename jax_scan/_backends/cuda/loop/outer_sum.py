@@ -41,7 +41,8 @@ def _of_matrices(context: Context, a: jax.Array, b: jax.Array) -> jax.Array:
     if not rows or min(widths) < budget.least_width:
         raise Unsupported("a factor is narrow or empty")
     squares = [ceil_div(width, _SIDE) for width in widths]
-    wave = budget.blocks_per_multiprocessor * context.target.multiprocessors
+    resident = min(budget.blocks_per_multiprocessor, context.target.blocks_that_fit(_SHARED_BYTES))
+    wave = resident * context.target.multiprocessors
     span = ceil_div(rows, max(wave // math.prod(squares), 1))
     span = round_up(max(span, budget.least_span), _ROWS)
     spans = ceil_div(rows, span)
@@ -51,7 +52,7 @@ def _of_matrices(context: Context, a: jax.Array, b: jax.Array) -> jax.Array:
     program.require_aligned([0, 1, 2])
     factors = (field for i in range(2) for field in (address(i), widths[i], squares[i]))
     arguments = [*factors, address(2), rows, span]  # OuterSumArguments
-    entry = Entry("loop_outer_sum", "run", _THREADS, budget.blocks_per_multiprocessor)
+    entry = Entry("loop_outer_sum", "run", _THREADS, resident)
     program.launch(entry, spans * math.prod(squares), _SHARED_BYTES, arguments)
     source = generate("loop/OuterSum", {}, dataclasses.asdict(tuning), program)
     plan = Plan(custom_call.LOOP, source, program, tuning)
