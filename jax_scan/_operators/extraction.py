@@ -9,14 +9,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_scan._operators.flatten import CALLS
 from jax_scan._operators.ir import COMPARISONS, Unsupported
-from jax_scan._operators.replay import Replayed, bind_as_it_is, content, evaluate, operation
+from jax_scan._operators.replay import (
+    Replayed,
+    bind_as_it_is,
+    content,
+    equations_in,
+    evaluate,
+    operation,
+)
 
 _MOST_KEYS = 8
-_SIGNS = np.array([-1, 0, 1])  # of the first item's key less the second's
+_MOST_ELEMENTS = 16  # of a value that the keys compute, which may be stored for every item
+_SIGNS = np.array([-1, 0, 1, np.nan])  # of the first item's key less the second's
 _LOGIC: dict[str, Callable[..., Any]] = {
     **{"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor, "not": np.logical_not},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
@@ -82,37 +91,66 @@ class _Reader:
         self.keys += [key] * (key not in self.keys)
         if len(self.keys) > _MOST_KEYS:
             raise Unsupported(f"it has over {_MOST_KEYS} keys")
-        return np.expand_dims(_SIGNS, [i for i in range(_MOST_KEYS) if i != self.keys.index(key)])
+        signs = _SIGNS if jnp.issubdtype(self.values[key].dtype, jnp.inexact) else _SIGNS[:-1]
+        return np.expand_dims(signs, [i for i in range(_MOST_KEYS) if i != self.keys.index(key)])
 
 
-def _precedence(outcomes: np.ndarray) -> dict[int, bool]:
-    """Returns each deciding axis and whether it descends, the most significant first."""
-    if outcomes.all() or not outcomes.any():  # all keys tie, and so keep their order
-        return {}
-    for axis in (i for i, size in enumerate(outcomes.shape) if size > 1):
-        below, tied, above = np.split(outcomes, len(_SIGNS), axis)
-        if (below.all() and not above.any()) or (above.all() and not below.any()):
-            return {axis: bool(above.all())} | _precedence(tied)
+class _Decider(NamedTuple):
+    axis: int
+    descends: bool
+    ends_at_nan: bool  # items whose key is a NaN tie, whatever their later keys are
+
+
+def _is_constant(outcomes: np.ndarray) -> bool:
+    return bool(outcomes.all() or not outcomes.any())
+
+
+def _precedence(outcomes: np.ndarray) -> list[_Decider]:
+    """Returns the keys that decide, the most significant first. Items that tie keep their order."""
+    if _is_constant(outcomes):
+        return []
+    for axis, size in enumerate(outcomes.shape):
+        if size == 1:
+            continue
+        below, tied, above, *with_nan = np.split(outcomes, size, axis)
+        if not (below.all() and not above.any()) and not (above.all() and not below.any()):
+            continue
+        differing = [own for own in with_nan if (own != tied).any()]
+        if all(map(_is_constant, differing)):
+            return [_Decider(axis, bool(above.all()), bool(differing)), *_precedence(tied)]
     raise Unsupported("no key decides it")
+
+
+def _is_light(jaxpr: Any) -> bool:
+    """Under `vmap` each item has its own results of an equation, and operands of a `cond`."""
+    return all(
+        x.aval.size <= _MOST_ELEMENTS
+        for own in equations_in(jaxpr)
+        for x in (*own.outvars, *(own.invars if own.primitive.name == "cond" else ()))
+    )
 
 
 @functools.lru_cache(maxsize=128)
 def keys_of(less: Replayed, count: int) -> Keys | None:
     """Takes a function of two items, each of `count` scalars, and then of its captured arrays."""
-    descending: list[bool] = []
+    deciders: list[_Decider] = []
 
     def extract(item: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
         reader = _Reader()
         first = reader.terms(1, "item", lambda: item)
         second = [term._replace(side=-1) for term in first]
         (verdict,) = evaluate(less.jaxpr, [*first, *second, *captured], reader.apply)
-        if not isinstance(verdict, _Table) or not (order := _precedence(verdict.outcomes)):
-            raise Unsupported("it compares nothing")
-        descending.extend(order.values())
-        return [reader.values[reader.keys[axis]] for axis in order]
+        deciders.extend(_precedence(verdict.outcomes) if isinstance(verdict, _Table) else ())
+        keys = [reader.values[reader.keys[own.axis]] for own in deciders]
+        for i in (i for i, own in enumerate(deciders) if own.ends_at_nan):
+            later = keys[i + 1 :]
+            keys[i + 1 :] = (jnp.where(jnp.isnan(keys[i]), jnp.zeros_like(x), x) for x in later)
+        return keys
 
     try:
         avals = less.jaxpr.in_avals
-        return Keys(jax.make_jaxpr(extract)(avals[:count], avals[2 * count :]), tuple(descending))
+        closed = jax.make_jaxpr(extract)(avals[:count], avals[2 * count :])
     except Unsupported:
         return None
+    is_of_use = deciders and _is_light(closed.jaxpr)
+    return Keys(closed, tuple(own.descends for own in deciders)) if is_of_use else None

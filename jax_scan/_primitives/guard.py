@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad, batching, mlir
 
+from jax_scan._backends.context import OVERRIDE
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators import accumulator
 from jax_scan._operators.flatten import CALLS, CUSTOM_DERIVATIVES, SPARING_DOT
@@ -162,7 +163,9 @@ def _lower_for_a_cpu(ctx: Any, *operands: Any, function: Replayed, spares: bool)
     """XLA takes a batch of small matrices one at a time there, and fuses no sparing into that."""
 
     def run(*flat: jax.Array) -> Arrays:
-        return evaluate(function.jaxpr, flat, _by_products) if spares else function(*flat)
+        if spares and OVERRIDE.value.platform != "cuda":
+            return evaluate(function.jaxpr, flat, _by_products)
+        return _run(*flat, function=function, spares=spares)
 
     with for_types_of(ctx.avals_in, ctx.avals_out, function):
         return mlir.lower_fun(run)(ctx, *operands)

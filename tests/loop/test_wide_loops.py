@@ -9,7 +9,9 @@ import pytest
 from jax import lax
 from loops import assert_agree, spike, with_gradients
 from lowered import kernel_names, lower_for_cuda
+from meshes import mesh_of
 from operator_checks import check_with_gradient
+from overrides import override
 from reference import assert_equal
 
 import jax_scan
@@ -211,9 +213,24 @@ def test_the_weights_gradient_of_rows_that_lie_lane_by_lane(tuned, rng):
     assert kernel_names(tuned)[-1] == "loop_outer_sum"
 
 
-def test_an_export_leaves_the_weights_gradient_to_xla(planned):
-    program = wide.gru(11, 3, 64)
-    run = jax.jit(with_gradients(functools.partial(program.ways["loop"], IMPORTED)))
+@pytest.mark.emulated
+@pytest.mark.launches_nothing
+def test_weights_that_a_mesh_splits_stay_with_jax(kernels, rng):
+    def loss(scan, weights, x):
+        return scan(lambda h, now: (jnp.tanh(h @ weights + now),) * 2, x[0], x)[1].sum()
+
+    xs = np.float32(rng.normal(size=(40, 40)) / 16), np.float32(rng.normal(size=(9, 3, 40)))
+    ours, theirs = (jax.grad(functools.partial(loss, f)) for f in (jax_scan.lax.scan, lax.scan))
+    with jax.set_mesh(mesh_of("explicit")):
+        got = jax.jit(ours)(*jax.device_put(xs, (jax.P(None, "a"), jax.P(None, None, "a"))))
+    assert_agree(got, theirs(*xs))
+
+
+@pytest.mark.parametrize("sizes", ["11, 3", "steps, 3", "11, batch"])
+def test_an_export_leaves_the_weights_gradient_to_xla(planned, sizes):
+    override(platform="cuda")
+    program = wide.gru(*jax.export.symbolic_shape(sizes), 64)
+    run = jax.jit(jax.grad(lambda *xs: program.ways["loop"](IMPORTED, *xs).sum(), 1))
     exported = jax.export.export(run, platforms=["cuda"], disabled_checks=jax_scan.export_checks())(
         *program.specs
     )

@@ -8,15 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from lowered import kernel_names, lower_for_cuda
+from meshes import mesh_of
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
 
 TABLE = np.int32([5, 1, 4, 1, 3, 9, 2, 6])
+LONG_TABLE = np.arange(5000, dtype=np.float32)
 
 
 def in_turn(a, b):
     return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
+
+
+def in_a_branch(x):
+    return jax.lax.cond(x > 0, lambda: jnp.asarray(LONG_TABLE)[x.astype(int)], lambda: x)
 
 
 # Each takes NumPy or jax.numpy, and then two pairs of small integers.
@@ -45,6 +51,7 @@ KEYLESS = {
     "either": lambda a, b: (a[0] < b[0]) | (a[1] < b[1]),
     "inequality": lambda a, b: a[0] != b[0],
     "NaNs first": lambda a, b: (a[0] < b[0]) | (jnp.isnan(a[0]) & ~jnp.isnan(b[0])),
+    "a table in a branch": lambda a, b: in_a_branch(a[0]) < in_a_branch(b[0]),
     "one item": lambda a, b: a[0] < a[1],
 }
 
@@ -105,6 +112,35 @@ def test_a_captured_table_and_a_gradient(backend, rng):
     assert_equal(y, x[order])
     assert_equal(gradient, weights[np.argsort(order)])
     assert not any("ComparatorSort" in plan.source for plan in backend)
+
+
+@pytest.mark.parametrize("has_equality", [False, True])
+def test_a_group_whose_keys_are_all_nans(backend, rng, has_equality):
+    """With `==` its items tie, and without that the last key orders them."""
+    group, last = np.float32(rng.integers(0, 4, (2, 200)))
+    keys = group, np.where(group == 1, np.nan, np.float32(rng.integers(0, 3, 200))), last
+
+    def less(a, b):
+        verdict = a[2] < b[2]
+        for x, y in (a[1], b[1]), (a[0], b[0]):
+            verdict = (x < y) | ((x == y if has_equality else ~(y < x)) & verdict)
+        return verdict
+
+    moved = jax_scan.mergesort(keys, np.arange(200, dtype=np.int32), less=less)[1]
+    assert moved.tolist() == order_by(less, keys, False)
+    assert not any("ComparatorSort" in plan.source for plan in backend)
+
+
+@pytest.mark.launches_nothing
+def test_a_table_and_rows_on_an_explicit_mesh(native, rng):
+    x = rng.integers(0, 8, (4, 50), np.int32)
+
+    def sort(x, table):
+        return jax_scan.mergesort(x, less=lambda a, b: table[a] < table[b])
+
+    with jax.set_mesh(mesh_of("explicit")):
+        got = jax.jit(sort)(jax.device_put(x, jax.P("a")), TABLE)
+    assert_equal(got, np.take_along_axis(x, np.argsort(TABLE[x], kind="stable"), 1))
 
 
 def test_items_keep_their_bits(backend):

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._operators import Traced
-from jax_scan._shared.arrays import broadcast_like
+from jax_scan._operators.replay import equations_in
+from jax_scan._shared.arrays import broadcast_like, explicit_sharding, unshard
 from jax_scan._shared.forms import SortForm, split_captured
 from jax_scan._shared.order import (
     as_native,
@@ -74,8 +75,20 @@ def _restored(y: jax.Array, dtype: Any) -> jax.Array:
 def sort_by(
     less: Callable[..., Any], operands: Sequence[jax.Array], form: SortForm
 ) -> list[jax.Array]:
-    order = order_by(less, [lax.stop_gradient(key) for key in operands[: form.key_count]], form)
-    return in_order(operands, form, order)
+    keys = [lax.stop_gradient(key) for key in operands[: form.key_count]]
+    sharding = explicit_sharding(keys[0])
+    if not sharding or not _indexes(less, keys):
+        return in_order(operands, form, order_by(less, keys, form))
+    # On an explicit mesh, `vmap` cannot shard the gather that an index becomes.
+    order = order_by(less, [unshard(key, range(key.ndim)) for key in keys], form)
+    return in_order(operands, form, jax.sharding.reshard(order, sharding))
+
+
+def _indexes(less: Callable[..., Any], keys: Sequence[jax.Array]) -> bool:
+    avals = map(jax.typeof, keys)
+    scalars = [x.update(shape=(), sharding=x.sharding.update(spec=jax.P())) for x in avals]
+    equations = equations_in(jax.make_jaxpr(less)(*scalars, *scalars).jaxpr)
+    return any(own.primitive.name in ("dynamic_slice", "gather") for own in equations)
 
 
 def _positions(x: jax.Array, axis: int) -> jax.Array:

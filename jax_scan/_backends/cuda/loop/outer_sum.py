@@ -71,6 +71,8 @@ def outer_sum(
     """
     if not context.keeps_sizes:
         raise Unsupported("XLA may split the sum among devices")
+    if any(jax.export.is_symbolic_dim(x.size) for x in factors):
+        raise Unsupported("a size is symbolic")
     if any(x.dtype != np.float32 for x in factors):
         raise Unsupported("its factors are not float32")
     matrices, shape = [], list[int]()

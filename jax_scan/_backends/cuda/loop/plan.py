@@ -44,6 +44,14 @@ def analyse(body: Replayed, form: LoopForm) -> LoopAnalysis:
     return analyse_loop(flat, signature, form.saved, form.is_backward)
 
 
+def _check_shardings(analysis: LoopAnalysis, body: Replayed) -> None:
+    """A step that mixes along an axis that devices share would need them to communicate."""
+    for x, aval in zip(analysis.flat.inputs, body.jaxpr.in_avals, strict=True):
+        splits = zip(analysis.splits.get(x, ()), aval.sharding.spec, strict=False)
+        if any(names and split.pieces != 1 for split, names in splits):
+            raise Unsupported("a mesh splits an axis along which its step mixes")
+
+
 def _lane_operands(
     shape: Shape, operands: LoopOperands
 ) -> dict[tuple[str, int], tuple[Array, Any]]:
@@ -150,6 +158,7 @@ def loop(
 ) -> Arrays:
     """Implements the loop primitive, for a simple body. `orders` says how the operands lie."""
     analysis, operands = analyse(body, form), form.unpack(flat)
+    _check_shardings(analysis, body)
     orders = form.unpack(orders or [tuple(range(x.ndim)) for x in flat]).xs
     job = LoopJob.of(analysis, form, orders, context.is_partitioned)
     shape, tuning, resident = tune(context, job)
