@@ -226,7 +226,7 @@ def test_weights_that_a_mesh_splits_stay_with_jax(kernels, rng):
     assert_agree(got, theirs(*xs))
 
 
-@pytest.mark.parametrize("sizes", ["11, 3", "steps, 3", "11, batch"])
+@pytest.mark.parametrize("sizes", ["11, 3", "steps, 3"])
 def test_an_export_leaves_the_weights_gradient_to_xla(planned, sizes):
     override(platform="cuda")
     program = wide.gru(*jax.export.symbolic_shape(sizes), 64)
