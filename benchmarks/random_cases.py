@@ -65,9 +65,9 @@ def _up_to(rng: Random, most: int) -> int:
     return int((most + 1) ** rng.random())
 
 
-def _input(rng: Random, volume: int, rank: int | None = None, dtypes: Any = DTYPES) -> Input:
+def _input(rng: Random, volume: int, dtypes: Any = DTYPES) -> Input:
     sizes: list[int] = []
-    for _ in range((rank or rng.integers(1, 4)) - 1):
+    for _ in range(rng.integers(1, 4) - 1):
         sizes.append(_up_to(rng, volume // math.prod(sizes)))
     shape = tuple(rng.permutation([*sizes, volume // math.prod(sizes)]).tolist())
     axis = int(rng.choice([i for i, size in enumerate(shape) if size > 1] or [0]))
@@ -145,9 +145,11 @@ def microseconds(case: Case, runs: list[Any], arrays: list[jax.Array]) -> dict[s
         for name, run in zip(("jax_scan", "JAX"), runs, strict=True)
     }
     ours = calls["jax_scan"]()
-    is_narrow_sum = case.name == "cumsum" and ours.dtype.itemsize == 2  # JAX's own sum drifts
-    want = case.job(STOCK, arrays[0].astype("float32")).astype(ours.dtype) if is_narrow_sum else 0
-    if not agrees(want if is_narrow_sum else calls["JAX"](), ours):
+    if case.name == "cumsum" and ours.dtype.itemsize == 2:  # JAX's own sum drifts
+        want = case.job(STOCK, arrays[0].astype("float32")).astype(ours.dtype)
+    else:
+        want = calls["JAX"]()
+    if not agrees(want, ours):
         sys.exit(f"{case.name} of {case.inputs}: jax_scan's answer differs from JAX's")
     if jax.default_backend() != "gpu":
         return {name: 1e6 * seconds for name, seconds in seconds_per_call(calls, 3).items()}

@@ -14,15 +14,15 @@ class ShortRows {
  public:
   static constexpr int kRows = 64;
 
-  // Takes up to kRows from row `first` on. `kept` is the length of a result's row.
-  ShortRows(const SortCall& call, i64 first, int rows, i64 kept)
+  // Takes up to kRows from row `first` on.
+  ShortRows(const SortCall& call, i64 first, int rows)
       : call_(call),
         n_(call.keys[0].array.n),
         inner_(call.keys[0].array.inner),
-        kept_(kept),
+        kept_(call.result().n),
         rows_(rows) {
     for (i64 r = 0, slice = first / inner_, column = first % inner_; r < kRows; ++r) {
-      sources_[r] = slice * n_ * inner_ + column, targets_[r] = slice * kept * inner_ + column;
+      sources_[r] = slice * n_ * inner_ + column, targets_[r] = slice * kept_ * inner_ + column;
       if (r + 1 < rows && ++column == inner_) column = 0, ++slice;  // spare lanes repeat the last
     }
   }

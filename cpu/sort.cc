@@ -32,7 +32,7 @@ struct Pass {
   Word* next_order;   // null if this key is the most significant
 
   i64 size() const { return key.array.n; }
-  i64 wanted() const { return call.moves.empty() ? call.indices.n : call.moves[0].to.n; }
+  i64 wanted() const { return call.result().n; }
 
   void read(i64 first, i64 count, Record<Word>* records) const {
     with_bits(key.array.item_bytes(), [&](auto bits) {
@@ -266,21 +266,21 @@ class RowSorter {
 };
 
 template <class Word>
-void sort_short_rows(const SortCall& call, i64 kept, const Threads& threads) {
+void sort_short_rows(const SortCall& call, const Threads& threads) {
   constexpr i64 kRows = ShortRows<Word>::kRows;
   const Array& keys = call.keys[0].array;
   const i64 rows = keys.rows(), share = ceil_div(tuning.piece / 2, keys.n * kRows) * kRows;
   threads.run(ceil_div(rows, share), [&](i64 task) {
     for (i64 row = task * share; row < std::min((task + 1) * share, rows); row += kRows)
-      ShortRows<Word>(call, row, std::min(kRows, rows - row), kept).sort();
+      ShortRows<Word>(call, row, std::min(kRows, rows - row)).sort();
   });
 }
 
 template <class Word>
-void sort_rows(const SortCall& call, i64 kept, const Threads& threads) {
+void sort_rows(const SortCall& call, const Threads& threads) {
   const Array& keys = call.keys[0].array;
   if (call.keys.size() == 1 && keys.n <= std::min(kLongestShortRow, 4 * keys.rows()))
-    return sort_short_rows<Word>(call, kept, threads);
+    return sort_short_rows<Word>(call, threads);
   const auto sort_some = [&](i64 first, i64 end, const Threads& helpers) {
     RowSorter<Word> sorter(call, helpers);
     for (i64 row = first; row < end; ++row) sorter.sort(row);
@@ -300,8 +300,7 @@ void sort_rows(const SortCall& call, i64 kept, const Threads& threads) {
 
 void sort(const SortCall& call, const Threads& threads) {
   expect(!call.keys.empty());
-  const Array &first = call.keys[0].array,
-              &result = call.moves.empty() ? call.indices : call.moves[0].to;
+  const Array &first = call.keys[0].array, &result = call.result();
   if (!result.data || result.rows() * result.n == 0) return;
   const auto expect_rows = [&](const Array& array, i64 n) {
     expect(std::tie(array.outer, array.n, array.inner) == std::tie(first.outer, n, first.inner));
@@ -316,7 +315,7 @@ void sort(const SortCall& call, const Threads& threads) {
     expect_rows(from, first.n), expect_rows(to, result.n), expect(from.type == to.type);
   }
   if (call.indices.data) expect_rows(call.indices, result.n);
-  is_wide ? sort_rows<u64>(call, result.n, threads) : sort_rows<u32>(call, result.n, threads);
+  is_wide ? sort_rows<u64>(call, threads) : sort_rows<u32>(call, threads);
 }
 
 }  // namespace jax_scan

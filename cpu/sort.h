@@ -22,6 +22,9 @@ struct SortCall {
   std::vector<Move> moves;
   Array indices;  // may be absent
   bool flipped;   // the results go backwards
+
+  // The first result, whose shape the others share.
+  const Array& result() const { return moves.empty() ? indices : moves[0].to; }
 };
 
 void sort(const SortCall& call, const Threads& threads);
