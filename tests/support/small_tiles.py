@@ -93,6 +93,6 @@ SEGMENT = SegmentBudget(
 )
 TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
-LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2)
+LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2, helped_steps=4, helped_stages=3)
 BANDS = BandBudget(short_bands=())
 BUDGETS = LOOP, SCAN, SORT, TREE, PASS, TOP_K, COMPACT, SEARCH, KTH, SEGMENT, TRANSPOSE, BANDS

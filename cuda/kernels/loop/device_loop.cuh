@@ -7,6 +7,10 @@
 // A loop may save its carry before each span of kEvery steps. Its backward pass is a loop that
 // travels the other way. On entering a span, that one replays the first loop from the saved carry,
 // and so has the carry of every step without any having been stored.
+//
+// Where lanes are so few that each scheduler has one warp, that warp would wait out every latency
+// of the work around the steps. With kHelped a block has twice kThreads, of which the first half
+// do that work for the neighbouring chunks while the second half take the steps.
 #pragma once
 
 #include "loop/frame.cuh"
@@ -43,16 +47,18 @@ struct Stash {
   };
   static constexpr int kPieces = sizeof(Words) / sizeof(Piece);
 
-  static Piece& at(int step, int owner, int piece) {
-    return reinterpret_cast<Piece*>(static_cast<char*>(shared_memory()) +
-                                    kOffset)[(step * kPieces + piece) * kOwners + owner];
+  int shift = 0;  // in bytes, from kOffset
+
+  Piece& at(int step, int owner, int piece) const {
+    return reinterpret_cast<Piece*>(static_cast<char*>(shared_memory()) + kOffset +
+                                    shift)[(step * kPieces + piece) * kOwners + owner];
   }
-  static void put(int step, int owner, const Words& words) {
+  void put(int step, int owner, const Words& words) const {
     const auto pieces = bit_cast<Pieces>(words);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) at(step, owner, piece) = pieces.each[piece];
   }
-  static Words get(int step, int owner) {
+  Words get(int step, int owner) const {
     Pieces pieces;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) pieces.each[piece] = at(step, owner, piece);
@@ -69,7 +75,7 @@ class DeviceLoop {
   using Replayed = Stash<typename Body::Replayed, Config::kReplayedAt, Config::kThreads>;
   static constexpr int kThreads = Config::kThreads, kMembers = Config::kMembers;
   static constexpr int kSteps = Config::kSteps, kEvery = Config::kEvery, kStages = Config::kStages;
-  static constexpr bool kReverse = Config::kReverse;
+  static constexpr bool kReverse = Config::kReverse, kHelped = Config::kHelped;
 
  public:
   explicit DeviceLoop(const LoopArguments<Config>& arguments)
@@ -95,6 +101,17 @@ class DeviceLoop {
   }
 
   void run() {
+    if constexpr (kHelped) {
+      run_with_helpers();
+    } else {
+      run_alone();
+    }
+  }
+
+ private:
+  static int team() { return (kHelped ? thread_index() % kThreads : thread_index()) / kMembers; }
+
+  void run_alone() {
     // The first kStages turns only fetch. Each later one takes the chunk that its stage holds.
     int stage = 0;
 #pragma unroll 1
@@ -108,6 +125,7 @@ class DeviceLoop {
         Inputs::template land<kThreads>(frame_.inputs, frame_.outputs, arguments_.streams,
                                         window_at(turn));
         sync_block();
+        if constexpr (Body::kPrepares) prepare(window_at(turn).steps);
         take_chunk(window_at(turn));
         sync_block();
       }
@@ -125,8 +143,47 @@ class DeviceLoop {
     Body::finish(frame_);
   }
 
- private:
-  static int team() { return thread_index() / kMembers; }
+  // While one chunk takes its steps, the helpers store the one before and prepare the one after.
+  // A turn ends at one barrier, and the helpers then fetch into the stage that it has freed.
+  void run_with_helpers() {
+    static_assert(kStages >= 3 && Body::kPrepares && !Body::kReplays);
+    const bool helps = warp_index() < kThreads / kWarp;
+    start();
+#pragma unroll 1
+    for (i64 turn = 1 - kStages; turn <= chunks_; ++turn) {
+      if (helps) {
+        if (const i64 ahead = turn + kStages - 1; enter_chunk(ahead)) {
+          Inputs::template fetch<kThreads>(frame_.inputs, arguments_.streams, window_at(ahead));
+        }
+        end_batch();
+        if (enter_chunk(turn - 1)) {
+          Outputs::template store<kThreads>(frame_.outputs, arguments_.streams + Inputs::kCount,
+                                            window_at(turn - 1));
+        }
+        if (enter_chunk(turn + 1)) {
+          wait_for_batches<kStages - 2>();
+          Inputs::template land<kThreads>(frame_.inputs, frame_.outputs, arguments_.streams,
+                                          window_at(turn + 1));
+          sync_warps(1, kThreads);
+          prepare(window_at(turn + 1).steps);
+        }
+      } else if (enter_chunk(turn)) {
+        take_chunk(window_at(turn));
+      }
+      sync_block();
+    }
+    if (!helps) Body::finish(frame_);
+  }
+
+  // Says whether the chunk exists. All that follows the stages is held twice, and odd chunks use
+  // the second copy.
+  bool enter_chunk(i64 chunk) {
+    char* const memory = static_cast<char*>(shared_memory());
+    prepared_.shift = (chunk & 1) * ((Config::kSharedBytes - Config::kOutputsAt) / 2);
+    frame_.inputs = memory + int(u64(chunk) % kStages) * Config::kStageBytes;
+    frame_.outputs = memory + Config::kOutputsAt + prepared_.shift;
+    return u64(chunk) < u64(chunks_);
+  }
 
   void start() {
     frame_.fixed = Body::fix(frame_);
@@ -145,7 +202,6 @@ class DeviceLoop {
   }
 
   void take_chunk(const Window<Config::kRank>& window) {
-    if constexpr (Body::kPrepares) prepare(window.steps);
 #pragma unroll 1
     for (int done = 0; done < (kSteps <= kEvery ? 1 : window.spans); ++done) {
       frame_.span = kReverse ? window.spans - 1 - done : done;
@@ -171,7 +227,7 @@ class DeviceLoop {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int step = first + i * kMembers;
-        if (step < steps) Prepared::put(step, team(), prepared[i]);
+        if (step < steps) prepared_.put(step, team(), prepared[i]);
       }
     }
     sync_warp();
@@ -179,7 +235,7 @@ class DeviceLoop {
 
   void enter(int step) {
     frame_.step = step;
-    if constexpr (Body::kPrepares) frame_.prepared = Prepared::get(step, team());
+    if constexpr (Body::kPrepares) frame_.prepared = prepared_.get(step, team());
   }
 
   void replay(int first, int steps) {
@@ -195,7 +251,7 @@ class DeviceLoop {
         frame_.replayed = Body::replay(frame_);
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) Replayed::put(lowest - first + i, thread_index(), states[i]);
+      for (int i = 0; i < kCount; ++i) Replayed{}.put(lowest - first + i, thread_index(), states[i]);
     });
   }
 
@@ -208,7 +264,7 @@ class DeviceLoop {
       const int at = kReverse ? kCount - 1 - i : i;
       enter(lowest + at);
       if constexpr (Body::kReplays) {
-        frame_.replayed = Replayed::get(lowest % kEvery + at, thread_index());
+        frame_.replayed = Replayed{}.get(lowest % kEvery + at, thread_index());
       }
       states[at] = frame_.state = Body::step(frame_);
     }
@@ -246,6 +302,7 @@ class DeviceLoop {
   const i64 chunks_;
   Window<Config::kRank> window_;
   Frame<Config> frame_;
+  Prepared prepared_;
 };
 
 }  // namespace jax_scan

@@ -95,7 +95,7 @@ def _program(shape: Shape, tuning: LoopTuning, resident: int, slots: Sequence[Sl
         program.require_aligned(streams)
     tiles = (ceil_div(count, shape.tile[own]) for count, own in zip(lanes, job.lanes, strict=True))
     name = "loop_backward" if job.form.is_backward else "loop_forward"
-    entry = Entry(name, "run", tuning.threads, resident)
+    entry = Entry(name, "run", tuning.threads * (1 + tuning.helped), resident)
     program.launch(entry, math.prod(tiles, start=constant(1)), tuning.shared_bytes, arguments)
     return program
 

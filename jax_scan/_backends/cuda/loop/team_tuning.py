@@ -42,6 +42,8 @@ class LoopBudget:
     # Past three stages, a multiprocessor holds no more inputs than this. Blocks that run further
     # ahead drift apart, and then memory serves them more slowly.
     fetched_bytes: int = 48 * KIB
+    helped_steps: int = 64  # of a chunk, if a block has helpers; 0 gives it none
+    helped_stages: int = 4
     run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
     unrolled_cost: int = 1600  # of the steps that are unrolled together
     most_unrolled: int = 16
@@ -77,7 +79,7 @@ def registers(body: Stages) -> int:
     return min(ceil_power_of_two(needed + body.cost // 32), 256)
 
 
-def _warps(job: LoopJob, team: Team, target: Target) -> int:
+def busiest_warps(job: LoopJob, team: Team, target: Target) -> int:
     """Counts those of the busiest scheduler."""
     return ceil_div(job.lane_count * team.members, WARP * _SCHEDULERS * target.multiprocessors)
 
@@ -92,7 +94,7 @@ def _shuffling_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[T
             if best is None:
                 raise
             break
-        warps = _warps(job, team, target)
+        warps = busiest_warps(job, team, target)
         prepared = body.prepared_cost / team.members * math.hypot(warps, _LATENCY_WARPS)
         time = (1 + body.cost) * warps + prepared
         # A smaller team has a longer step, which past a point takes many seconds to compile.
@@ -101,7 +103,7 @@ def _shuffling_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[T
         best = min(time, best[0] if best else time), team, body
     assert best
     _, team, body = best
-    if team.width and body.reloaded_words * _warps(job, team, target) > _MOST_RELOADED_WORDS:
+    if team.width and body.reloaded_words * busiest_warps(job, team, target) > _MOST_RELOADED_WORDS:
         raise Unsupported(
             "its matrices overflow the registers, so with this many lanes XLA is faster"
         )

@@ -19,6 +19,7 @@ from jax_scan._backends.cuda.loop.boxes import Box
 from jax_scan._backends.cuda.loop.job import SPAN, STEP, Factor, LoopJob
 from jax_scan._backends.cuda.loop.team_tuning import (
     LoopBudget,
+    busiest_warps,
     choose_team,
     halving,
     registers,
@@ -42,6 +43,7 @@ class LoopTuning:
     every: int
     unroll: int
     shared_bytes: int
+    helped: bool  # as many threads again do the work around the steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Shape:
     body: Stages
     tile: dict[int, int]  # the extent of each role
     depth: int  # the chunks of inputs that it holds
+    is_helped: bool = False
 
     @property
     def seats(self) -> int:
@@ -125,6 +128,11 @@ class Shape:
         )
         return list(itertools.accumulate(sizes))
 
+    @property
+    def shared_bytes(self) -> int:
+        """Helpers work on a second copy of all that follows the inputs."""
+        return self.offsets[-1] + self.is_helped * (self.offsets[-1] - self.offsets[0])
+
 
 def _tile(job: LoopJob, seats: int) -> dict[int, int]:
     """Deals the seats out to the classes of lanes, from the fastest."""
@@ -185,6 +193,12 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
     first = shape(most_threads, wanted, 2)
     if length <= min(2 * run, most_steps):  # whole lanes then lie in one piece, with no ragged edge
         yield from with_fewer_resident(shape(least_threads, most_steps, 1))
+    is_plain = not (body.is_wide or body.replayed or body.kept)
+    if body.prepared and is_plain and busiest_warps(job, team, target) == 1:
+        for steps in halving(budget.helped_steps, wanted):
+            if length > budget.helped_stages * steps:
+                own = shape(most_threads, steps, budget.helped_stages)
+                yield dataclasses.replace(own, is_helped=True), resident(first)
     for steps in halving(most_steps, wanted):
         size = shape(most_threads, steps, 1).stage_bytes
         if steps == wanted or size <= budget.stage_bytes:
@@ -216,10 +230,10 @@ def tune(context: Context, job: LoopJob) -> tuple[Shape, LoopTuning, int]:
     """Also returns the blocks for a multiprocessor. It may raise Unsupported."""
     budget, target = context.budget(LoopBudget), context.target
     for shape, resident in _shapes(budget, job, target):
-        if shape.offsets[-1] <= target.room(resident):
+        if shape.shared_bytes <= target.room(resident):
             steps = shape.tile[STEP]
             every = job.form.every if job.form.saved or job.form.replayed else steps
             unroll = min(_unrolled_steps(budget, shape.body), floor_power_of_two(every))
-            facts = shape.seats, steps, shape.depth, every, unroll, shape.offsets[-1]
+            facts = shape.seats, steps, shape.depth, every, unroll, shape.shared_bytes, shape.is_helped
             return shape, LoopTuning(shape.threads, shape.team.members, *facts), resident
     raise Unsupported("one step of its xs and ys does not fit a block's shared memory")
