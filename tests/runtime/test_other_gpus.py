@@ -9,7 +9,7 @@ import pytest
 from overrides import OTHER_GPUS, override
 
 from jax_scan._backends.cuda.core import compiler
-from jax_scan._backends.cuda.core.program import Program
+from jax_scan._backends.cuda.core.program import Program, Value
 from jax_scan._backends.cuda.core.sizes import REGISTERS, round_up
 
 # Calls of the sample, and the families that each launches.
@@ -38,9 +38,9 @@ def launches(monkeypatch):
     """For each program, the entry and the shared memory of every launch."""
     found, launch = {}, Program.launch
 
-    def recording(program, entry, blocks, shared_bytes, arguments):
+    def recording(program, entry, blocks, shared_bytes, *others):
         found.setdefault(program, []).append((entry, shared_bytes))
-        launch(program, entry, blocks, shared_bytes, arguments)
+        launch(program, entry, blocks, shared_bytes, *others)
 
     monkeypatch.setattr(Program, "launch", recording)
     return found
@@ -82,5 +82,7 @@ def test_it_is_right_and_fits(tuned, launches, x64, call, gpu):
     for plan in tuned:
         registers = registers_in(compiler.compile_image(plan.source, *target.architectures))
         for entry, shared_bytes in launches[plan.program]:
+            if isinstance(shared_bytes, Value):  # it depends on the length
+                shared_bytes = plan.tuning.shared_bytes(plan.tuning.threads)
             assert shared_bytes <= target.shared_bytes and entry.cluster <= target.cluster
             assert 0 < round_up(registers[entry.name], 8) * entry.threads <= REGISTERS

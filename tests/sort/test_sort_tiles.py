@@ -176,12 +176,12 @@ def test_random_jobs_get_valid_tiles(rng):
             assert n <= 256 ** (4 * tile.record_words - job.digits)
             assert not tile.spans or tile.threads // tile.team >= sizes.inner > 1
             assert n <= tile.run or (tile.threads == tile.team >= tile.merge_threads >= 64)
+        elif isinstance(tile, sort_tuning.RadixTuning):
+            assert tile.shared_bytes <= target.shared_bytes and tile.items > 0
+            assert transposes == (sizes.inner > 1)
         else:
-            assert tile.shared_bytes <= target.shared_bytes
-            if isinstance(tile, sort_tuning.RadixTuning):
-                assert transposes == (sizes.inner > 1)
-            else:
-                assert n <= tile.threads * tile.items <= 2**16
+            assert tile.shared_bytes(tile.threads) <= target.shared_bytes
+            assert n <= tile.threads * tile.items < 2**16 and tile.items % 2
 
 
 @pytest.mark.emulated

@@ -29,6 +29,7 @@ SCAN = ScanBudget(
     in_flight=32,
     prefetch_bytes=4096,
     clustered_input_bytes=0,
+    rounded_bytes=0,
 )
 SORT = SortBudget(
     methods="merge",
@@ -43,6 +44,8 @@ SORT = SortBudget(
     window=2,
     count_threads=64,
     count_items=2,
+    least_copied_count=2000,
+    lone_block_items=(3, 5, 9),
 )
 TREE = TreeBudget(most_states=32, most_threads=32, contiguous_bytes=16)
 PASS = PassBudget(pass_threads=32)

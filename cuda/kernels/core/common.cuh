@@ -90,11 +90,12 @@ inline u64 least_in_warp(u64 value) {
 }
 
 // The sum over this thread and the lower ones.
-inline u32 sum_through_warp_lane(u32 count) {
+template <class Count>
+Count sum_through_warp_lane(Count count) {
   const int warp_lane = thread_index() % kWarp;
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {
-    const u32 lower = shuffle_word(count, warp_lane - gap);
+    const Count lower = shuffle(count, warp_lane - gap);
     if (warp_lane >= gap) count += lower;
   }
   return count;
@@ -102,6 +103,13 @@ inline u32 sum_through_warp_lane(u32 count) {
 
 // The shuffle shows the compiler that a warp takes branches on this value together.
 inline int warp_index() { return shuffle_word(thread_index() / kWarp, 0); }
+
+// Numbers a thread's item k, where each warp holds a stretch of 32 * kItems and its threads take
+// turns.
+template <int kItems>
+int warp_item(int k) {
+  return thread_index() / kWarp * (kWarp * kItems) + k * kWarp + thread_index() % kWarp;
+}
 
 template <class Storage>
 Storage& shared_storage() {

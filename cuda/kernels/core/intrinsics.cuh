@@ -20,6 +20,7 @@ inline int thread_index() {
   __builtin_assume(index >= 0 && index < 1024);  // so that dividing it takes one shift
   return index;
 }
+inline int block_size() { return blockDim.x; }
 inline unsigned block_index() { return blockIdx.x; }
 
 inline void* shared_memory() {
@@ -52,6 +53,16 @@ inline unsigned warp_lanes_that_agree(unsigned nonzero) {
       : "=r"(warp_lanes)
       : "r"(nonzero));
   return warp_lanes;
+}
+// Its time grows with the number of different words.
+inline unsigned warp_lanes_with(unsigned word) { return __match_any_sync(~0u, word); }
+inline unsigned sum_in_warp(unsigned word) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, word);
+#else
+  for (int gap = 1; gap < 32; gap *= 2) word += __shfl_xor_sync(~0u, word, gap);
+  return word;
+#endif
 }
 inline unsigned least_in_warp(unsigned word) {
 #if __CUDA_ARCH__ >= 800
@@ -88,6 +99,10 @@ inline unsigned load_acquire(const unsigned* flag) {
 }
 
 inline unsigned byte_of(unsigned word, int byte) { return __byte_perm(word, 0, 0x4440 + byte); }
+// Replaces that byte of `word` by the lowest of `other`.
+inline unsigned with_byte(unsigned word, int byte, unsigned other) {
+  return __byte_perm(word, other, 0x3210 + ((4 - byte) << 4 * byte));
+}
 inline int count_ones(unsigned word) { return __popc(word); }
 inline int bit_width(unsigned word) { return 32 - __clz(word); }
 
@@ -173,7 +188,12 @@ void wait_for_batches() {
 #endif
 }
 
-// Returns its argument, and stops the compiler from computing that again at each use.
+// These return their argument. The compiler then neither computes that again at each use, nor moves
+// what depends on it out of a loop.
+inline int pin(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 template <class T>
 T* pin_global(T* global) {
   size_t address = __cvta_generic_to_global(global);

@@ -198,7 +198,7 @@ class DeviceCompact {
     for (int round = 0; round < kRounds; ++round) {
       const u32 next = round + 1 < kRounds ? count_ones(masks[(round + 1) % kRounds]) : 0;
       ends = round % 2 ? ends >> 16
-                       : 2 * sum_through_warp_lane(count_ones(masks[round]) + (next << 16));
+                       : 2 * sum_through_warp_lane<u32>(count_ones(masks[round]) + (next << 16));
       const int count = lesser<int>(u16(shuffle_word(ends, kWarp - 1)) / 2, wanted - done);
       if (count <= 0) continue;
       for (u32 mask = masks[round], byte = u16(ends); mask;) {

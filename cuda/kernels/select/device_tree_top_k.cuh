@@ -194,7 +194,7 @@ class DeviceTreeTopK {
     u32 mine =
         Select(storage.select).choose(ranks, kWorst, position_of, n - 1, level ? kGroups : kSorted);
 
-    const u32 through = sum_through_warp_lane(count_ones(mine));
+    const u32 through = sum_through_warp_lane<u32>(count_ones(mine));
     u32 slot = 0;
     if (thread_index() % kWarp == kWarp - 1)
       slot = atomic_add(storage.counts + (level & 1), through);

@@ -62,7 +62,8 @@ class DeviceMergeSort {
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
         const int step = member * kItems + k;
-        items[k] = step < Config::kLength ? run[step] : Item::padding();
+        items[k] =
+            step < (Config::kLength ? Config::kLength : tile.steps()) ? run[step] : Item::padding();
       }
     }
     team_sort<kTeam>(items, run, member);

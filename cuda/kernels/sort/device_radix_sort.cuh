@@ -6,16 +6,16 @@
 // share, so each row counts its own passes: the first reads the inputs, the last writes the
 // results, and those between alternate between two buffers.
 //
-// What limits a pass is its many short writes. With kPaired, two columns of 4 bytes are interleaved
-// in shared memory and in the first column's buffers, which halves their number.
+// A pass is limited by shared memory and by its many short writes. So items go from registers to
+// their slots in shared memory in one move. With kPaired, two columns of 4 bytes are interleaved in
+// the first column's buffers, which halves the writes.
 //
 // Config names the types (Keys, Columns, Position, Index, Count), the variant (kFlipped,
 // kWritesIndices) and the fields of RadixTuning.
 #pragma once
 
-#include "core/tile_io.cuh"
 #include "sort/digit_chain.cuh"
-#include "sort/sort_keys.cuh"
+#include "sort/radix_item.cuh"
 
 namespace jax_scan {
 
@@ -25,6 +25,7 @@ struct RadixSortArguments {
   i64 rows, n;
   i64 pieces, piece_size;  // how this kernel splits a row among blocks
   i64 digit;
+  i64 ahead;  // how many tiles ahead a block fetches into L2, or 0
   // These start zeroed, but for the second half of `slots`.
   u32* varying;       // [rows]: a bit for each digit that differs within the row
   Count* histograms;  // [rows, digits, kRadix]
@@ -47,18 +48,17 @@ class DeviceRadixSort {
   static constexpr int kTile = kThreads * kItems, kDigits = Keys::kDigits;
   static_assert(kThreads >= kRadix && kTile <= 1 << 16 && kDigits <= 32);
   static constexpr bool kPaired = Config::kPaired;
-  static constexpr int kStride = kPaired ? 2 : 1;  // of a staged column
+  static constexpr int kStored = Config::kStored;  // the items that a thread writes at a time
   using Pair = Chunk<8>;
-  using Sort = DigitSort<kThreads, kItems>;
-  template <class T>
-  using Stage = Slab<T, kThreads, 1, kTile, false>;
+  using Item = RadixItem<Config>;
+  using Sort = DigitSort<kRadix, kItems>;
 
   struct Storage {
-    alignas(kLineBytes) char stages[kTile * Columns::kBytes + kLineBytes * Columns::kCount];
-    u32 order[kTile];  // for each slot, its item's digit above its place in the stages
-    typename Sort::Storage sort;
+    typename Item::template Shelf<kTile> shelf;
+    DigitCounters counters[kThreads / kWarp];
     Count shifts[kRadix];  // from a digit's slots in the tile to its steps in the row
-    typename DigitScan<Count, kThreads>::Storage scan;
+    BlockSum<Count> row_sum;
+    BlockSum<u32> sum;
   };
   static_assert(sizeof(Storage) <= Config::kSharedBytes);
 
@@ -75,24 +75,28 @@ class DeviceRadixSort {
         row_(block_index() / u32(arguments.pieces)),
         piece_(block_index() % u32(arguments.pieces)) {}
 
+  // Each counter has kCountCopies side by side. With 32, no two threads of a warp share a bank.
   void count_digits() const {
     constexpr int kCounters = Config::kCountThreads, kBatch = Config::kCountItems;
-    u32* counts = shared_storage<u32[kDigits * kRadix]>();
+    constexpr int kCopies = Config::kCountCopies;
+    auto& counts = shared_storage<u32[kDigits * kRadix][kCopies]>();
     const int thread = thread_index();
-    for (int i = thread; i < kDigits * kRadix; i += kCounters) counts[i] = 0;
+#pragma unroll 1
+    for (int i = thread; i < sizeof(counts) / 16; i += kCounters) {
+      reinterpret_cast<Chunk<16>*>(counts)[i] = {};
+    }
     sync_block();
 
     const i64 first = piece_ * args_.piece_size;
     const int size = lesser(args_.piece_size, args_.n - first);
-    u32 varying = 0;
     Keys::for_each([&](auto key, int index, int lowest) {
       using T = typename decltype(key)::Type;
       const T* row = static_cast<const T*>(args_.columns[index].input) + row_ * args_.n;
-      const T sample = row[0];
       const auto count = [&](T value) {
 #pragma unroll
         for (int digit = 0; digit < key.kBytes; ++digit) {
-          atomic_add(counts + (lowest + digit) * kRadix + u8(key.digits(value, digit)), 1u);
+          u32* const own = &counts[(lowest + digit) * kRadix][thread % kCopies];
+          atomic_add(own + kCopies * byte_of(key.digits(value, digit & ~3), digit % 4), 1u);
         }
       };
       int at = thread;
@@ -106,16 +110,19 @@ class DeviceRadixSort {
       }
 #pragma unroll 1
       for (; at < size; at += kCounters) count(row[first + at]);
-      sync_block();
-      if (thread < key.kBytes) {
-        const u32 alike = counts[(lowest + thread) * kRadix + u8(key.digits(sample, thread))];
-        varying |= u32(alike != size) << (lowest + thread);
-      }
     });
+    sync_block();
 
-    if (varying) atomic_or(args_.varying + row_, varying);
+    // A digit varies unless every block finds only the value that the row's first key has.
+#pragma unroll 1
     for (int i = thread; i < kDigits * kRadix; i += kCounters) {
-      if (counts[i]) atomic_add(histogram(0) + i, Count(counts[i]));
+      u32 count = 0;
+#pragma unroll 4
+      for (int copy = 0; copy < kCopies; ++copy) count += counts[i][(i + copy) % kCopies];
+      if (count) atomic_add(histogram(0) + i, Count(count));
+      if (i % kRadix == first_digit(i / kRadix) && count != size) {
+        atomic_or(args_.varying + row_, 1u << i / kRadix);
+      }
     }
   }
 
@@ -127,39 +134,34 @@ class DeviceRadixSort {
     const Pass pass{row_ * args_.n, first, int(lesser<i64>(kTile, args_.n - first)),
                     count_ones(varying & ((1u << digit) - 1)), count_ones(varying >> digit) - 1};
     Storage& storage = shared_storage<Storage>();
-    load(pass);
+    const Sort sorter(storage.counters, storage.sum, kThreads / kWarp, pass.size);
 
     const i64 half = args_.rows * args_.pieces * kRadix;
     Count* slot = args_.slots + i64(block_index()) * kRadix + thread;
     const DigitChain<Count, Config::kWindow> chain(slot + pass.done % 2 * half, piece_);
     const bool has_digit = thread < kRadix;
     if (has_digit && pass.left > 0) slot[(pass.done + 1) % 2 * half] = 0;
-    Count start = 0;
-    if (piece_ == 0) {
-      const Count total = has_digit ? histogram(digit)[thread] : 0;
-      start = DigitScan<Count, kThreads>::before(total, storage.scan);
-    }
-    wait_for_copies();
-    sync_block();
+    Count start = has_digit && piece_ == 0 ? histogram(digit)[thread] : 0;
 
     // A second round, should the first come out unstable, overwrites the very same steps.
 #pragma unroll 1
     for (bool again = false;; again = true) {
-      u32 digits[kItems], slots[kItems];
-      read_digits(pass, digits);
-#pragma unroll
-      for (int k = 0; k < kItems; ++k) slots[k] = digits[k];
-      const Sort sorter(storage.sort, pass.size);
-      const auto tally = sorter.count(slots);
+      Item items[kItems];
+      const int first_item = pin(Sort::item(0));
+      load(pass, first_item, items);
+      if (piece_ == 0 && !again) start = storage.row_sum.before(start);
+      u32 digits[(kItems + 3) / 4] = {};
+      const bool has_twins = read_digits(items, digits);
+      if (pass.size < kTile) pad(digits, (pass.size - first_item + kWarp - 1) >> 5);
+      // Unpacking a digit at each use spares the registers that would hold it.
+      const auto digit_of = [&](int k) { return byte_of(pin(digits[k / 4]), k % 4); };
+      const auto tally = sorter.count(digit_of);
       if (has_digit && !again)
         piece_ == 0 ? chain.close(start + tally.count) : chain.open(tally.count);
 
-      sorter.rank(slots, again);
-#pragma unroll
-      for (int k = 0; k < kItems; ++k) {
-        if (sorter.holds(k)) storage.order[slots[k]] = digits[k] << 16 | Sort::item(k);
-      }
-
+      sorter.rank(digit_of, again || has_twins, [&](int k, u32 slot) {
+        storage.shelf.put(slot, items[k].marked(digit_of(k), first_item + k * kWarp));
+      });
       if (has_digit && !again) {
         if (piece_ > 0) {
           start = chain.look_back();
@@ -179,29 +181,18 @@ class DeviceRadixSort {
     return args_.histograms + (i64(row_) * kDigits + digit) * kRadix;
   }
 
+  u8 first_digit(int digit) const {
+    u8 found = 0;
+    Keys::with_digit(digit, [&](auto key, int index, int own) {
+      using T = typename decltype(key)::Type;
+      found = key.digits(static_cast<const T*>(args_.columns[index].input)[row_ * args_.n], own);
+    });
+    return found;
+  }
+
   static bool flips(const Pass& pass) { return Config::kFlipped && pass.left == 0; }
   static constexpr bool is_position(int column) {
     return Config::kWritesIndices && column == Columns::kCount - 1;
-  }
-
-  // Returns where to stage the `size` items of a column that start at `offset` in its array.
-  template <class T>
-  static Stage<T> stage(int column, i64 offset, int size) {
-    char* memory = shared_storage<Storage>().stages;
-    Columns::for_each([&](auto element, int index) {
-      if (index < column) memory += sizeof(typename Stage<decltype(element)>::Storage);
-    });
-    return {*reinterpret_cast<typename Stage<T>::Storage*>(memory),
-            {1, 0, 1},
-            {0, offset, 0, 1, size, 1}};
-  }
-  template <class T>
-  static T* staged(int column, const Pass& pass) {
-    const i64 offset = pass.row_start + pass.first;
-    if constexpr (kPaired) {
-      return reinterpret_cast<T*>(stage<Pair>(0, offset, pass.size).placement().origin) + column;
-    }
-    return stage<T>(column, offset, pass.size).placement().origin;
   }
 
   // Returns where a column lies between passes. If its first buffer is its result it must end
@@ -211,87 +202,121 @@ class DeviceRadixSort {
     if (done == 0 || left == 0) return done == 0 ? column.input : column.result;
     return (column.result ? left : done) % 2 ? column.buffers[1] : column.buffers[0];
   }
-  void* target(int index, const Pass& pass) const { return array(index, pass.done + 1, pass.left); }
 
-  // It also fetches a later tile into L2, to keep memory busy while blocks rank.
+  // Padding repeats the tile's last item. This also fetches a later tile into L2, to keep memory
+  // busy while blocks rank.
   template <class T>
-  void load_column(int index, const Pass& pass) const {
-    const i64 offset = pass.row_start + pass.first, later = offset + i64(Config::kPrefetch) * kTile;
+  void load_column(int index, const Pass& pass, int first_item, Item (&items)[kItems]) const {
+    const i64 offset = pass.row_start + pass.first, later = offset + args_.ahead * kTile;
     const T* source = static_cast<const T*>(array(index, pass.done, pass.left + 1));
-    if constexpr (kPaired && !kSame<T, Pair>) {
-      T* shared = staged<T>(index, pass) + kStride * thread_index();
-#pragma unroll
-      for (int at = 0; at < kTile; at += kThreads) {
-        if (at < pass.size - thread_index())
-          copy_async(shared + kStride * at, source + offset + thread_index() + at);
-      }
-    } else {
-      load_stage(stage<T>(index, offset, pass.size), source);
-    }
-    if (Config::kPrefetch > 0 && later + kTile <= args_.rows * args_.n) {
-      stage<T>(index, later, kTile).prefetch_into_l2(source);
-    }
-  }
-
-  void load(const Pass& pass) const {
-    if (kPaired && pass.done > 0) return load_column<Pair>(0, pass);
-    Columns::for_each([&](auto element, int index) {
-      if (is_position(index) && pass.done == 0) {
-        Position* positions = staged<Position>(index, pass) + kStride * thread_index();
-#pragma unroll
-        for (int at = 0; at < kTile; at += kThreads)
-          positions[kStride * at] = pass.first + thread_index() + at;
-      } else if (args_.digit <= args_.columns[index].last_use) {
-        load_column<decltype(element)>(index, pass);
-      }
-    });
-  }
-
-  void read_digits(const Pass& pass, u32 (&digits)[kItems]) const {
-    Keys::with_digit(args_.digit, [&](auto key, int index, int own) {
-      const auto* keys = staged<typename decltype(key)::Type>(index, pass);
-#pragma unroll
-      for (int k = 0; k < kItems; ++k)
-        digits[k] = u8(key.digits(keys[kStride * Sort::item(k)], own));
-    });
-  }
-
-  // Thread t writes slots k * kThreads + t, and says whether they are in their stable order. Past
-  // the end of a short tile it writes the last slot again, which costs less than a branch.
-  bool store(const Pass& pass) const {
-    const Storage& storage = shared_storage<Storage>();
-    bool stable = true;
-    u32 places[kItems];
-    Position steps[kItems];
+    const T* tile = pin_global(source + offset);
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {
-      const int slot = lesser(k * kThreads + thread_index(), pass.size - 1);
-      const u32 word = storage.order[slot];
-      stable &= storage.order[greater(slot - 1, 0)] <= word;
-      places[k] = u16(word);
-      steps[k] = storage.shifts[word >> 16] + (flips(pass) ? -slot : slot);
+      items[k].set(index, tile[lesser<u32>(first_item + k * kWarp, pass.size - 1)]);
     }
+    if (thread_index() == kThreads - 1 && later > offset && later + kTile <= args_.rows * args_.n) {
+      prefetch_range(source + (later & -i64(16 / sizeof(T))), kTile * sizeof(T));
+    }
+  }
 
-    const auto write = [&](auto* out, const auto* values, int stride) {
-      out += pass.row_start;
-#pragma unroll
-      for (int k = 0; k < kItems; ++k) out[steps[k]] = values[stride * places[k]];
-    };
-    if (kPaired && pass.left > 0) {
-      write(static_cast<Pair*>(target(0, pass)), staged<Pair>(0, pass), 1);
-      return stable;
+  void load(const Pass& pass, int first_item, Item (&items)[kItems]) const {
+    if constexpr (kPaired) {
+      if (pass.done > 0) return load_column<Pair>(0, pass, first_item, items);
     }
     Columns::for_each([&](auto element, int index) {
-      if ((pass.left == 0 ? kDigits : args_.digit + 1) > args_.columns[index].last_use) return;
       using T = decltype(element);
-      using Index = typename Config::Index;
-      if (sizeof(Index) > sizeof(Position) && is_position(index) && pass.left == 0) {
-        write(static_cast<Index*>(target(index, pass)), staged<Position>(index, pass), kStride);
-      } else {
-        write(static_cast<T*>(target(index, pass)), staged<T>(index, pass), kStride);
+      if (is_position(index) && (kPaired || pass.done == 0)) {
+        const Position first = pass.first + first_item;
+#pragma unroll
+        for (int k = 0; k < kItems; ++k) {
+          items[k].set(index, bit_cast<Chunk<sizeof(Position)>>(Position(first + k * kWarp)));
+        }
+      } else if (Keys::kCount == 1 || args_.digit <= args_.columns[index].last_use) {
+        load_column<T>(index, pass, first_item, items);
       }
     });
+  }
+
+  // Packs the items' digits, four to a word. Says whether the warp has a bare key that may tie with
+  // one of other bits, whose order no mark would show.
+  bool read_digits(const Item (&items)[kItems], u32 (&digits)[(kItems + 3) / 4]) const {
+    bool has_twins = false;
+    Keys::with_digit(args_.digit, [&](auto key, int index, int own) {
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) {
+        const auto value = items[k].key(key, index);
+        digits[k / 4] = with_byte(digits[k / 4], k % 4, key.digits(value, own));
+        if constexpr (Item::kIsBare) has_twins |= is_twin(value);
+      }
+    });
+    return Item::kIsBare && ballot(has_twins);
+  }
+
+  // Gives the greatest digit to all but a thread's first `held` items.
+  static void pad(u32 (&digits)[(kItems + 3) / 4], int held) {
+#pragma unroll
+    for (u32& word : digits) {
+      if (held < 4) word |= ~0u << 8 * greater(held, 0);
+      held -= 4;
+    }
+  }
+
+  // Each warp writes a stretch of the slots, and says whether their marks rise. Past the end of a
+  // short tile it writes the last slot again, which costs less than a branch.
+  bool store(const Pass& pass) const {
+    const Storage& storage = shared_storage<Storage>();
+    void* targets[Columns::kCount];
+    Columns::for_each([&](auto element, int index) {
+      const bool is_used =
+          (pass.left == 0 ? kDigits : args_.digit + 1) <= args_.columns[index].last_use;
+      const int size = kPaired && pass.left > 0               ? sizeof(Pair)
+                       : is_position(index) && pass.left == 0 ? sizeof(typename Config::Index)
+                                                              : sizeof(element);
+      char* const start = static_cast<char*>(array(index, pass.done + 1, pass.left));
+      targets[index] = is_used ? start + pass.row_start * size : nullptr;
+    });
+
+    const int warp_lane = thread_index() % kWarp, first = Sort::item(0) - warp_lane;
+    const int end = lesser(first + kItems * kWarp, pass.size), direction = flips(pass) ? -1 : 1;
+    auto last = storage.shelf.get(greater(lesser(first, end) - 1, 0)).mark(args_.digit);
+    bool stable = true;
+#pragma unroll 1
+    for (int done = first; done < end; done += kStored * kWarp) {
+      Item items[kStored];
+      Position steps[kStored];
+#pragma unroll
+      for (int i = 0; i < kStored; ++i) {
+        const int slot = lesser(done + i * kWarp + warp_lane, end - 1);
+        items[i] = storage.shelf.get(slot);
+        const auto mark = items[i].mark(args_.digit);
+        steps[i] = storage.shifts[mark >> (8 * sizeof(mark) - 8)] + direction * slot;
+        stable &= shuffle(warp_lane == kWarp - 1 ? last : mark, warp_lane - 1) <= mark;
+        last = mark;
+      }
+      write(pass, targets, items, steps);
+    }
     return stable;
+  }
+
+  static void write(const Pass& pass, void* const (&targets)[Columns::kCount],
+                    const Item (&items)[kStored], const Position (&steps)[kStored]) {
+    const auto each = [&](int index, auto value_of) {
+      auto* const out = pin_global(static_cast<decltype(value_of(items[0]))*>(targets[index]));
+#pragma unroll
+      for (int i = 0; i < kStored; ++i) out[steps[i]] = value_of(items[i]);
+    };
+    if constexpr (kPaired) {
+      if (pass.left > 0) return each(0, [](const Item& x) { return x.template get<Pair>(0); });
+    }
+    Columns::for_each([&](auto element, int index) {
+      using Index = typename Config::Index;
+      if (Columns::kCount > 1 && !targets[index]) return;
+      if (sizeof(Index) > sizeof(Position) && is_position(index) && pass.left == 0) {
+        each(index, [&](const Item& x) { return Index(x.template get<Chunk<4>>(index).units[0]); });
+      } else {
+        each(index, [&](const Item& x) { return x.template get<decltype(element)>(index); });
+      }
+    });
   }
 
   const RadixSortArguments<Config>& args_;

@@ -1,65 +1,52 @@
 // One pass of a radix sort within a block: finds each item's slot in the stable order of a digit.
 //
-// Warps hold consecutive stretches of the items, and item k of a thread is number k * 32 +
-// warp_lane in its warp's. Each warp counts its digits. A scan over digits, then warps, turns those
-// counts into the first slot for each, from which the warp hands out slots in order.
+// Warps hold consecutive stretches of the items (`warp_item`). Each warp counts its digits. A scan
+// over digits, then warps, turns those counts into the first slot for each, from which the warp
+// hands out slots in order.
+//
+// The items past the last are padding, whose digit must be the greatest. So no item needs a test.
 #pragma once
 
-#include "core/operators.cuh"
-#include "scan/block_scan.cuh"
+#include "sort/block_sum.cuh"
 
+#ifndef X_MATCH
+#define X_MATCH 1
+#endif
+#ifndef X_CROWD
+#define X_CROWD 16
+#endif
 namespace jax_scan {
 
 constexpr int kRadix = 256;
 
-// Sums over the threads that stand for digits: at most the block's first kRadix.
-template <class Count, int kThreads>
-struct DigitScan {
-  using Block = BlockScan<Add<Count>, kThreads, lesser(kThreads, kRadix), 1, false>;
-  using Storage = typename Block::Storage;
-
-  // Every thread calls it.
-  static Count before(Count count, Storage& storage) {
-    Prefix<Add<Count>, Block::kLevels> prefix;
-    const int thread = thread_index();
-    return Block::scan({count, false}, thread % kRadix, thread < kRadix, prefix, storage).value -
-           count;
-  }
+// One warp's counters. A thread with nothing to add uses a spare one of its own, which costs less
+// than a branch.
+struct alignas(16) DigitCounters {
+  u32 of[kRadix + kWarp];
 };
 
-template <int kThreads, int kItems>
+// The block's first kOwners threads sum the counts, each for some adjacent digits.
+template <int kOwners, int kItems>
 class DigitSort {
-  static_assert(kThreads >= kRadix || kRadix % kThreads == 0);
-  static constexpr int kWarps = kThreads / kWarp;
-  static constexpr int kOwned = greater(kRadix / kThreads, 1);  // adjacent digits a thread sums
-
-  struct alignas(lesser(4 * kOwned, 16)) Counts {
-    u32 of[kOwned];
-  };
+  static constexpr int kOwned = kRadix / kOwners, kBatch = 6;
+  using Owned = Counts<kOwned>;
+  static_assert(kOwned * kOwners == kRadix);
 
  public:
-  struct Storage {
-    // A thread with nothing to count uses a spare counter of its own, which costs less than a
-    // branch.
-    alignas(16) u32 counters[kWarps][kRadix + kWarp];
-    typename DigitScan<u32, kThreads>::Storage scan;
-  };
-
   // A thread gets the first slot of its digits, and the count of the most common of them.
   struct Tally {
     u32 count, start;
     bool is_constant;  // all items have one digit
   };
 
-  DigitSort(Storage& storage, int size) : storage_(storage), size_(size) {}
+  DigitSort(DigitCounters* counters, BlockSum<u32>& sum, int warps, int size)
+      : counters_(counters), sum_(sum), warps_(warps), size_(size) {}
 
-  static int item(int k) {
-    return thread_index() / kWarp * (kWarp * kItems) + k * kWarp + thread_index() % kWarp;
-  }
-  bool holds(int k) const { return k * kWarp < size_ - item(0); }
+  static int item(int k) { return warp_item<kItems>(k); }
 
-  // Every thread calls it with its items' digits, and then has rank() replace them by their slots.
-  Tally count(u32 (&digits)[kItems]) const {
+  // Every thread calls it, and then rank(). digit_of(k) gives the digit of its item k.
+  template <class DigitOf>
+  Tally count(DigitOf digit_of) const {
     const int thread = thread_index();
 #pragma unroll
     for (int i = 0; i < kRadix / 4; i += kWarp) {
@@ -67,21 +54,19 @@ class DigitSort {
     }
     sync_warp();
 #pragma unroll
-    for (int k = 0; k < kItems; ++k) {
-      if (!holds(k)) digits[k] = spare();
-      atomic_add(own_counters() + digits[k], 1u);
-    }
+    for (int k = 0; k < kItems; ++k) atomic_add(own_counters() + digit_of(k), 1u);
     sync_block();
 
-    const auto owned = [&](int warp) -> Counts& {
-      return reinterpret_cast<Counts*>(storage_.counters[warp])[thread];
+    const auto owned = [&](int warp) -> Owned& {
+      return reinterpret_cast<Owned*>(counters_[warp].of)[thread];
     };
-    Counts totals{};
-    if (thread < kRadix) {
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) add(totals, owned(warp));
+    Owned totals{};
+    if (thread < kOwners) {
+#pragma unroll 4
+      for (int warp = 0; warp < warps_; ++warp) add(totals, owned(warp));
     }
-    Counts next;
+    if (thread == kOwners - 1) totals.of[kOwned - 1] -= warps_ * kWarp * kItems - size_;
+    Owned next;
     u32 sum = 0, most = 0;
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) {
@@ -89,13 +74,13 @@ class DigitSort {
       sum += totals.of[i];
       most = greater(most, totals.of[i]);
     }
-    const u32 start = DigitScan<u32, kThreads>::before(sum, storage_.scan);
-    if (thread < kRadix) {
+    const u32 start = sum_.before(sum);
+    if (thread < kOwners) {
 #pragma unroll
       for (u32& slot : next.of) slot += start;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const Counts counts = owned(warp);
+#pragma unroll 4
+      for (int warp = 0; warp < warps_; ++warp) {
+        const Owned counts = owned(warp);
         owned(warp) = next;
         add(next, counts);
       }
@@ -103,49 +88,59 @@ class DigitSort {
     return {most, start, sync_block_any(most == size_)};
   }
 
-  // Unless `surely`, threads with equal digits may get their slots in any order. GPUs keep the
-  // threads' order, but do not promise to, so the caller checks its result and may have to rank
-  // again.
-  void rank(u32 (&digits)[kItems], bool surely) const {
-    const u32 sample = digits[kItems / 2];
-    const bool is_crowded =
-        count_ones(ballot(sample == shuffle_word(sample, kWarp / 2))) > kWarp / 2;
-    surely || is_crowded ? rank_by_votes(digits) : rank_by_turns(digits);
-  }
-
- private:
-  // Ranks by one atomic an item. Its time grows with the threads that share a digit.
-  void rank_by_turns(u32 (&digits)[kItems]) const {
+  // Calls place(k, slot) for each item. Unless `surely`, which a warp must agree on, threads with
+  // equal digits may get their slots in any order. GPUs keep the threads' order, but do not promise
+  // to, so the caller checks its result and may have to rank again.
+  template <class DigitOf, class Place>
+  void rank(DigitOf digit_of, bool surely, Place place) const {
+    const u32 sample = digit_of(kItems / 2);
+    const int held = size_ - thread_index() / kWarp * (kWarp * kItems);  // by this warp
+    surely |= count_ones(ballot(sample == shuffle_word(sample, kWarp / 2))) > X_CROWD;
 #pragma unroll
-    for (u32& digit : digits) digit = take_turn(own_counters() + digit);
-  }
-
-  // Threads vote on each bit to find those with their digit, and the last takes slots for all.
-  void rank_by_votes(u32 (&digits)[kItems]) const {
-    const int warp_lane = thread_index() % kWarp;
-    sync_warp();
+    for (int first = 0; first < kItems; first += kBatch) {
+      const int count = lesser(kBatch, kItems - first);
+      u32 slots[kBatch];
 #pragma unroll
-    for (u32& digit : digits) {
-      u32 peers = ballot(digit < kRadix);
+      for (int i = 0; i < count; ++i) slots[i] = digit_of(first + i);
+      if (surely || held < (first + count) * kWarp) {  // no check would see padding out of place
 #pragma unroll
-      for (int bit = 1; bit < kRadix; bit *= 2) peers &= warp_lanes_that_agree(digit & bit);
-      const u32 rank = count_ones(peers & ((1u << warp_lane) - 1));
-      const int last = bit_width(peers) - 1;
-      const u32 first =
-          atomic_add(own_counters() + (warp_lane == last ? digit : spare()), rank + 1);
-      digit = shuffle_word(first, last) + rank;
+        for (int i = 0; i < count; ++i) slots[i] = take_together(slots[i]);
+      } else {  // this is one atomic, whose time grows with the threads that share a digit
+#pragma unroll
+        for (int i = 0; i < count; ++i) slots[i] = take_turn(own_counters() + slots[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < count; ++i) place(first + i, slots[i]);
     }
   }
 
-  static void add(Counts& sums, const Counts counts) {
+ private:
+  // The last of the threads that have a digit takes slots for them all.
+  u32 take_together(u32 digit) const {
+    const int warp_lane = thread_index() % kWarp;
+#if X_MATCH
+    const u32 peers = warp_lanes_with(digit);
+#else
+    u32 peers = ~0u;
+#pragma unroll
+    for (int bit = 1; bit < kRadix; bit *= 2) peers &= warp_lanes_that_agree(digit & bit);
+#endif
+    const u32 rank = count_ones(peers & ((1u << warp_lane) - 1));
+    const int last = bit_width(peers) - 1;
+    const u32 first = atomic_add(own_counters() + (warp_lane == last ? digit : spare()), rank + 1);
+    return shuffle_word(first, last) + rank;
+  }
+
+  static void add(Owned& sums, const Owned counts) {
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) sums.of[i] += counts.of[i];
   }
   static u32 spare() { return kRadix + thread_index() % kWarp; }
-  u32* own_counters() const { return storage_.counters[thread_index() / kWarp]; }
+  u32* own_counters() const { return counters_[thread_index() / kWarp].of; }
 
-  Storage& storage_;
-  const int size_;
+  DigitCounters* const counters_;
+  BlockSum<u32>& sum_;
+  const int warps_, size_;
 };
 
 }  // namespace jax_scan

@@ -34,6 +34,16 @@ Bits key_order(T key) {
   }
 }
 
+// Of two keys that tie but differ in their bits, at least one is such a twin: -0 or a NaN.
+template <class T, class Bits = Unsigned<sizeof(T)>>
+bool is_twin(T key) {
+  if constexpr (kIsFloat<T> || kSame<T, Half> || kSame<T, BFloat16>) {
+    return bit_cast<Bits>(key) == Bits(1) << (8 * sizeof(T) - 1) || key_order(key) == Bits(~0ull);
+  } else {
+    return false;
+  }
+}
+
 // Turns the bits of a T into a rank, which is least for the greatest value, and a rank back into
 // bits. The order is IEEE's total one: zeros differ, and a NaN lies beyond its sign's infinity.
 template <class T, class Bits = Unsigned<sizeof(T)>>
@@ -76,14 +86,16 @@ struct Key {
 };
 
 // The first key is the most significant.
-template <class... Each>
+template <class Leading, class... Each>
 struct KeyList {
-  static constexpr int kCount = sizeof...(Each), kDigits = (Each::kBytes + ...);
+  using First = Leading;
+  static constexpr int kCount = 1 + sizeof...(Each), kDigits = (First::kBytes + ... + Each::kBytes);
 
   // Calls visit(key, its index, the number of its lowest digit) for each.
   template <class Visit>
   static void for_each(Visit visit) {
     int index = 0, lowest = kDigits;
+    visit(First{}, index++, lowest -= First::kBytes);
     (visit(Each{}, index++, lowest -= Each::kBytes), ...);
   }
 
@@ -99,7 +111,14 @@ struct KeyList {
 // Arrays that move as uninterpreted elements of these sizes.
 template <int... kSizes>
 struct SizeList {
-  static constexpr int kCount = sizeof...(kSizes), kBytes = (kSizes + ... + 0);
+  static constexpr int kCount = sizeof...(kSizes);
+
+  // Counts the words of the first `count` elements, each of which starts on one.
+  static constexpr int words_before(int count) {
+    int words = 0;
+    ((words += count-- > 0 ? (kSizes + 3) / 4 : 0), ...);
+    return words;
+  }
 
   // Calls visit(an element, its index) for each.
   template <class Visit>

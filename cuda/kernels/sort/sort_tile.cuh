@@ -23,8 +23,9 @@ struct SortArrays {
   } payloads[greater(Config::Payloads::kCount, 1)];
 };
 
-// Room for kRun steps of each of kRows adjacent rows. A tile of several rows holds them whole, and
-// knows their length. With kSpans they are as many whole slices of a strided array as fit.
+// Room for kRun steps of each of kRows adjacent rows. A tile of several rows holds them whole. If
+// it does not know their length, each row has slots for kRun steps. With kSpans they are as many
+// whole slices of a strided array as fit.
 //
 // Thread t has slots k * kThreads + t, which count in the order of global memory: along the rows,
 // or across them if they are strided.
@@ -32,10 +33,11 @@ template <class Config, int kThreads, int kRows = 1, int kRowLength = 0, bool kS
 class SortTile {
   static constexpr int kItems = Config::kItems;
   static constexpr bool kAcross = Config::kStrided && kRows > 1 && !kSpans;
+  static constexpr bool kIsPadded = kRows > 1 && kRowLength == 0;
 
  public:
   static constexpr int kRun = kThreads / kRows * kItems;
-  static constexpr int kLength = kRows > 1 ? kRowLength : kRun;
+  static constexpr int kLength = kRowLength ? kRowLength : kRun;
   // The pitch is odd where adjacent threads take adjacent rows, so that those differ in bank.
   static constexpr int kPitch = kRun | (kAcross || kSpans || kRows == kThreads);
 
@@ -76,6 +78,7 @@ class SortTile {
     return (k + 1) * kThreads <= kRows * kLength || slot(k) < kRows * kLength;
   }
   bool holds(int k) const {
+    if constexpr (kIsPadded) return row(k) < rows_ && step(k) < steps_;
     return kAcross ? has_place(k) && row(0) < rows_ : slot(k) < rows_ * steps_;
   }
   i64 position(int k) const { return first_ + step(k); }
@@ -146,6 +149,7 @@ class SortTile {
   // From the first step of the tile. `shift` is the step, or its negative.
   i64 offset(int k, int shift) const {
     if constexpr (Config::kStrided && !kSpans) return shift * inner();
+    if constexpr (kIsPadded) return row(k) * steps_ + shift;
     return i64(k * kThreads) + thread_index() + (shift - step(k)) * int(inner());
   }
 

@@ -20,6 +20,7 @@ namespace jax_scan {
 
 using emulator::arrive_in_cluster;
 using emulator::block_index;
+using emulator::block_size;
 using emulator::end_batch;
 using emulator::shared_memory;
 using emulator::sync_block;
@@ -48,6 +49,21 @@ inline unsigned ballot(bool vote) {
 
 inline unsigned warp_lanes_that_agree(unsigned nonzero) {
   return nonzero ? ballot(true) : ~ballot(false);
+}
+
+inline unsigned warp_lanes_with(unsigned word) {
+  const unsigned* all = emulator::exchange(5, word);
+  unsigned mask = 0;
+  for (int warp_lane = 0; warp_lane < 32; ++warp_lane)
+    mask |= unsigned(all[warp_lane] == word) << warp_lane;
+  return mask;
+}
+
+inline unsigned sum_in_warp(unsigned word) {
+  const unsigned* all = emulator::exchange(6, word);
+  unsigned sum = 0;
+  for (int warp_lane = 0; warp_lane < 32; ++warp_lane) sum += all[warp_lane];
+  return sum;
 }
 
 inline unsigned least_in_warp(unsigned word) {
@@ -81,6 +97,9 @@ inline void store_release(unsigned* flag, unsigned word) { *flag = word; }
 inline unsigned load_acquire(const unsigned* flag) { return *flag; }
 
 inline unsigned byte_of(unsigned word, int byte) { return word >> 8 * byte & 255; }
+inline unsigned with_byte(unsigned word, int byte, unsigned other) {
+  return word & ~(255u << 8 * byte) | (other & 255) << 8 * byte;
+}
 inline int count_ones(unsigned word) { return __builtin_popcount(word); }
 inline int bit_width(unsigned word) { return word ? 32 - __builtin_clz(word) : 0; }
 
@@ -127,6 +146,7 @@ void wait_for_batches() {
   emulator::wait_for_batches(kLater);
 }
 
+inline int pin(int value) { return value; }
 template <class T>
 T* pin_global(T* global) {
   return global;

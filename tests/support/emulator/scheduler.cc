@@ -163,6 +163,7 @@ T take_random(std::vector<T>& items) {
 }  // namespace
 
 int thread_index() { return self->index; }
+int block_size() { return self->block->warps.size() * kWarp; }
 unsigned block_index() { return self->block->index; }
 void* shared_memory() { return self->block->memory.data() + kGuardBytes; }
 void sync_block() { meet(self->block->at_barrier, self->block->warps.size() * kWarp); }

@@ -13,6 +13,7 @@ struct Kernel {
 };
 
 int thread_index();
+int block_size();
 unsigned block_index();
 void* shared_memory();
 void sync_block();

@@ -56,6 +56,9 @@ class Value:
     __le__ = _binary(Opcode.LESS_EQUAL)  # it gives 1 or 0
     at_most = _binary(Opcode.MINIMUM)
 
+    def at_least(self, least: int) -> Value:
+        return self + least - self.at_most(least)
+
     def ceil_log2(self) -> Value:
         return Value((*self.code, Opcode.CEIL_LOG2))
 
@@ -120,11 +123,19 @@ class Program:
         self.words += [Opcode.COPY, source, target]
 
     def launch(
-        self, entry: Entry, blocks: Value | int, shared_bytes: int, arguments: Sequence[Value | int]
+        self,
+        entry: Entry,
+        blocks: Value | int,
+        shared_bytes: Value | int,
+        arguments: Sequence[Value | int],
+        threads: Value | None = None,
     ) -> None:
-        """Launches `entry`, with `arguments` as the fields of its one struct."""
+        """Launches `entry`, with `arguments` as the fields of its one struct.
+
+        A kernel that reads its block's size may get fewer `threads` than its entry's.
+        """
         self.entries[entry.name] = entry
-        self.words += _push([blocks, entry.threads, shared_bytes, *arguments])
+        self.words += _push([blocks, threads or entry.threads, shared_bytes, *arguments])
         self.words += [Opcode.LAUNCH, list(self.entries).index(entry.name), len(arguments)]
 
     @contextlib.contextmanager

@@ -71,6 +71,9 @@ class ScanBudget:
     tiles_per_multiprocessor: int = 2
     small_threads: int = 256
     fewest_items: int = 8  # per thread, in a chained tile
+    # The tile for the next power of two serves a small input, or a long sequence, about as well.
+    rounded_bytes: int = 1024 * KIB
+    rounded_steps: int = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,7 @@ class _Tuner:
     target: Target
     budget: ScanBudget
     keeps_sizes: bool
+    length: int  # the true one, which `sizes` may round up
     ceiling: int  # no tile is planned to be larger
 
     @property
@@ -194,8 +198,8 @@ class _Tuner:
 
         Threads that lie an odd number of vectors apart have no bank conflicts.
         """
-        vector, (_, n, inner, *_) = self.footprint.vector, self.sizes
-        if not self.keeps_sizes or inner > 1 or tile.steps != n or tile.items % vector:
+        vector, inner = self.footprint.vector, self.sizes.inner
+        if not self.keeps_sizes or inner > 1 or tile.steps != self.length or tile.items % vector:
             return None
         if tile.parts > 1 and math.gcd(tile.items // vector, 8) > self.budget.vector_conflicts:
             return None
@@ -322,12 +326,25 @@ class _Tuner:
         return self.whole(columns)
 
 
+def _rounded(sizes: Expected, footprint: Footprint, budget: ScanBudget) -> Expected:
+    """Rounds the sizes up where that costs little, so that a range of shapes shares a kernel."""
+    outer, n, inner, *_ = sizes
+    step_bytes = outer * footprint.step_bytes(inner)
+    costs_little = n * step_bytes <= budget.rounded_bytes or n >= budget.rounded_steps
+    if costs_little and not footprint.is_whole:
+        n = ceil_power_of_two(n)
+        if n * step_bytes <= budget.smallest_bytes and n.bit_length() % 2 == 0:
+            n *= 2  # what fits the smallest tile goes by powers of four
+    return sizes._replace(outer=ceil_power_of_two(outer), n=n)
+
+
 def tune(context: Context, sizes: Expected, footprint: Footprint) -> ScanTuning:
     """Returns the tile for a scan of `sizes`. It serves smaller ones too, if they can shrink."""
     target, budget = context.target, context.budget(ScanBudget)
-    ceiling = target.shared_bytes
+    ceiling, rounded = target.shared_bytes, _rounded(sizes, footprint, budget)
     while True:
-        tile = _Tuner(sizes, footprint, target, budget, context.keeps_sizes, ceiling).tile()
+        tuner = _Tuner(rounded, footprint, target, budget, context.keeps_sizes, sizes.n, ceiling)
+        tile = tuner.tile()
         if shared_bytes(tile, footprint) <= target.shared_bytes:
             return tile
         if ceiling < KIB:

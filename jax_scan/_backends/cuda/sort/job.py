@@ -64,9 +64,11 @@ class SortJob:
             "Index": "i32" if index is None else C_TYPES[index.name],
         }
 
-    def constants(self, tuning: Any) -> dict[str, int]:
+    def constants(self, tuning: Any, *at_launch: str) -> dict[str, int]:
+        """Leaves out the fields that are passed `at_launch`, so that they make no new kernel."""
         variant = {"flipped": self.form.flipped, "writes_indices": self.has_indices}
-        return variant | dataclasses.asdict(tuning)
+        fields = dataclasses.asdict(tuning).items()
+        return variant | {name: value for name, value in fields if name not in at_launch}
 
 
 def size_list(sizes: list[int]) -> str:

@@ -12,7 +12,7 @@ from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
-from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning
+from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning, resident_blocks
 
 
 def _columns(
@@ -80,16 +80,18 @@ def radix(
     program.fill(scratch.buffer, zeroed)
 
     # Each counting block adds its whole histogram to the row's, so there are only as many as fit.
-    counters = 2048 // tuning.count_threads * target.multiprocessors
+    counter_bytes = job.digits * RADIX * 4 * tuning.count_copies
+    resident = resident_blocks(tuning.count_threads, counter_bytes, target)
+    counters = resident * target.multiprocessors
     batch = tuning.count_threads * tuning.count_items
     sharing = constant(counters) // (rows + (rows <= 0)).at_most(counters)
     piece = (ceil_div(ceil_div(n, sharing), batch) * batch).at_most(2**24)
     pieces = ceil_div(n, piece)
-    counting = Entry(job.kernel_name("count"), "count_digits", tuning.count_threads, 2)
-    arguments = [rows, n, pieces, piece, 0, *tail]  # RadixSortArguments
-    program.launch(counting, rows * pieces, job.digits * RADIX * 4, arguments)
+    counting = Entry(job.kernel_name("count"), "count_digits", tuning.count_threads, resident)
+    arguments = [rows, n, pieces, piece, 0, tuning.prefetch, *tail]  # RadixSortArguments
+    program.launch(counting, rows * pieces, counter_bytes, arguments)
 
-    resident = sort_tuning.resident_blocks(tuning.threads, tuning.shared_bytes, target)
+    resident = resident_blocks(tuning.threads, tuning.shared_bytes, target)
     moving = Entry(job.kernel_name("move"), "move_by_digit", tuning.threads, resident)
     with program.repeat(job.digits) as digit:
         arguments[2:5] = tiles, tile, digit
@@ -100,7 +102,7 @@ def radix(
         "Position": f"u{8 * sort_tuning.position_bytes(sizes.n)}",
         "Count": f"u{8 * count_bytes}",
     }
-    source = generate("sort/RadixSort", types, job.constants(tuning), program)
+    source = generate("sort/RadixSort", types, job.constants(tuning, "prefetch"), program)
     parts = () if sizes.exact_n else (ceil_div(shape[job.form.axis], planned),)
     words = (*parts, scratch.per_row // 4)
     return Plan(custom_call.SORT, source, program, tuning, words, overwrites=spare)

@@ -7,11 +7,12 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
-from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
+from jax_scan._backends.cuda.core.sizes import WARP, Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.tuning import (
     LONGEST_SYMBOLIC,
+    MOST_THREADS,
     BlockRadixTuning,
     MergeTuning,
     merge_blocks,
@@ -31,13 +32,12 @@ def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | 
     return fields
 
 
-def constants(job: SortJob, sizes: Expected, tuning: Any) -> dict[str, int]:
-    return job.constants(tuning) | {"strided": sizes.inner > 1}
+def constants(job: SortJob, sizes: Expected, tuning: Any, *at_launch: str) -> dict[str, int]:
+    return job.constants(tuning, *at_launch) | {"strided": sizes.inner > 1}
 
 
-def _source(family: str, job: SortJob, sizes: Expected, tuning: Any, program: Program) -> str:
-    types = job.types() | {"Payloads": size_list(job.moved_sizes)}
-    return generate(family, types, constants(job, sizes, tuning), program)
+def _source(family: str, job: SortJob, named: dict[str, int], program: Program) -> str:
+    return generate(family, job.types() | {"Payloads": size_list(job.moved_sizes)}, named, program)
 
 
 def _program(sizes: Expected, actual: Actual) -> Program:
@@ -51,11 +51,11 @@ def block_radix(
     context: Context, shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning
 ) -> Plan:
     sizes, actual = Expected.of(context, shape, job.form.axis), Actual.of(len(shape), job.form.axis)
-    resident = resident_blocks(tuning.threads, tuning.shared_bytes, context.target)
-    entry = Entry(job.kernel_name("rows"), "sort_rows", tuning.threads, resident)
-    program, rows = _program(sizes, actual), actual.outer * actual.inner
-    program.launch(entry, rows, tuning.shared_bytes, sort_arrays(job, actual))
-    source = _source("sort/BlockRadixSort", job, sizes, tuning, program)
+    program, rows = _program(sizes, actual), actual.outer * actual.inner * actual.n.at_most(1)
+    threads = (ceil_div(actual.n, WARP * tuning.items) * WARP).at_least(tuning.owners)
+    entry = Entry(job.kernel_name("rows"), "sort_rows", MOST_THREADS)
+    program.launch(entry, rows, tuning.shared_bytes(threads), sort_arrays(job, actual), threads)
+    source = _source("sort/BlockRadixSort", job, constants(job, sizes, tuning, "threads"), program)
     return Plan(custom_call.SORT, source, program, tuning)
 
 
@@ -120,5 +120,5 @@ def merge(context: Context, shape: Sequence[Any], job: SortJob, tuning: MergeTun
         merges.program.require_scratch(merges.scratch, merges.scratch_bytes)
         scratch = shape[job.form.axis], merges.arrays * tuning.record_words
     merges.launch(sort_arrays(job, merges.actual))
-    source = _source("sort/MergeSort", job, merges.sizes, tuning, merges.program)
+    source = _source("sort/MergeSort", job, constants(job, merges.sizes, tuning), merges.program)
     return Plan(custom_call.SORT, source, merges.program, tuning, scratch)

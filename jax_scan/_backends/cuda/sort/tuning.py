@@ -5,12 +5,11 @@ The estimates are in microseconds on an H100, and matter only relative to each o
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_scan._backends.context import Context, Target
 from jax_scan._backends.cuda.core.sizes import (
     KIB,
-    LINE_BYTES,
     REGISTERS,
     WARP,
     Expected,
@@ -26,6 +25,10 @@ RADIX = 256
 LONGEST_SYMBOLIC = 2**32  # JAX resolves symbolic sizes in 32 bits
 LONGEST_SYMBOLIC_RADIX = 2**30 - 1  # so that counts take 4 bytes
 _MERGE_REGISTERS = 23  # what a merging thread needs besides its items
+MOST_THREADS = 1024  # of a block
+_COUNTER_BYTES, _SUM_BYTES = 4 * (RADIX + WARP) // WARP, 4 * WARP  # for a thread, and of a BlockSum
+_BIN_PASSES = 2.9  # a sort by bins takes as long as so many digits
+_EVEN_TILES = 16  # a row of up to so many gets tiles of about equal size
 _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
 
@@ -45,22 +48,28 @@ class SortBudget:
     spanned_bytes: int = 63  # a tile of several rows spans an inner axis of up to this many
     # Radix sort within a block.
     block_items: int = 17
-    lone_block_items: int = 9  # if a multiprocessor has at most one row
+    lone_block_items: tuple[int, ...] = (5, 9, 13, 17)  # if a multiprocessor has at most one row
     most_block_items: int = 23
-    # Radix sort across blocks. Small inputs, and items of over 8 bytes, have blocks of their own.
+    cells_per_owner: int = 4  # of a sort by bins; 0 tries none
+    # Radix sort across blocks. Small inputs, and wide items, have blocks of their own.
     shortest_symbolic_radix: int = 2**15
     radix_threads: int = 384
     small_radix_threads: int = 256
     wide_radix_threads: int = 512
-    most_radix_items: int = 25
-    fewest_radix_items: int = 6
+    most_narrow_words: int = 3
+    most_radix_items: int = 36
+    small_radix_items: tuple[int, ...] = (6, 11, 16)
+    radix_registers: int = 26  # what a thread needs besides its items and their digits
+    stored_items: int = 4
     window: int = 4
     radix_prefetch_bytes: int = 4096 * KIB
     count_threads: int = 512
     count_items: int = 8
+    least_copied_count: int = 2**16
 
 
-# Each field of a tuning is a constant of its kernels. Items are per thread.
+# Each field of a tuning is a constant of its kernels, unless its planner passes it at launch.
+# Items are per thread.
 @dataclasses.dataclass(frozen=True)
 class MergeTuning:
     threads: int
@@ -68,7 +77,7 @@ class MergeTuning:
     items: int  # odd in a team of several, to spread them over the memory banks
     merge_threads: int  # 0 if a row is one run
     record_words: int
-    length: int = 0  # of a row, if a block holds several
+    length: int = 0  # of a row, if a block holds several and is planned for just that
     spans: bool = False  # those are whole slices of a strided array
 
     @property
@@ -78,9 +87,15 @@ class MergeTuning:
 
 @dataclasses.dataclass(frozen=True)
 class BlockRadixTuning:
-    threads: int
+    threads: int  # for the planned length; a launch takes as many as its own needs
     items: int  # odd
-    shared_bytes: int
+    owners: int  # the fewest threads
+    cells: int  # of the sort by bins that is tried first, or 0
+    fixed_bytes: int
+    thread_bytes: int
+
+    def shared_bytes(self, threads: Any) -> Any:
+        return threads * self.thread_bytes + self.fixed_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +106,10 @@ class RadixTuning:
     paired: bool  # two columns of 4 bytes travel as one of 8
     window: int  # the tiles that a look-back reads at once
     prefetch: int  # how many tiles ahead a block fetches into L2
+    stored: int  # the items that a thread writes at a time
     count_threads: int
     count_items: int
+    count_copies: int
 
 
 class Choice(NamedTuple):
@@ -128,9 +145,11 @@ def merge_blocks(tuning: MergeTuning, shared_bytes: int, target: Target) -> int:
     return max(1, min(target.blocks_that_fit(shared_bytes), threads // tuning.merge_threads, 16))
 
 
-def _counter_bytes(threads: int) -> int:
-    """Returns a bound on DigitSort's storage."""
-    return threads // WARP * (4 * (RADIX + WARP) + 8) + 16
+def _marks_itself(job: SortJob, n: int) -> bool:
+    """Whether a radix sort's item needs no further word. This mirrors radix_item.cuh."""
+    has_position = job.has_indices and position_bytes(n) == 4
+    is_bare = not job.has_indices and not job.payloads
+    return len(job.keys) == 1 and job.digits <= 4 and (has_position or is_bare)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,57 +231,81 @@ class _Tuner:
         allowed = _MOST_SCRATCH * (needed + 4 * self.job.has_indices)
         if min(runs - 1, 2) * 4 * words > allowed and not self.job.less:
             time = math.inf
-        length = n if teams > 1 else 0
+        length = n if teams > 1 and self.load > 4096 else 0  # a small input's tile serves others
         tuning = MergeTuning(threads, team, items, merge_threads, words, length, spanning > 0)
         return Choice(time, tuning)
 
     def block_radix(self) -> Choice | None:
-        n, digits = self.sizes.n, self.job.digits
-        is_lone = self.rows <= self.target.multiprocessors
-        items = self.budget.lone_block_items if is_lone else self.budget.block_items
-        threads = min(round_up(ceil_div(n, items), WARP), 1024)
-        if threads < RADIX:
-            threads = ceil_power_of_two(threads)
-        items = ceil_div(n, threads) | 1
-        tile = threads * items
-        shared_bytes = tile * (digits + 4) + _counter_bytes(threads)
-        shared_bytes = max(shared_bytes, tile * max(self.job.moved_sizes, default=0))
-        if shared_bytes > self.target.shared_bytes or items > self.budget.most_block_items:
+        n, job, budget = self.sizes.n, self.job, self.budget
+        if self.rows <= self.target.multiprocessors:  # latency decides, so a row has many threads
+            fitting = (own for own in budget.lone_block_items if n <= own * MOST_THREADS)
+            items, owners = next(fitting, budget.most_block_items), RADIX
+        else:
+            threads = min(round_up(ceil_div(n, budget.block_items), WARP), MOST_THREADS)
+            items, owners = ceil_div(n, threads) | 1, min(floor_power_of_two(threads), RADIX)
+        threads = max(round_up(ceil_div(n, items), WARP), owners)
+        if threads > MOST_THREADS or items > budget.most_block_items:
             return None
-        per_row = (digits + 0.7) * (tile + threads + 30) / 3900
-        time = 2.4 + self.waves(self.rows) * per_row + self.striding(1)
-        return Choice(time, BlockRadixTuning(threads, items, shared_bytes))
+        thread_bytes = max(_COUNTER_BYTES, 2 * items) + items * max(
+            job.digits + 4, *job.moved_sizes, 0
+        )
+        tiles = [BlockRadixTuning(threads, items, owners, 0, 2 * _SUM_BYTES, thread_bytes)]
+        if budget.cells_per_owner and len(job.keys) == 1 and job.digits == 4:
+            cells = max(budget.cells_per_owner * owners, RADIX)
+            tiles.insert(
+                0, dataclasses.replace(tiles[0], cells=cells, fixed_bytes=4 * (cells + _SUM_BYTES))
+            )
+        for tile in tiles:
+            if tile.shared_bytes(threads) <= self.target.shared_bytes:
+                passes = _BIN_PASSES if tile.cells else job.digits + 0.7
+                per_row = passes * (threads * (items + 1) + 30) / 3900
+                return Choice(2.4 + self.waves(self.rows) * per_row + self.striding(1), tile)
+        return None
 
     def radix(self) -> Choice | None:
         if self.sizes.inner > 1:
             return None
-        n, target = self.sizes.n, self.target
+        n, target, budget = self.sizes.n, self.target, self.budget
         columns = radix_columns(self.job, n)
+        words = sum(ceil_div(size, 4) for size in columns)
         # Larger tiles write longer stretches, and a second block works while the first waits.
-        threads, blocks = self.budget.radix_threads, 2
-        if self.load <= 8192:
-            threads = self.budget.small_radix_threads
-        elif sum(columns) > 8:
-            threads, blocks = self.budget.wide_radix_threads, 1
+        threads, blocks, is_small = budget.radix_threads, 2, self.load <= 8192
+        if is_small:
+            threads = budget.small_radix_threads
+        elif words > budget.most_narrow_words:
+            threads, blocks = budget.wide_radix_threads, 1
         if target.shared_bytes <= 128 * KIB:
-            threads, blocks = self.budget.small_radix_threads, 1
+            threads, blocks = budget.small_radix_threads, 1
 
-        slot_bytes = sum(columns) + 4
-        fixed = _counter_bytes(threads) + RADIX * count_bytes(n) + LINE_BYTES * (len(columns) + 4)
-        room = target.room(blocks) - fixed
-        items = max(math.ceil(self.load / (blocks * threads)), self.budget.fewest_radix_items)
-        items = min(items, room // (threads * slot_bytes), self.budget.most_radix_items)
-        tiles = ceil_div(n, threads * items)
-        items = ceil_div(n, threads * tiles)
+        slot_bytes = 4 * (words + (not _marks_itself(self.job, n)))
+        fixed = threads * _COUNTER_BYTES + RADIX * count_bytes(n) + 3 * _SUM_BYTES
+        registers = min(REGISTERS // (blocks * threads) // 8 * 8, 128) - budget.radix_registers
+        items = (target.room(blocks) - fixed) // (threads * slot_bytes)
+        items = min(items, 4 * registers // (4 * words + 1), budget.most_radix_items)
+        if is_small:  # it takes one wave, of the least tile that allows that
+            fitting = (own for own in budget.small_radix_items if own * 2 * threads >= self.load)
+            items = min(items, next(fitting, items))
+        if (tiles := ceil_div(n, threads * items)) <= _EVEN_TILES:
+            items = min(items, round_up(ceil_div(n, threads * tiles), 6 if is_small else 2))
         # Pairs need two arrays of their own, which with the transposed ones is too much scratch.
         tile, paired = threads * items, columns == [4, 4] and not self.is_transposed
-        ahead = self.budget.radix_prefetch_bytes // (tile * sum(columns))
+        ahead = budget.radix_prefetch_bytes // (tile * sum(columns))
         ahead *= self.waves(self.rows * tiles) > blocks
-        counting = self.budget.count_threads, self.budget.count_items
-        shared_bytes, window = tile * slot_bytes + fixed, self.budget.window
-        tuning = RadixTuning(threads, items, shared_bytes, paired, window, ahead, *counting)
-        one_pass = 3.8 + self.moving(2 * sum(columns) + (2 if paired else 5)) * (1 + 400 / tile)
+        moving = threads, items, tile * slot_bytes + fixed, paired, budget.window, ahead
+        tuning = RadixTuning(*moving, budget.stored_items, *self.counting())
+        one_pass = 3.8 + self.moving(2 * sum(columns) + (1 if paired else 3)) * (1 + 400 / tile)
         return Choice(4 + self.job.digits * one_pass, tuning)
+
+    def counting(self) -> tuple[int, int, int]:
+        """Returns the threads, items and copies with which a radix sort counts its digits.
+
+        Clearing and summing a copy of the counters for each bank pays only in a long piece.
+        """
+        budget, copied_bytes = self.budget, WARP * 4 * RADIX * self.job.digits
+        is_long = min(self.load, self.sizes.n) >= budget.least_copied_count
+        if is_long and copied_bytes <= self.target.shared_bytes:
+            return 2 * budget.count_threads, 2 * budget.count_items, WARP
+        return budget.count_threads, budget.count_items, 1
 
     def choices(self, methods: list[str]) -> list[Choice]:
         return [choice for method in methods if (choice := getattr(self, method)())]
