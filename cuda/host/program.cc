@@ -25,11 +25,12 @@ enum Opcode : int64_t {
   kShiftLeft = 11,
   kMinimum = 12,
   kLessEqual = 13,
-  kRequire = 14,  // [message] condition
-  kFill = 15,     // [buffer, byte] offset bytes
-  kLaunch = 16,   // [kernel, argument count] blocks threads shared_bytes arguments...
-  kRepeat = 17,   // [length of the body that follows] passes
-  kCopy = 18,     // [from, to], two buffers of one size, which may be the same
+  kRequire = 14,      // [message] condition
+  kFill = 15,         // [buffer, byte] offset bytes
+  kLaunch = 16,       // [kernel, argument count] blocks threads shared_bytes arguments...
+  kRepeat = 17,       // [length of the body that follows] passes
+  kCopy = 18,         // [from, to], two buffers of one size, which may be the same
+  kSharedBytes = 19,  // the most that a block of this GPU may have
 };
 
 constexpr size_t kMaxArguments = 512;  // CUDA allows 4 KiB of parameters
@@ -108,6 +109,8 @@ struct Machine {
         return read_buffer().bytes;
       case kPass:
         return pass;
+      case kSharedBytes:
+        return driver.current_device().shared_bytes;
       case kCeilLog2: {
         const int64_t value = pop();
         return value <= 1 ? 0 : 64 - __builtin_clzll(value - 1);

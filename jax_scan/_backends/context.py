@@ -21,6 +21,10 @@ class Target:
     cluster: int = 1  # the most blocks in one
 
     @property
+    def as_tuned(self) -> "Target":
+        return dataclasses.replace(self, shared_bytes=max(self.shared_bytes, self.tuned_bytes))
+
+    @property
     def multiprocessor_bytes(self) -> int:
         return max(self.shared_bytes, self.tuned_bytes) + _RESERVED_BYTES
 
@@ -43,6 +47,7 @@ class Context:
     budgets: tuple[Any, ...] = ()  # these replace the measured ones of their types
     is_partitioned: bool = False  # XLA may split the call among devices
     longest: int | None = None  # a plan may assume that a symbolic length is at most this
+    is_gpu: bool = False
 
     @property
     def keeps_sizes(self) -> bool:

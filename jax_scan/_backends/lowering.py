@@ -53,7 +53,7 @@ def _context(platform: str, module: Any) -> Context:
         is_split = getattr(axes, "num_devices", 1) > 1
     is_portable = platform != "cuda" or (module and module.lowering_parameters.for_export)
     target = devices.PORTABLE if is_portable else override.target or devices.visible()
-    return Context(target, override.budgets, is_split)
+    return Context(target, override.budgets, is_split, is_gpu=platform == "cuda")
 
 
 @functools.partial(jax.make_jaxpr, static_argnums=(0, 1, 2))

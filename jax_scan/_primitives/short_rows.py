@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax_scan._backends.context import OVERRIDE, Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.lowering import register_lowering
-from jax_scan._backends.xla.select import most_compared
+from jax_scan._backends.xla.select import is_compared_at_once, most_compared
 from jax_scan._backends.xla.serial import is_wide
 from jax_scan._backends.xla.sort import MOST_EXCHANGED
 from jax_scan._operators import Traced, Unsupported, accumulator, emit
@@ -33,6 +33,7 @@ class SerialBudget:
     small_items: int = 2**18
     tiny_steps: int = 32  # within `tiny_items`
     tiny_items: int = 4096
+    bulky_items: int = 2**21  # past these, a GPU's serial form is bound by its instructions
     serial_cost: int = 16  # of a function as the operator, in instructions
 
 
@@ -55,11 +56,24 @@ def is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
     return _is_within(shape[axis], budget.small_steps if is_small else most)
 
 
+def is_bulky(context: Context, shape: Sequence[Any], axis: int) -> bool:
+    """Whether the serial form of a builtin would take several copies' time, on a GPU.
+
+    XLA moves it in vectors only if its rows are contiguous, and a power of two long.
+    """
+    items, n = math.prod(shape), shape[axis]
+    if not context.is_gpu or jax.export.is_symbolic_dim(items):
+        return False
+    is_in_vectors = n == 1 or (math.prod(shape[axis + 1 :]) == 1 and n & (n - 1) == 0)
+    return items > context.budget(SerialBudget).bulky_items and not is_in_vectors
+
+
 def suits_scan(context: Context, x: jax.Array, *_: jax.Array, form: ScanForm, **__: Any) -> bool:
     """Dozens of copies of `logaddexp` would take seconds to compile."""
     is_cheap = form.op != "logaddexp"
     shape, axis = x.shape, form.axis
-    return is_short(context, shape, axis) or (is_cheap and is_tiny(context, shape, axis))
+    is_small = is_cheap and is_tiny(context, shape, axis)
+    return is_small or (is_short(context, shape, axis) and not is_bulky(context, shape, axis))
 
 
 def suits_function_scan(
@@ -83,9 +97,11 @@ def suits_sort(context: Context, x: jax.Array, *_: jax.Array, form: SortForm, le
     return not less and _is_within(x.shape[form.axis], most)
 
 
-def suits_search(context: Context, tables: jax.Array, *_: jax.Array, **__: Any) -> bool:
-    most = min(context.budget(SerialBudget).small_steps, most_compared(tables.dtype))
-    return _is_within(tables.shape[-1], most)
+def suits_search(context: Context, tables: jax.Array, queries: jax.Array, **_: Any) -> bool:
+    budget, n = context.budget(SerialBudget), tables.shape[-1]
+    if context.is_gpu:
+        return budget.small_steps > 0 and is_compared_at_once(n, queries.size)
+    return _is_within(n, min(budget.small_steps, most_compared(tables.dtype)))
 
 
 def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:

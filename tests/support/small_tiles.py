@@ -45,7 +45,9 @@ SORT = SortBudget(
     count_threads=64,
     count_items=2,
     least_copied_count=2000,
-    lone_block_items=(3, 5, 9),
+    lone_block_items=((3, 1024), (9, 9216)),
+    least_compared_load=5,
+    compared_items=5,
 )
 TREE = TreeBudget(most_states=32, most_threads=32, contiguous_bytes=16)
 PASS = PassBudget(pass_threads=32)
@@ -97,5 +99,5 @@ SEGMENT = SegmentBudget(
 TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
 LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2, helped_steps=4, helped_stages=3)
-BANDS = BandBudget(short_bands=())
+BANDS = BandBudget(short_bands=(), middle_bands=())
 BUDGETS = LOOP, SCAN, SORT, TREE, PASS, TOP_K, COMPACT, SEARCH, KTH, SEGMENT, TRANSPOSE, BANDS

@@ -45,15 +45,6 @@ inline unsigned shuffle_in_team(unsigned word, int member, int members) {
 }
 inline unsigned shuffle_across(unsigned word, int bits) { return __shfl_xor_sync(~0u, word, bits); }
 inline unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
-// This is PTX because the compiler would spend twice the instructions on it.
-inline unsigned warp_lanes_that_agree(unsigned nonzero) {
-  unsigned warp_lanes;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
-      : "=r"(warp_lanes)
-      : "r"(nonzero));
-  return warp_lanes;
-}
 // Its time grows with the number of different words.
 inline unsigned warp_lanes_with(unsigned word) { return __match_any_sync(~0u, word); }
 inline unsigned sum_in_warp(unsigned word) {

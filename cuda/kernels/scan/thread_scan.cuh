@@ -25,8 +25,7 @@ struct Span {
     return {value, kSegmented && has_start, Op::kIsChecked && doubtful};
   }
 
-  // The checked form leaves doubt as it is, which keeps it short enough to need no branch. It would
-  // serve every operator, but makes the radix sort spill registers.
+  // The checked form leaves doubt as it is, which keeps it short enough to need no branch.
   template <class Audit = NoAudit>
   Span after(const Span& earlier, Audit&& audit = {}, bool is_state = false) const {
     if constexpr (Op::kIsChecked) {

@@ -89,31 +89,44 @@ class DeviceComparatorSort {
   void merge_runs() const {
     constexpr int kThreads = Config::kMergeThreads, kTile = kThreads * kItems;
     auto& storage = shared_storage<Storage<kThreads, kTile>>();
-    const auto share = BlockMerge<Item, kTile>::find(
+    const BlockMerge<Item, kTile, Config::kMergeTiles> shares(
         static_cast<const Item*>(args_.source), arrays_.rows, arrays_.n, args_.run, storage.ends,
         [&](const Item& a, const Item& b) { return less(a, b); });
-    const int thread = thread_index(), count = share.count;
-    // Each split is within its runs, so only their difference can be out of range.
-    const bool is_sound = share.from_a >= 0 && share.from_a <= count;
-    const int from_a = is_sound ? share.from_a : count;
-    const Item* a = pin_global((is_sound ? share.a : share.own) + thread);
-    const Item* b = pin_global(share.b - from_a + thread);
-    Item* staged = pin_shared(storage.items + thread);
+#pragma unroll 1
+    for (int tile = 0; tile < Config::kMergeTiles && shares.has(tile); ++tile) {
+      if (tile > 0) sync_block();
+      const auto share = shares[tile];
+      const int thread = pin(thread_index()), count = share.count;
+      // Each split is within its runs, so only their difference can be out of range.
+      const bool is_sound = share.from_a >= 0 && share.from_a <= count;
+      const int from_a = is_sound ? share.from_a : count;
+      const Item* a = pin_global((is_sound ? share.a : share.own) + thread);
+      const Item* b = pin_global(share.b - from_a + thread);
+      Item* staged = pin_shared(storage.items + thread);
 #pragma unroll
-    for (int at = 0; at < kTile; at += kThreads) {
-      if (at < count - thread) stage(staged + at, (at < from_a - thread ? a : b) + at);
+      for (int at = 0; at < kTile; at += kThreads) {
+        if (at < count - thread) stage(staged + at, (at < from_a - thread ? a : b) + at);
+      }
+#ifdef X_PRE
+      if (tile + 1 < Config::kMergeTiles && shares.has(tile + 1)) {
+        const auto next = shares[tile + 1];
+        for (int at = thread * int(kLineBytes / sizeof(Item)); at < next.count;
+             at += kThreads * (kLineBytes / sizeof(Item)))
+          prefetch_line(at < next.from_a ? next.a + at : next.b + (at - next.from_a));
+      }
+#endif
+      wait_for_copies();
+      sync_block();
+      Item items[kItems] = {};
+      const bool agrees =
+          merge(storage.items, from_a, count, thread * kItems, items, storage.splits, sync_block);
+      if (!agrees || !is_sound) args_.broken[shares.row()] = 1;
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) storage.items[thread * kItems + k] = items[k];
+      sync_block();
+      finish<false>(SortTile<Config, kThreads>(arrays_, shares.row(), share.first), storage.items,
+                    shares.row());
     }
-    wait_for_copies();
-    sync_block();
-    Item items[kItems] = {};
-    const bool agrees =
-        merge(storage.items, from_a, count, thread * kItems, items, storage.splits, sync_block);
-    if (!agrees || !is_sound) args_.broken[share.row] = 1;
-#pragma unroll
-    for (int k = 0; k < kItems; ++k) storage.items[thread * kItems + k] = items[k];
-    sync_block();
-    finish<false>(SortTile<Config, kThreads>(arrays_, share.row, share.first), storage.items,
-                  share.row);
   }
 
   // A block is one warp, and looks at 32 rows. `run` blocks look at the same ones, and share the
@@ -139,7 +152,7 @@ class DeviceComparatorSort {
 
   template <int kThreads, int kPlaces>
   struct Storage {
-    i64 ends[2];
+    i64 ends[Config::kMergeTiles + 1];
     Item items[kPlaces];
     int splits[kThreads];
   };
@@ -207,17 +220,16 @@ class DeviceComparatorSort {
         const char* bytes = reinterpret_cast<const char*>(runs) + lesser(offset, end - kSize);
         return *reinterpret_cast<const Item*>(bytes);
       };
-      int first = a * kSize, second = (from_a + diagonal - a) * kSize;
+      // Each step moves one of the two places, so their sum gives the second.
+      const int both = (from_a + diagonal) * kSize;
+      int first = a * kSize, second = both - first;
       Item left = item_at(first), right = item_at(second);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
         const bool takes_right = (second < end) & ((first >= a_end) | less(right, left));
         results[k] = takes_right ? right : left;
-        if (takes_right) {
-          second += kSize;
-        } else {
-          first += kSize;
-        }
+        if (!takes_right) first += kSize;
+        second = both + (k + 1) * kSize - first;
         const Item next = item_at(takes_right ? second : first);
         left = takes_right ? left : next;
         right = takes_right ? next : right;
@@ -234,13 +246,16 @@ class DeviceComparatorSort {
     Item items[kItems] = {};
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {
-      if (tile.holds(k)) items[k] = sorted[tile.place(k)];
+      if (tile.has_place(k)) items[k] = sorted[tile.place(k)];
     }
     if (Config::kMergeThreads > 0 && args_.target) {
-      Item* target = static_cast<Item*>(args_.target) + row * arrays_.n;
+      Item* target =
+          pin_global(static_cast<Item*>(args_.target) + row * arrays_.n + tile.position(0));
+      const int held = pin(tile.steps() - tile.step(0));
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        if (tile.holds(k)) target[tile.position(k)] = items[k];
+        const int at = tile.step(k) - tile.step(0);
+        if (at < held) target[at] = items[k];
       }
       return;
     }

@@ -79,9 +79,10 @@ class DeviceMergeSort {
       Item records[kTile];
     };
     Item* records = shared_storage<Storage>().records;
-    const auto [row, first, count, taken, a, b, own] = BlockMerge<Item, kTile>::find(
-        args_.source, arrays_.rows, arrays_.n, args_.run, shared_storage<Storage>().splits,
-        [](const Item& x, const Item& y) { return x < y; });
+    const BlockMerge<Item, kTile> merge(args_.source, arrays_.rows, arrays_.n, args_.run,
+                                        shared_storage<Storage>().splits,
+                                        [](const Item& x, const Item& y) { return x < y; });
+    const auto [first, count, taken, a, b, own] = merge[0];
 
     // The two stretches go back to back into shared memory, with padding between, where thread t
     // merges results t * kItems onwards.
@@ -101,7 +102,7 @@ class DeviceMergeSort {
 #pragma unroll
     for (int k = 0; k < kItems; ++k) records[thread * kItems + k] = items[k];
     sync_block();
-    finish<false>(SortTile<Config, kThreads>(arrays_, row, first), records, row);
+    finish<false>(SortTile<Config, kThreads>(arrays_, merge.row(), first), records, merge.row());
   }
 
  private:

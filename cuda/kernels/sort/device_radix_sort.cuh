@@ -276,7 +276,7 @@ class DeviceRadixSort {
       targets[index] = is_used ? start + pass.row_start * size : nullptr;
     });
 
-    const int warp_lane = thread_index() % kWarp, first = Sort::item(0) - warp_lane;
+    const int warp_lane = thread_index() % kWarp, first = warp_index() * (kWarp * kItems);
     const int end = lesser(first + kItems * kWarp, pass.size), direction = flips(pass) ? -1 : 1;
     auto last = storage.shelf.get(greater(lesser(first, end) - 1, 0)).mark(args_.digit);
     bool stable = true;
@@ -290,7 +290,9 @@ class DeviceRadixSort {
         items[i] = storage.shelf.get(slot);
         const auto mark = items[i].mark(args_.digit);
         steps[i] = storage.shifts[mark >> (8 * sizeof(mark) - 8)] + direction * slot;
-        stable &= shuffle(warp_lane == kWarp - 1 ? last : mark, warp_lane - 1) <= mark;
+        // Each thread gets the mark before its own, the first from the last thread's turn before.
+        if (warp_lane < kWarp - 1) last = mark;
+        stable &= shuffle(last, warp_lane - 1) <= mark;
         last = mark;
       }
       write(pass, targets, items, steps);

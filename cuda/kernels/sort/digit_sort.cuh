@@ -9,12 +9,6 @@
 
 #include "sort/block_sum.cuh"
 
-#ifndef X_MATCH
-#define X_MATCH 1
-#endif
-#ifndef X_CROWD
-#define X_CROWD 16
-#endif
 namespace jax_scan {
 
 constexpr int kRadix = 256;
@@ -29,6 +23,7 @@ struct alignas(16) DigitCounters {
 template <int kOwners, int kItems>
 class DigitSort {
   static constexpr int kOwned = kRadix / kOwners, kBatch = 6;
+  static constexpr int kCrowd = 5;  // with more threads to a digit, taking turns is the slower way
   using Owned = Counts<kOwned>;
   static_assert(kOwned * kOwners == kRadix);
 
@@ -94,8 +89,8 @@ class DigitSort {
   template <class DigitOf, class Place>
   void rank(DigitOf digit_of, bool surely, Place place) const {
     const u32 sample = digit_of(kItems / 2);
-    const int held = size_ - thread_index() / kWarp * (kWarp * kItems);  // by this warp
-    surely |= count_ones(ballot(sample == shuffle_word(sample, kWarp / 2))) > X_CROWD;
+    const int held = size_ - warp_index() * (kWarp * kItems);  // by this warp
+    surely |= count_ones(ballot(sample == shuffle_word(sample, kWarp / 2))) > kCrowd;
 #pragma unroll
     for (int first = 0; first < kItems; first += kBatch) {
       const int count = lesser(kBatch, kItems - first);
@@ -118,13 +113,7 @@ class DigitSort {
   // The last of the threads that have a digit takes slots for them all.
   u32 take_together(u32 digit) const {
     const int warp_lane = thread_index() % kWarp;
-#if X_MATCH
     const u32 peers = warp_lanes_with(digit);
-#else
-    u32 peers = ~0u;
-#pragma unroll
-    for (int bit = 1; bit < kRadix; bit *= 2) peers &= warp_lanes_that_agree(digit & bit);
-#endif
     const u32 rank = count_ones(peers & ((1u << warp_lane) - 1));
     const int last = bit_width(peers) - 1;
     const u32 first = atomic_add(own_counters() + (warp_lane == last ? digit : spare()), rank + 1);

@@ -27,40 +27,61 @@ i64 split_by_warp(const T* a, i64 a_count, i64 b_count, i64 diagonal, Less less)
   return low;
 }
 
-// A block's share in doubling the runs of a [rows, n] array: kTile consecutive results of one row.
-// Runs are a multiple of that length, so they all come from one pair of runs.
-template <class T, int kTile>
-struct BlockMerge {
-  u32 row;
-  i64 first;
-  int count;
-  i64 from_a;
-  const T *a, *b;  // the stretches to merge
-  const T* own;    // the items now at the results' places
+// A block's share in doubling the runs of a [rows, n] array: kTiles tiles of kTile consecutive
+// results of one row. A pair of runs is a multiple of that length, so they all come from one pair.
+//
+// Looking for splits takes as long as merging a tile does, so several warps look at once.
+template <class T, int kTile, int kTiles = 1>
+class BlockMerge {
+ public:
+  struct Share {
+    i64 first;
+    int count;
+    i64 from_a;
+    const T *a, *b;  // the stretches to merge
+    const T* own;    // the items now at the results' places
+  };
+  using Splits = i64[kTiles + 1];  // where each tile's results begin in the first run
 
-  // Every thread of the block calls it, and there are at least two warps. `splits` is in shared
-  // memory.
+  // Every thread of the block calls it, and there are more warps than tiles.
   template <class Less>
-  static BlockMerge find(const T* source, u32 rows, i64 n, i64 run, i64* splits, Less less) {
-    const u32 row = block_index() % rows, index = block_index() / rows;
-    const i64 first = i64(index) * kTile;
-    const int count = lesser<i64>(kTile, n - first);
+  BlockMerge(const T* source, u32 rows, i64 n, i64 run, Splits& splits, Less less)
+      : splits_(splits), row_(block_index() % rows) {
+    constexpr int kSpan = kTile * kTiles;
+    const u32 index = block_index() / rows;
+    first_ = i64(index) * kSpan;
+    count_ = lesser<i64>(kSpan, n - first_);
 
     // The last pair of a row may be short, or lack its second run.
-    const i64 diagonal = i64(index & u32(2 * run / kTile - 1)) * kTile;
-    const i64 pair_start = first - diagonal, left = n - pair_start, a_count = lesser(run, left);
-    const T* pair = source + row * n + pair_start;
-
-    // Two warps find where the block's results begin and end in the first run.
-    if (const int warp = warp_index(); warp < 2) {
-      const i64 b_count = lesser(run, left - a_count);
-      const i64 split = split_by_warp<kTile>(pair, a_count, b_count, diagonal + warp * count, less);
+    diagonal_ = i64(index & u32(2 * run / kSpan - 1)) * kSpan;
+    const i64 pair_start = first_ - diagonal_, left = n - pair_start;
+    a_count_ = lesser(run, left);
+    pair_ = source + row_ * n + pair_start;
+    if (const int warp = warp_index(); warp <= kTiles) {
+      const i64 b_count = lesser(run, left - a_count_);
+      const i64 diagonal = diagonal_ + lesser(warp * kTile, count_);
+      const i64 split = split_by_warp<kTile>(pair_, a_count_, b_count, diagonal, less);
       if (thread_index() % kWarp == 0) splits[warp] = split;
     }
     sync_block();
-    const T *a = pair + splits[0], *b = pair + a_count + diagonal - splits[0];
-    return {row, first, count, splits[1] - splits[0], a, b, pair + diagonal};
   }
+
+  u32 row() const { return row_; }
+  bool has(int tile) const { return tile * kTile < count_; }
+
+  Share operator[](int tile) const {
+    const int done = tile * kTile;
+    const i64 split = splits_[tile], diagonal = diagonal_ + done;
+    return {first_ + done, lesser(kTile, count_ - done),        splits_[tile + 1] - split,
+            pair_ + split, pair_ + a_count_ + diagonal - split, pair_ + diagonal};
+  }
+
+ private:
+  const Splits& splits_;
+  const u32 row_;
+  int count_;
+  i64 first_, diagonal_, a_count_;
+  const T* pair_;
 };
 
 // Makes kItems results, from `diagonal` on, of merging a peak: `size` items, of which the first

@@ -12,6 +12,8 @@ from jax_scan._shared.arrays import explicit_sharding
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
+_MOST_AT_ONCE, _MOST_PAIRS = 64, 2**20
+
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
@@ -47,10 +49,36 @@ def most_compared(dtype: Any) -> int:
     return 4 * min(dtype.itemsize, 4)
 
 
+def is_compared_at_once(n: Any, count: Any) -> bool:
+    """Whether a GPU compares so many queries with all n keys in less time than a search takes."""
+    is_known = not jax.export.is_symbolic_dim(n * count)
+    return is_known and (n == 1 or (n <= _MOST_AT_ONCE and n * count <= _MOST_PAIRS))
+
+
+def _precede(keys: Sequence[jax.Array], wanted: Sequence[jax.Array], right: bool) -> jax.Array:
+    found: Any = right
+    for key, query in zip(keys[::-1], wanted[::-1], strict=True):
+        found = jnp.where(key == query, found, key < query)
+    return found
+
+
+def compare_at_once(tables: jax.Array, queries: jax.Array, form: SearchForm) -> jax.Array:
+    keys = lax.expand_dims(tables, range(tables.ndim - 1, queries.ndim))
+    return _precede(sort_keys(keys), sort_keys(queries[..., None]), form.right).sum(-1, form.dtype)
+
+
 def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Array:
     """Implements the search primitive."""
     if tables.size == 0 or queries.size == 0:
         return jnp.zeros_like(queries, form.dtype)
+    in_turns = functools.partial(_search_in_turns, form=form)
+    if not is_compared_at_once(tables.shape[-1], queries.size):
+        return in_turns(tables, queries)
+    at_once = functools.partial(compare_at_once, form=form)
+    return lax.platform_dependent(tables, queries, cuda=at_once, default=in_turns)
+
+
+def _search_in_turns(tables: jax.Array, queries: jax.Array, form: SearchForm) -> jax.Array:
     n = tables.shape[-1]
     is_symbolic = jax.export.is_symbolic_dim(n)
     if is_symbolic:  # it may turn out empty, and a gather needs something to read
@@ -58,13 +86,7 @@ def search(tables: jax.Array, queries: jax.Array, *, form: SearchForm) -> jax.Ar
         tables = gather_exactly(tables, lambda x: jnp.pad(x, padding))
     length = jnp.asarray(n, form.dtype)
     bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
-    wanted = sort_keys(queries)
-
-    def precede(keys: Sequence[jax.Array]) -> jax.Array:
-        found: Any = form.right
-        for key, query in zip(keys[::-1], wanted[::-1], strict=True):
-            found = jnp.where(key == query, found, key < query)
-        return found
+    precede = functools.partial(_precede, wanted=sort_keys(queries), right=form.right)
 
     if not is_symbolic and n <= most_compared(tables.dtype):
         spread = range(tables.ndim - 1, queries.ndim)

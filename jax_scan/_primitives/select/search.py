@@ -42,5 +42,8 @@ search_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[search_p] = _batch
 no_derivative(search_p)
 register_lowering(
-    search_p, xla_selection.search, cuda=cuda.search, cpu=unless_serial(suits_search, cpu.search)
+    search_p,
+    xla_selection.search,
+    cuda=unless_serial(suits_search, cuda.search),
+    cpu=unless_serial(suits_search, cpu.search),
 )

@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr int kFailed = 999, kCapabilityMajor = 75;
+constexpr int kFailed = 999, kCapabilityMajor = 75, kSharedBytesOptIn = 97;
 
 std::mutex one_grid_at_a_time;  // XLA runs host devices on threads of their own
 thread_local const char* reason = "";
@@ -30,7 +30,7 @@ struct Function : emulator::Kernel {
 std::map<std::string, long> launches;  // by image, and under "" for all
 std::atomic<long> loads = 0;
 char contexts[2];
-int gpu = 0, architecture = 90, version = 13000, refusal = 0;
+int gpu = 0, architecture = 90, version = 13000, refusal = 0, most_shared_bytes = 227 * 1024;
 
 int outcome(const char* failure) {
   if (failure) reason = failure;
@@ -53,6 +53,7 @@ void choose_gpu(int ordinal) { gpu = ordinal; }
 void pretend(int gpu_is, int driver_is, int error) {
   architecture = gpu_is, version = driver_is, refusal = error;
 }
+void limit_shared_memory(int bytes) { most_shared_bytes = bytes; }
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = reason, 0; }
@@ -61,6 +62,7 @@ int cuDevicePrimaryCtxRetain(void** context, int) { return *context = contexts, 
 int cuOccupancyMaxPotentialClusterSize(int* size, void*, const void*) { return *size = 8, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
+  if (which == kSharedBytesOptIn) return *value = most_shared_bytes, 0;
   return *value = which == kCapabilityMajor ? architecture / 10 : 0, 0;
 }
 int cuStreamGetCtx(void*, void** context) { return *context = contexts + gpu, 0; }
@@ -101,7 +103,8 @@ int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t bytes, void*) {
 int cuLaunchKernel(const Function* kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
                    unsigned, unsigned, unsigned shared_bytes, void*,
                    const emulator::Arguments** parameters, void**) {
-  if (threads == 0 || threads > 1024 || threads % 32 || blocks % kernel->cluster)
+  if (threads == 0 || threads > 1024 || threads % 32 || blocks % kernel->cluster ||
+      shared_bytes > unsigned(most_shared_bytes))
     return outcome("invalid argument");
   const std::lock_guard lock(one_grid_at_a_time);
   ++launches[kernel->image], ++launches[""];

@@ -47,10 +47,6 @@ inline unsigned ballot(bool vote) {
   return mask;
 }
 
-inline unsigned warp_lanes_that_agree(unsigned nonzero) {
-  return nonzero ? ballot(true) : ~ballot(false);
-}
-
 inline unsigned warp_lanes_with(unsigned word) {
   const unsigned* all = emulator::exchange(5, word);
   unsigned mask = 0;

@@ -22,6 +22,7 @@ Build = Callable[[Context], Arrays]
 @dataclasses.dataclass(frozen=True)
 class BandBudget:
     short_bands: tuple[int, ...] = (64, 512, 4096)  # the longest length of each
+    middle_bands: tuple[int, ...] = (8192, 16384)  # for what gains from a row in one large block
     fewest_banded_rows: int = 1024  # fewer waste too little to pay for more kernels
 
 
@@ -36,16 +37,25 @@ def choose(context: Context, n: Any, bands: dict[int, Build], otherwise: Build) 
     return lax.switch(passed, [branches[x] for x in builds]) if bands else otherwise(context)
 
 
-def short(context: Context, shape: Sequence[Any], axis: int, build: Build) -> dict[int, Build]:
-    """Returns `build` for each short band, if the length is symbolic and the rows may be many."""
+def within(
+    context: Context, shape: Sequence[Any], axis: int, build: Build, bands: Sequence[int]
+) -> dict[int, Build]:
+    """Returns `build` for each band, if the length is symbolic and the rows may be many."""
 
-    def within(longest: int, context: Context) -> Arrays:
+    def up_to(longest: int, context: Context) -> Arrays:
         return build(dataclasses.replace(context, longest=longest))
 
     budget, symbolic = context.budget(BandBudget), jax.export.is_symbolic_dim
     rows = math.prod([*shape[:axis], *shape[axis + 1 :]])
     matters = symbolic(shape[axis]) and (symbolic(rows) or rows >= budget.fewest_banded_rows)
-    return {n: functools.partial(within, n) for n in budget.short_bands if matters}
+    return {n: functools.partial(up_to, n) for n in bands if matters}
+
+
+def short(
+    context: Context, shape: Sequence[Any], axis: int, build: Build, middle: bool = False
+) -> dict[int, Build]:
+    budget = context.budget(BandBudget)
+    return within(context, shape, axis, build, budget.short_bands + budget.middle_bands * middle)
 
 
 def by_length(context: Context, shape: Sequence[Any], axis: int, build: Build) -> Arrays:

@@ -17,7 +17,8 @@ from jax_scan import _launcher
 from jax_scan._backends import ffi
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import cache, compiler
-from jax_scan._backends.cuda.core.program import Program
+from jax_scan._backends.cuda.core.program import Program, Value
+from jax_scan._backends.cuda.core.source import side_by_side
 from jax_scan._backends.ffi import Buffer
 from jax_scan._shared.forms import Arrays
 
@@ -73,6 +74,16 @@ class Plan:
         tile = " ".join(f"{name}={int(value)}" for name, value in facts if value)
         line = f"{', '.join(self.program.entries)}: tile {tile}; scratch {self.scratch_bytes} bytes"
         return "\n    ".join([line, *self.notes])
+
+
+def either(condition: Value, first: Plan, second: Plan) -> Plan:
+    """Runs `first` if the condition is 1 at launch, and else `second`. Only that has scratch."""
+    program = Program()
+    for times, plan in (condition, first), (condition <= 0, second):
+        with program.repeat(times):
+            program.include(plan.program)
+    source = side_by_side(first.source, second.source)
+    return dataclasses.replace(second, source=source, program=program, tuning=first.tuning)
 
 
 def compile_images(source: str, architectures: Sequence[int]) -> list[bytes]:

@@ -35,6 +35,7 @@ class Opcode(enum.IntEnum):
     LAUNCH = 16
     REPEAT = 17
     COPY = 18
+    SHARED_BYTES = 19
 
 
 def _binary(opcode: Opcode) -> Callable[[Value, Value | int], Value]:
@@ -83,6 +84,9 @@ def size_in_bytes(buffer: int) -> Value:
     return Value((Opcode.BYTES, buffer))
 
 
+MOST_SHARED_BYTES = Value((Opcode.SHARED_BYTES,))  # of a block, on the GPU that runs the program
+
+
 class Entry(NamedTuple):
     """A kernel, which calls one method of the device-level class."""
 
@@ -100,11 +104,13 @@ class Program:
         self.words: list[int] = []
         self.entries: dict[str, Entry] = {}  # by name
         self.messages: list[str] = []
+        self._numbers: list[int] = []  # the places of the words that number an entry or a message
 
     def require(self, condition: Value, message: str) -> None:
         """Fails the call with a one-line message unless `condition` is nonzero."""
         self.words += [*condition.code, Opcode.REQUIRE, len(self.messages)]
         self.messages.append(message)
+        self._numbers.append(len(self.words) - 1)
 
     def require_aligned(self, buffers: Sequence[int]) -> None:
         """Guards vector accesses. XLA aligns its buffers, but an imported one may be a slice."""
@@ -137,6 +143,17 @@ class Program:
         self.entries[entry.name] = entry
         self.words += _push([blocks, threads or entry.threads, shared_bytes, *arguments])
         self.words += [Opcode.LAUNCH, list(self.entries).index(entry.name), len(arguments)]
+        self._numbers.append(len(self.words) - 2)
+
+    def include(self, other: Program) -> None:
+        """Adds the actions of a program whose entries have other names."""
+        words = list(other.words)
+        for at in other._numbers:
+            words[at] += len(self.entries if words[at - 1] == Opcode.LAUNCH else self.messages)
+        self._numbers += [len(self.words) + at for at in other._numbers]
+        self.words += words
+        self.entries |= other.entries
+        self.messages += other.messages
 
     @contextlib.contextmanager
     def repeat(self, passes: Value | int) -> Iterator[Value]:

@@ -10,6 +10,12 @@ def _constant_name(name: str) -> str:
     return "k" + name.title().replace("_", "")
 
 
+def side_by_side(*sources: str) -> str:
+    """Joins generated sources, each in a namespace of its own."""
+    parts = enumerate(source.split("\n", 1) for source in sources)
+    return "".join(f"{include}\nnamespace plan{i} {{\n{rest}}}\n" for i, (include, rest) in parts)
+
+
 def generate(
     family: str,
     types: Mapping[str, str],

@@ -1,6 +1,7 @@
 """Plans the search of sorted tables. See cuda/kernels/select/device_search.cuh."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_scan._backends.context import Context
-from jax_scan._backends.cuda.core import custom_call
+from jax_scan._backends.cuda.core import bands, custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import (
     Entry,
@@ -26,7 +27,7 @@ from jax_scan._backends.cuda.select import search_tuning
 from jax_scan._backends.cuda.select.search_tuning import NODE_BITS, SearchTuning
 from jax_scan._backends.ffi import Buffer
 from jax_scan._operators.dtypes import C_TYPES
-from jax_scan._shared.forms import SearchForm
+from jax_scan._shared.forms import Arrays, SearchForm
 from jax_scan._shared.order import as_native
 
 _QUERIES, _TABLES, _RESULTS, _INDEX = range(4)  # the buffers
@@ -38,7 +39,12 @@ def search(
     """Implements the search primitive."""
     if tables.size == 0 or queries.size == 0:
         return jnp.zeros_like(queries, form.dtype)
-    tables, queries = as_native(tables), as_native(queries)
+    build = functools.partial(_call, as_native(tables), as_native(queries), form)
+    plans = bands.short(context, tables.shape, tables.ndim - 1, build, middle=True)
+    return bands.choose(context, tables.shape[-1], plans, build)[0]
+
+
+def _call(tables: jax.Array, queries: jax.Array, form: SearchForm, context: Context) -> Arrays:
     rows, shape = tables.shape[:-1], queries.shape
     # XLA never splits a call's last axis, nor an operand of lower rank than the batch. So the
     # queries get a last axis of size 1, and beside a lone table a first one, to outrank it.
@@ -48,7 +54,7 @@ def search(
     plan, batch_axes = _plan(context, tables, queries, form), len(rows) or len(shape) + bool(shape)
     *operands, answers = map(Buffer.row_major, (queries, tables, result))
     outputs = custom_call.emit(context, plan, operands, [answers], rows, batch_axes)
-    return lax.squeeze(outputs[0], added)
+    return [lax.squeeze(outputs[0], added)]
 
 
 def _index_items(n: Any) -> Any:
@@ -59,6 +65,7 @@ def _index_items(n: Any) -> Any:
 def _plan(context: Context, tables: jax.Array, queries: jax.Array, form: SearchForm) -> Plan:
     batch, size = tables.ndim - 1, tables.dtype.itemsize
     sizes = Expected.of(context, tables.shape, batch)
+    # In a band of lengths, a symbolic number of queries is taken for about that length.
     expected_count = Expected.of(context, [math.prod(queries.shape[batch:])], 0).n
     tuning = search_tuning.tune(context, sizes, expected_count, size)
 
@@ -66,7 +73,7 @@ def _plan(context: Context, tables: jax.Array, queries: jax.Array, form: SearchF
     count, program = product(_QUERIES, range(batch, queries.ndim)), Program()
     if sizes.exact_n:
         program.require(n <= sizes.n, "the table is longer than its plan allows")
-    else:  # it may turn out empty
+    if jax.export.is_symbolic_dim(tables.shape[-1]):  # it may turn out empty
         program.fill(_RESULTS, size_in_bytes(_RESULTS) * (n <= 0))
         rows *= n.at_most(1)
     shift = n.ceil_log2() - n.ceil_log2().at_most(tuning.levels)

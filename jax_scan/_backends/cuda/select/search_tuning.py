@@ -20,6 +20,8 @@ class SearchBudget:
     tree_bytes: int = 128 * KIB
     tree_keys_per_query: int = 4  # the most, counting the queries of the tree's own block
     small_table_keys: int = 1024  # these go in the tree however few the queries
+    small_keys_per_query: int = 8
+    least_indexed_bits: int = 0
     keys_per_indexed_query: int = 32  # the most; fewer queries do not repay an index
     least_indexed_queries: int = 2**18
     # A few queries are bound by latency, so they probe more keys at once. Per multiprocessor:
@@ -50,10 +52,16 @@ def _levels(
     """Returns the levels of a tree of at most `room` keys, and whether an index has the rest."""
     bits, served = (sizes.n - 1).bit_length(), min(load, count)
     levels = min(bits, min(room, served * budget.tree_keys_per_query).bit_length() - 1)
-    if levels == bits or 2**bits <= min(budget.small_table_keys, room, 8 * count):
+    if levels == bits or 2**bits <= min(
+        budget.small_table_keys, room, budget.small_keys_per_query * count
+    ):
         return bits, False
     repays = sizes.n <= count * budget.keys_per_indexed_query
-    if repays and sizes.outer * count >= budget.least_indexed_queries:
+    if (
+        bits >= budget.least_indexed_bits
+        and repays
+        and sizes.outer * count >= budget.least_indexed_queries
+    ):
         indexed = levels - (levels - bits) % NODE_BITS
         if indexed >= _LEAST_INDEXED_LEVELS:
             return indexed, True

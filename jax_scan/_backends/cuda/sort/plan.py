@@ -10,8 +10,10 @@ import jax
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import bands, custom_call
+from jax_scan._backends.cuda.core.bands import BandBudget
 from jax_scan._backends.cuda.core.custom_call import Plan
-from jax_scan._backends.cuda.core.sizes import Expected
+from jax_scan._backends.cuda.core.program import MOST_SHARED_BYTES
+from jax_scan._backends.cuda.core.sizes import Actual, Expected
 from jax_scan._backends.cuda.core.transpose_plan import move_axis
 from jax_scan._backends.cuda.sort import comparator_plan, radix_plan, tile_plan
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
@@ -73,21 +75,39 @@ def _call(context: Context, job: SortJob, operands: Arrays, captured: Arrays) ->
         stacked = [x[None] for x in operands]
         return [y[0] for y in _call(context, job.along(axis + 1), stacked, captured)]
 
-    def build(method: str | None, context: Context) -> Arrays:
-        choice = sort_tuning.tune(context, Expected.of(context, shape, axis), job, method)
+    def build(method: str | None, context: Context, hopes: bool = False) -> Arrays:
+        """If it `hopes`, it plans for more shared memory than the GPU is sure to have."""
+        planned = dataclasses.replace(context, target=context.target.as_tuned) if hopes else context
+        choice = sort_tuning.tune(planned, Expected.of(context, shape, axis), job, method)
+        if hopes and not isinstance(choice.tuning, BlockRadixTuning):
+            return build("merge", context)
         along = len(shape) - 1 if choice.transposes else axis
         rows = [move_axis(context, x, axis, along) if choice.transposes else x for x in operands]
         plan = _plan(context, rows[0].shape, job.along(along), choice)
+        if hopes:
+            plan = _unless_too_large(context, rows[0].shape, job.along(along), plan)
         outputs = custom_call.call(context, plan, rows, job.results, along, captured=captured)
         return [move_axis(context, y, along, axis) if choice.transposes else y for y in outputs]
 
     if job.less or not jax.export.is_symbolic_dim(shape[axis]):
         return build(None, context)
     plans = bands.short(context, shape, axis, functools.partial(build, "block_radix"))
+    hoping = functools.partial(build, "block_radix", hopes=True)
+    plans |= bands.within(
+        context, shape, axis, hoping, context.budget(BandBudget).middle_bands[-1:]
+    )
     merge = functools.partial(build, "merge")
     plans[context.budget(SortBudget).shortest_symbolic_radix - 1] = merge
     plans[sort_tuning.LONGEST_SYMBOLIC_RADIX] = functools.partial(build, "radix")
     return bands.choose(context, shape[axis], plans, merge)
+
+
+def _unless_too_large(context: Context, shape: Sequence[Any], job: SortJob, plan: Plan) -> Plan:
+    """Returns a block radix sort that gives way to a mergesort, at launch, if it does not fit."""
+    n, axis = Actual.of(len(shape), job.form.axis).n, job.form.axis
+    fits = plan.tuning.shared_bytes(tile_plan.threads_for(n, plan.tuning)) <= MOST_SHARED_BYTES
+    merge = sort_tuning.tune(context, Expected.of(context, shape, axis), job, "merge")
+    return custom_call.either(fits, plan, _plan(context, shape, job, merge))
 
 
 def _plan(context: Context, shape: Sequence[Any], job: SortJob, choice: Choice) -> Plan:

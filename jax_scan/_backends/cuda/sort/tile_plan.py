@@ -19,8 +19,6 @@ from jax_scan._backends.cuda.sort.tuning import (
     resident_blocks,
 )
 
-_SPLITS_BYTES = 24  # a block's two splits, and what aligns the records after them
-
 
 def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | int]:
     """Returns the fields of SortArrays, but for `skipped` results that the kernel writes itself."""
@@ -47,12 +45,16 @@ def _program(sizes: Expected, actual: Actual) -> Program:
     return program
 
 
+def threads_for(n: Value, tuning: BlockRadixTuning) -> Value:
+    return (ceil_div(n, WARP * tuning.items) * WARP).at_least(tuning.owners)
+
+
 def block_radix(
     context: Context, shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning
 ) -> Plan:
     sizes, actual = Expected.of(context, shape, job.form.axis), Actual.of(len(shape), job.form.axis)
     program, rows = _program(sizes, actual), actual.outer * actual.inner * actual.n.at_most(1)
-    threads = (ceil_div(actual.n, WARP * tuning.items) * WARP).at_least(tuning.owners)
+    threads = threads_for(actual.n, tuning)
     entry = Entry(job.kernel_name("rows"), "sort_rows", MOST_THREADS)
     program.launch(entry, rows, tuning.shared_bytes(threads), sort_arrays(job, actual), threads)
     source = _source("sort/BlockRadixSort", job, constants(job, sizes, tuning, "threads"), program)
@@ -94,7 +96,8 @@ class Merges:
             slices = constant(teams) // inner
             blocks = (outer + slices - 1) // slices
         shared_bytes = teams * (tuning.run | 1) * max(record_bytes, *job.moved_sizes, 0)
-        shared_bytes += tuning.threads * thread_bytes + _SPLITS_BYTES
+        splits_bytes = 8 * (tuning.merge_tiles + 2)  # with what aligns the records after them
+        shared_bytes += tuning.threads * thread_bytes + splits_bytes
         resident = resident_blocks(tuning.threads, shared_bytes, self.target)
         if teams > 1:  # finding each slot's row takes more registers
             resident = min(resident, max(768 // tuning.threads, 1))
@@ -104,13 +107,13 @@ class Merges:
         if not self.arrays:
             return
         threads, tile = tuning.merge_threads, tuning.merge_threads * tuning.items
-        shared_bytes = tile * record_bytes + threads * thread_bytes + _SPLITS_BYTES
+        shared_bytes = tile * record_bytes + threads * thread_bytes + splits_bytes
         resident = merge_blocks(tuning, shared_bytes, self.target) if job.less else 1
         entry = Entry(job.kernel_name("merge"), "merge_runs", threads, resident)
         with program.repeat(self.passes) as done:
             source, target = self._records_after(done), self._records_after(done + 1)
             arguments[:3] = constant(tuning.run) << done, source, target
-            blocks = self.rows * ceil_div(n, tile)
+            blocks = self.rows * ceil_div(n, tile * tuning.merge_tiles)
             program.launch(entry, blocks, shared_bytes, arguments)
 
 

@@ -27,7 +27,7 @@ LONGEST_SYMBOLIC_RADIX = 2**30 - 1  # so that counts take 4 bytes
 _MERGE_REGISTERS = 23  # what a merging thread needs besides its items
 MOST_THREADS = 1024  # of a block
 _COUNTER_BYTES, _SUM_BYTES = 4 * (RADIX + WARP) // WARP, 4 * WARP  # for a thread, and of a BlockSum
-_BIN_PASSES = 2.9  # a sort by bins takes as long as so many digits
+_BIN_PASSES = 2.8  # a sort by bins takes as long as so many digits
 _EVEN_TILES = 16  # a row of up to so many gets tiles of about equal size
 _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
@@ -40,6 +40,9 @@ class SortBudget:
     transposes: int = -1  # 1 or 0 overrides the estimate
     # Mergesort, of 8-byte records. A small sort is bound by latency, so its threads hold few.
     merge_items: int = 17
+    compared_items: int = 33  # of 4 bytes, in a large sort by a comparator
+    merge_tiles: int = 4  # the most that a block of such a sort takes
+    least_compared_load: int = 2**17  # of such a sort, for each multiprocessor
     small_merge_items: int = 5
     tiny_merge_items: int = 3
     team: int = 512  # the most threads that sort one run
@@ -48,7 +51,8 @@ class SortBudget:
     spanned_bytes: int = 63  # a tile of several rows spans an inner axis of up to this many
     # Radix sort within a block.
     block_items: int = 17
-    lone_block_items: tuple[int, ...] = (5, 9, 13, 17)  # if a multiprocessor has at most one row
+    # If a multiprocessor has at most one row, these are the items for each longest length.
+    lone_block_items: tuple[tuple[int, int], ...] = (5, 2560), (9, 9216), (13, 13312), (17, 17408)
     most_block_items: int = 23
     cells_per_owner: int = 4  # of a sort by bins; 0 tries none
     # Radix sort across blocks. Small inputs, and wide items, have blocks of their own.
@@ -79,6 +83,7 @@ class MergeTuning:
     record_words: int
     length: int = 0  # of a row, if a block holds several and is planned for just that
     spans: bool = False  # those are whole slices of a strided array
+    merge_tiles: int = 1  # that a block merges in turn
 
     @property
     def run(self) -> int:
@@ -158,6 +163,7 @@ class _Tuner:
     job: SortJob
     target: Target
     budget: SortBudget
+    is_bounded: bool = False  # `sizes` has only a bound on a symbolic length
     is_transposed: bool = False
 
     @property
@@ -176,11 +182,15 @@ class _Tuner:
         """Estimates the time to read or write so many bytes of each item."""
         return self.load * item_bytes / 21e3
 
-    def striding(self, adjacent_rows: int) -> float:
-        """Estimates the extra time of strided rows, each step of which is a request to L2."""
+    def striding(self, adjacent_rows: int, lone: bool = False) -> float:
+        """Estimates the extra time of strided rows, each step of which is a request to L2.
+
+        A row that is `lone` in its block makes all its requests from one multiprocessor.
+        """
         arrays = len(self.job.keys) + len(self.job.moved) + len(self.job.results)
         lines = 1 / min(adjacent_rows, WARP) * min(self.sizes.inner / 8, 1)
-        return (self.sizes.inner > 1) * self.load * arrays * lines / 600
+        own = lone * self.sizes.n * min(self.sizes.inner / WARP, 1)
+        return (self.sizes.inner > 1) * arrays * max(self.load * lines, own) / 600
 
     def spanning_threads(self, team: int, most: int) -> int:
         """Returns a block size whose teams hold whole slices with few to spare, or else 0."""
@@ -205,6 +215,9 @@ class _Tuner:
         if self.load > 4096:
             items = self.budget.merge_items
         items = max(items * 8 // max(element, 8), 3) | 1
+        is_large = self.job.less and min(self.load, n) >= self.budget.least_compared_load
+        if is_large and element == 4:
+            items = self.budget.compared_items
         most = floor_power_of_two((self.target.shared_bytes - 64) // ((items + 1) * element))
         team = min(ceil_power_of_two(ceil_div(n, items)), self.budget.team, most)
         runs = ceil_power_of_two(ceil_div(n, team * items))
@@ -223,7 +236,9 @@ class _Tuner:
         teams = threads // team
         blocks = ceil_div(self.rows, teams) * ceil_div(n, team * items)
         per_block = threads * items * (math.log2(team) + 2) * (words + 0.15) / 9000
-        sorting = 3 + self.waves(blocks) * per_block * (1.2 if spanning else 1)
+        sorting = (
+            1.1 + 0.27 * math.log2(team) + self.waves(blocks) * per_block * (1.2 if spanning else 1)
+        )
         merging = math.log2(runs) * (2.7 + self.moving(8 * words))
         gathering = (runs > 1) * self.load * len(self.job.moved) / 600
         time = sorting + merging + gathering + (0 if spanning else self.striding(teams))
@@ -232,17 +247,28 @@ class _Tuner:
         if min(runs - 1, 2) * 4 * words > allowed and not self.job.less:
             time = math.inf
         length = n if teams > 1 and self.load > 4096 else 0  # a small input's tile serves others
-        tuning = MergeTuning(threads, team, items, merge_threads, words, length, spanning > 0)
+        tiles = 1
+        if is_large and runs > 1:  # each split takes a warp, and a pair of runs is whole blocks
+            most = min(
+                self.budget.merge_tiles, merge_threads // WARP - 1, 2 * team // merge_threads
+            )
+            tiles = floor_power_of_two(most)
+        tuning = MergeTuning(
+            threads, team, items, merge_threads, words, length, spanning > 0, tiles
+        )
         return Choice(time, tuning)
 
     def block_radix(self) -> Choice | None:
         n, job, budget = self.sizes.n, self.job, self.budget
         if self.rows <= self.target.multiprocessors:  # latency decides, so a row has many threads
-            fitting = (own for own in budget.lone_block_items if n <= own * MOST_THREADS)
+            fitting = (own for own, longest in budget.lone_block_items if n <= longest)
             items, owners = next(fitting, budget.most_block_items), RADIX
         else:
             threads = min(round_up(ceil_div(n, budget.block_items), WARP), MOST_THREADS)
             items, owners = ceil_div(n, threads) | 1, min(floor_power_of_two(threads), RADIX)
+        cells = max(budget.cells_per_owner * owners, RADIX)
+        if self.is_bounded and n <= RADIX * budget.block_items:  # shorter rows get it too
+            owners, cells = min(owners, 2 * WARP), min(cells, 2 * RADIX)
         threads = max(round_up(ceil_div(n, items), WARP), owners)
         if threads > MOST_THREADS or items > budget.most_block_items:
             return None
@@ -251,15 +277,16 @@ class _Tuner:
         )
         tiles = [BlockRadixTuning(threads, items, owners, 0, 2 * _SUM_BYTES, thread_bytes)]
         if budget.cells_per_owner and len(job.keys) == 1 and job.digits == 4:
-            cells = max(budget.cells_per_owner * owners, RADIX)
             tiles.insert(
                 0, dataclasses.replace(tiles[0], cells=cells, fixed_bytes=4 * (cells + _SUM_BYTES))
             )
         for tile in tiles:
             if tile.shared_bytes(threads) <= self.target.shared_bytes:
                 passes = _BIN_PASSES if tile.cells else job.digits + 0.7
-                per_row = passes * (threads * (items + 1) + 30) / 3900
-                return Choice(2.4 + self.waves(self.rows) * per_row + self.striding(1), tile)
+                per_row = passes * (round_up(n, WARP * items) + n / items + 60) / 3900
+                waiting = 1.8 + (0 if tile.cells else 0.5 * job.digits)
+                time = waiting + self.waves(self.rows) * per_row + self.striding(1, lone=True)
+                return Choice(time, tile)
         return None
 
     def radix(self) -> Choice | None:
@@ -318,7 +345,8 @@ def tune(context: Context, sizes: Expected, job: SortJob, method: str | None = N
     """
     budget = context.budget(SortBudget)
     methods = budget.methods.split() if sizes.exact_n and not job.less else ["merge"]
-    methods, tuner = [method] if method else methods, _Tuner(sizes, job, context.target, budget)
+    methods = [method] if method else methods
+    tuner = _Tuner(sizes, job, context.target, budget, context.longest is not None)
     choices = tuner.choices(methods) if budget.transposes < 1 or sizes.inner == 1 else []
     if sizes.inner > 1 and (budget.transposes or method):
         rows = sizes._replace(outer=tuner.rows, inner=1)
