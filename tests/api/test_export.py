@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 
+import emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,7 +71,7 @@ def test_a_symbolic_length_may_be_very_long(kernels):
 
 
 def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, rng):
-    change_budget(bands.BandBudget, short_bands=(512,))
+    change_budget(bands.BandBudget, short_bands=(512,), middle_bands=())
 
     def everything(x):
         filled = jax_scan.scan(x, jax_scan.heavy(lambda p, q: jnp.where(q > 0, q, p)))
@@ -88,6 +89,34 @@ def test_a_call_keeps_only_the_plan_that_suits_its_length(tuned, rng):
         assert text.count('custom_call_target="jax_scan_') == 4
         assert ("top_k_maxima" in text) == (n > 512)
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("shared_kib", "launches"), [(227, 1), (64, 3)])
+def test_a_mid_length_row_takes_one_block_if_the_gpu_has_room(tuned, rng, shared_kib, launches):
+    change_budget(bands.BandBudget, short_bands=())
+    exported = export(jax_scan.argsort, symbolic("rows, n", np.float32))
+    x, before = np.float32(rng.normal(size=(2, 9001))), emulator.launch_count()
+    emulator.driver().limit_shared_memory(shared_kib * 1024)
+    try:
+        assert_equal(exported.call(x), np.int32(reference.argsort(x)))
+    finally:
+        emulator.driver().limit_shared_memory(227 * 1024)
+    assert emulator.launch_count() - before == launches
+
+
+@pytest.mark.parametrize("n", [3000, 5000, 16384, 16385])
+def test_the_middle_bands(tuned, rng, n):
+    change_budget(bands.BandBudget, short_bands=(4096,))
+
+    def everything(x):
+        ordered = jax_scan.sort(x)
+        return ordered, jax_scan.top_k(x, 1)[1], jax.vmap(jax_scan.searchsorted)(ordered, x)
+
+    x = rng.integers(-(2**20), 2**20, (2, n), np.int32)
+    places = np.stack([np.searchsorted(np.sort(row), row) for row in x])
+    want = np.sort(x), np.int32(reference.top_k(x, 1)[1]), np.int32(places)
+    jax.tree.map(assert_equal, export(everything, symbolic("rows, n", np.int32)).call(x), want)
 
 
 def test_wide_keys_of_symbolic_length(tuned, x64, rng):

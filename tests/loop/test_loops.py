@@ -3,6 +3,8 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from loops import LOOPS, assert_agree, inputs, with_gradients
@@ -25,6 +27,24 @@ def with_scan(name, scan):
 def test_values(kernels, name):
     got = run_on_kernels(with_scan(name, jax_scan.lax.scan), *inputs(name))
     assert_agree(got, jax.jit(with_scan(name, lax.scan))(*inputs(name)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [25, 32, 41])
+def test_helpers_prepare_the_steps_of_few_lanes(kernels, rng, steps, reverse):
+    x, rates = np.float32(rng.uniform(0, 1, (steps, 21))), np.float32(rng.uniform(1, 2, (21, 8)))
+
+    def step(xp, h, x):
+        h = xp.exp(-xp.log1p(xp.exp(x))[:, None] * rates) * h + x[:, None]
+        return h, h.sum(1)
+
+    h, ys = np.ones_like(rates), np.empty_like(x)
+    loop = functools.partial(jax_scan.lax.scan, functools.partial(step, jnp), reverse=reverse)
+    got = run_on_kernels(loop, h, x)
+    for i in range(steps)[:: -1 if reverse else 1]:
+        h, ys[i] = step(np, h, x[i])
+    assert_agree(got, (h, ys))
+    assert kernels[0].tuning.helped
 
 
 @pytest.mark.parametrize("name", LOOPS)

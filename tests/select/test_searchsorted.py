@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from overrides import H100
+from overrides import H100, override
 from reference import assert_equal
 
 import jax_scan
@@ -13,6 +13,8 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import devices
 from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.select import search_tuning
+from jax_scan._backends.xla.select import compare_at_once
+from jax_scan._shared.forms import SearchForm
 
 
 def in_order(x):
@@ -38,6 +40,29 @@ def test_dtypes(request, backend, x64, rng, dtype, side):
     keys = reference.sort_input(rng, (3, 300), dtype)
     tables = in_order(keys)
     check_rows(np.stack([tables[0, :150], tables[1, 150:], tables[2, 75:225]]), keys, side)
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "complex64"])
+def test_the_form_that_a_gpu_gets_for_a_small_search(rng, dtype, right):
+    queries = reference.sort_input(rng, (3, 5, 20), dtype)
+    tables, side = in_order(queries[:, 0]), "right" if right else "left"
+    got = compare_at_once(*map(jnp.asarray, (tables, queries)), SearchForm(right, np.dtype("i4")))
+    want = [
+        reference.searchsorted(a, v.ravel(), side) for a, v in zip(tables, queries, strict=True)
+    ]
+    assert_equal(got, np.reshape(want, queries.shape))
+
+
+@pytest.mark.parametrize(
+    ("n", "count", "has_kernel"),
+    [(64, 99, False), (65, 99, True), (9, 10**6, True), (1, 10**7, False)],
+)
+def test_a_gpu_leaves_a_small_search_to_xla(monkeypatch, n, count, has_kernel):
+    monkeypatch.setenv("JAX_SCAN_BACKEND", "")
+    override(platform="cuda", target=H100)
+    specs = (jax.ShapeDtypeStruct((size,), np.float32) for size in (n, count))
+    assert ("  kernel " in jax_scan.explain(jax_scan.searchsorted, *specs)) == has_kernel
 
 
 def test_neighbouring_floats_differ(kernels):

@@ -52,6 +52,19 @@ def test_tuned_tiles(tuned, rng, shape):
     assert_equal(jax_scan.mergesort(keys, axis=1, less=by_magnitude), want)
 
 
+@pytest.mark.parametrize("dtypes", ["float32", "float32 int32", "float32 int32 int8"])
+@pytest.mark.sampled
+def test_a_block_merges_several_tiles(tuned, rng, dtypes):
+    """The second row starts within a vector, and a row's last block lacks its second tile."""
+    items = {"compared_items": 5, "tiny_merge_items": 9}
+    change_budget(sort_tuning.SortBudget, least_compared_load=0, **items)
+    keys = tuple(rng.integers(-9, 9, (2, 9001)).astype(dtype) for dtype in dtypes.split())
+    got = jax_scan.mergesort(keys, less=lambda a, b: abs(a[0]) < abs(b[0]))
+    for ours, key in zip(got, keys, strict=True):
+        assert_equal(ours, np.take_along_axis(key, reference.argsort(abs(keys[0])), 1))
+    assert tuned[0].tuning.merge_tiles == 2
+
+
 def test_a_transposed_sort(kernels, rng):
     change_budget(sort_tuning.SortBudget, transposes=1)
     keys = rng.integers(0, 99, (500, 3), np.int32)

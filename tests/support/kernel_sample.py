@@ -19,6 +19,7 @@ from small_tiles import NEVER_SERIAL
 
 import jax_scan
 from benchmarks.operators import STYLES
+from jax_scan._backends.cuda.sort.tuning import SortBudget
 
 
 class Call(NamedTuple):
@@ -305,13 +306,15 @@ SAMPLE = {
     "rounded Kalman filter": lambda rng: _style(rng, "Kalman filter", 1001),
     "compared short rows": lambda rng: _compared(rng, (999, 70, 3), "int8"),
     "compared merges": lambda rng: _compared(rng, (2, 20001), "int64"),
+    "long compared merges": lambda rng: _compared(rng, (2, 40001), "int32"),
     "compared at random": lambda rng: _misordered(rng, 20001),
     "short sorts": lambda rng: _argsort(rng, (9999, 19, 3), "float16"),
     "short sorts of wide columns": lambda rng: _argsort(rng, (99, 19, 300), "float32"),
     "transposed radix": lambda rng: _even_sort(rng, (1, 750003, 3), np.int32, 200),
     "one-warp radix": lambda rng: _argsort(rng, (99, 19, 3), "float16"),
     "block sort": lambda rng: _sort(rng, (2, 999), "int8", descending=True),
-    "merges": lambda rng: _argsort(rng, (2, 20001), "float32"),
+    "merges": lambda rng: _argsort(rng, (2, 20001), "float64"),
+    "crowded bins": lambda rng: _argsort(rng, (300, 701), "float32"),
     "strided merges": lambda rng: _argsort(rng, (1, 12001, 3), "float64"),
     "widest records": lambda rng: _argsort(rng, (1, 12001), "complex128"),
     "strided block radix": lambda rng: _sort(rng, (1, 7001, 3), "float64"),
@@ -319,6 +322,7 @@ SAMPLE = {
     "block radix": lambda rng: _even_sort(rng, (3, 3001)),
     "skewed block radix": lambda rng: _sort(rng, (2, 2999, 2), "bfloat16"),
     "radix": lambda rng: _even_sort(rng, (2, 300001)),
+    "bare radix": lambda rng: _sort(rng, (1, 99001), "float32"),
     "skewed radix": lambda rng: _argsort(rng, (1, 99001), "float16"),
     "top-k network": lambda rng: _top_k(rng, (999, 100), "float32", 6),
     "top-k network of columns": lambda rng: _top_k(rng, (2, 301, 999), "bfloat16", 3),
@@ -354,7 +358,8 @@ def check(name):
 
 
 def main():
-    override(budgets=(NEVER_SERIAL,))
+    # The kernels of very large sorts would take a sanitizer too long at their own sizes.
+    override(budgets=(NEVER_SERIAL, SortBudget(least_copied_count=4000, least_compared_load=400)))
     for name in SAMPLE:
         print(name, flush=True)  # places what a sanitizer prints next
         check(name)

@@ -70,6 +70,7 @@ SEARCH = SearchBudget(
     search_resident_threads=2,
     tree_bytes=4096,
     tree_keys_per_query=512,
+    least_indexed_keys=0,
     least_indexed_queries=512,
     queries_of_wide_steps=4,
     queries_of_widest_steps=1,
@@ -98,6 +99,6 @@ SEGMENT = SegmentBudget(
 )
 TRANSPOSE = TransposeBudget(least_narrow_bytes=0, narrow_tile_bytes=1024)
 
-LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2, helped_steps=4, helped_stages=3)
+LOOP = LoopBudget(every=4, most_steps=8, most_unrolled=2, helped_stages=3)
 BANDS = BandBudget(short_bands=(), middle_bands=())
 BUDGETS = LOOP, SCAN, SORT, TREE, PASS, TOP_K, COMPACT, SEARCH, KTH, SEGMENT, TRANSPOSE, BANDS

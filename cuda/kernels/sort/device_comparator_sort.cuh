@@ -1,7 +1,7 @@
 // A stable mergesort by a user's comparator, with the kernels and tiles of device_merge_sort.cuh.
 //
-// Items hold the keys themselves, and their positions only if something else must follow them. The
-// comparator sees no padding, so every run has a length, and ties go to the earlier run.
+// Items hold the keys themselves, and their positions only if something else must follow them. No
+// result depends on padding, so every run has a length, and ties go to the earlier run.
 //
 // If the comparator is not a strict weak order, the splits of a merge can disagree, which would
 // lose or repeat items. A thread that sees that marks its row, and goes on within bounds. The last
@@ -77,8 +77,9 @@ class DeviceComparatorSort {
       const auto sync = [&] { 2 * group <= kWarp ? sync_warp() : sync_block(); };
       const int rank = member & (2 * group - 1), start = (member - rank) * kItems;
       const int total = lesser(size - start, 2 * group * kItems);
+      const int from_a = lesser(total, group * kItems);
       sync();
-      agrees &= merge(run + start, lesser(total, group * kItems), total, rank * kItems, items,
+      agrees &= merge(run + start, run + start + from_a, from_a, total, rank * kItems, items,
                       storage.splits, sync);
     }
     if (!agrees) args_.broken[row + team] = 1;
@@ -96,30 +97,17 @@ class DeviceComparatorSort {
     for (int tile = 0; tile < Config::kMergeTiles && shares.has(tile); ++tile) {
       if (tile > 0) sync_block();
       const auto share = shares[tile];
-      const int thread = pin(thread_index()), count = share.count;
       // Each split is within its runs, so only their difference can be out of range.
-      const bool is_sound = share.from_a >= 0 && share.from_a <= count;
-      const int from_a = is_sound ? share.from_a : count;
-      const Item* a = pin_global((is_sound ? share.a : share.own) + thread);
-      const Item* b = pin_global(share.b - from_a + thread);
-      Item* staged = pin_shared(storage.items + thread);
-#pragma unroll
-      for (int at = 0; at < kTile; at += kThreads) {
-        if (at < count - thread) stage(staged + at, (at < from_a - thread ? a : b) + at);
-      }
-#ifdef X_PRE
-      if (tile + 1 < Config::kMergeTiles && shares.has(tile + 1)) {
-        const auto next = shares[tile + 1];
-        for (int at = thread * int(kLineBytes / sizeof(Item)); at < next.count;
-             at += kThreads * (kLineBytes / sizeof(Item)))
-          prefetch_line(at < next.from_a ? next.a + at : next.b + (at - next.from_a));
-      }
-#endif
+      const bool is_sound = share.from_a >= 0 && share.from_a <= share.count;
+      const int thread = thread_index(), from_a = is_sound ? share.from_a : share.count;
+      char* free = reinterpret_cast<char*>(storage.items);
+      const Item* a = stage<kThreads>(is_sound ? share.a : share.own, from_a, free);
+      const Item* b = stage<kThreads>(is_sound ? share.b : share.own, share.count - from_a, free);
       wait_for_copies();
       sync_block();
       Item items[kItems] = {};
       const bool agrees =
-          merge(storage.items, from_a, count, thread * kItems, items, storage.splits, sync_block);
+          merge(a, b, from_a, share.count, thread * kItems, items, storage.splits, sync_block);
       if (!agrees || !is_sound) args_.broken[shares.row()] = 1;
 #pragma unroll
       for (int k = 0; k < kItems; ++k) storage.items[thread * kItems + k] = items[k];
@@ -153,7 +141,8 @@ class DeviceComparatorSort {
   template <int kThreads, int kPlaces>
   struct Storage {
     i64 ends[Config::kMergeTiles + 1];
-    Item items[kPlaces];
+    alignas(16) Item items[kPlaces];
+    char spare[64];  // for what else the vectors of two stretches cover
     int splits[kThreads];
   };
 
@@ -161,12 +150,19 @@ class DeviceComparatorSort {
     return field<bool>(Config::Less::apply(a, b, args_.captured), 0);
   }
 
-  static void stage(Item* shared, const Item* global) {
-    using Piece = Chunk<alignof(Item)>;
-#pragma unroll
-    for (u32 i = 0; i < sizeof(Item) / sizeof(Piece); ++i) {
-      copy_async(reinterpret_cast<Piece*>(shared) + i, reinterpret_cast<const Piece*>(global) + i);
-    }
+  // Starts to copy the whole vectors that cover `count` items to `free`, and moves that past them.
+  // Returns where the first item will be.
+  template <int kThreads>
+  static const Item* stage(const Item* global, int count, char*& free) {
+    const int shift = reinterpret_cast<u64>(global) % 16;
+    const int vectors = count ? (shift + count * int(sizeof(Item)) + 15) / 16 : 0;
+    const auto* from =
+        reinterpret_cast<const Chunk<16>*>(reinterpret_cast<const char*>(global) - shift);
+    auto* const to = reinterpret_cast<Chunk<16>*>(free);
+#pragma unroll 1
+    for (int at = thread_index(); at < vectors; at += kThreads) copy_async(to + at, from + at);
+    free += 16 * vectors;
+    return reinterpret_cast<const Item*>(reinterpret_cast<char*>(to) + (count ? shift : 0));
   }
 
   // Calls visit(a value of the key's type, its index, its first word in an item) for each key.
@@ -195,33 +191,35 @@ class DeviceComparatorSort {
     }
   }
 
-  // Makes the results from `diagonal` on of merging two runs that lie one after the other: `total`
-  // items, of which the first has `from_a`. Says whether the next thread goes on from where this
-  // one stopped. It ends after `sync`, from when the runs may be overwritten.
+  // Makes the results from `diagonal` on of merging two runs, of which `later` lies after `runs`:
+  // `total` items, of which the first has `from_a`. Says whether the next thread goes on from where
+  // this one stopped. It ends after `sync`, from when the runs may be overwritten.
   template <class Sync>
-  bool merge(const Item* runs, int from_a, int total, int diagonal, Item (&results)[kItems],
-             int* splits, Sync sync) const {
+  bool merge(const Item* runs, const Item* later, int from_a, int total, int diagonal,
+             Item (&results)[kItems], int* splits, Sync sync) const {
     int a = 0;
     if (diagonal < total) {
       a = greater(0, diagonal - (total - from_a));
       for (int high = lesser(diagonal, from_a); a < high;) {
         const int middle = (a + high) >> 1;
-        if (less(runs[from_a + diagonal - 1 - middle], runs[middle])) {
+        if (less(later[diagonal - 1 - middle], runs[middle])) {
           high = middle;
         } else {
           a = middle + 1;
         }
       }
       splits[thread_index()] = a;
-      // A run that has ended offers some other item, so that no step branches.
+      // A run that has ended offers what lies beside it, so that no step branches.
       constexpr int kSize = sizeof(Item);  // offsets are in bytes
-      const int a_end = from_a * kSize, end = total * kSize;
+      const int b_start =
+          reinterpret_cast<const char*>(later) - reinterpret_cast<const char*>(runs);
+      const int a_end = from_a * kSize, end = b_start + (total - from_a) * kSize;
       const auto item_at = [&](int offset) {
         const char* bytes = reinterpret_cast<const char*>(runs) + lesser(offset, end - kSize);
         return *reinterpret_cast<const Item*>(bytes);
       };
       // Each step moves one of the two places, so their sum gives the second.
-      const int both = (from_a + diagonal) * kSize;
+      const int both = b_start + diagonal * kSize;
       int first = a * kSize, second = both - first;
       Item left = item_at(first), right = item_at(second);
 #pragma unroll

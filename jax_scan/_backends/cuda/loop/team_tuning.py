@@ -42,7 +42,8 @@ class LoopBudget:
     # Past three stages, a multiprocessor holds no more inputs than this. Blocks that run further
     # ahead drift apart, and then memory serves them more slowly.
     fetched_bytes: int = 48 * KIB
-    helped_steps: int = 64  # of a chunk, if a block has helpers; 0 gives it none
+    # A block with helpers needs more memory for a step, so its chunk may be shorter than the most.
+    helped_quarters: tuple[int, ...] = (4, 3, 2)
     helped_stages: int = 4
     run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
     unrolled_cost: int = 1600  # of the steps that are unrolled together

@@ -65,7 +65,6 @@ class ScanBudget:
     conflict_percent: int = 15  # what each further way of a bank conflict adds to a thread's time
     short_conflicts: int = 2  # the most ways before a short sequence is split among threads
     vector_conflicts: int = 2  # the most ways, for a row to be read in vectors
-    vector_row_bytes: int = 2  # short rows of items up to this size are read in vectors, not split
     ragged_width_bytes: int = 512  # the most that moves in lines; wider steps move in vectors
     # Small inputs get smaller tiles, down to this, so that each multiprocessor has some.
     smallest_bytes: int = 8 * KIB
@@ -173,9 +172,7 @@ class _Tuner:
         parts = ceil_power_of_two(ceil_div(n, most_items))
         first_try = self.shaped(threads, 1, columns, parts, ceil_div(n, parts))
         ways = bank_conflicts(self.finished(first_try), self.footprint.size, n, inner)
-        is_read_whole = self.footprint.size <= self.budget.vector_row_bytes and self.in_vectors(
-            first_try
-        )
+        is_read_whole = self.footprint.size < 4 and self.in_vectors(first_try)
         if n >= 16 and ways > self.budget.short_conflicts and not is_read_whole:
             # Rows start on vectors, so it takes four parts to reach every bank.
             parts = max(parts, 4 // math.gcd(columns, WARP))
@@ -230,7 +227,7 @@ class _Tuner:
             if width <= _SECTOR_BYTES:
                 break
             width //= 2
-        if not 2 * self.share < strip <= most * self.largest_link(2) * 0.9:
+        if not 2 * self.share < strip <= most * min(self.largest_link(2) * 0.9, 4 * self.share):
             return None
         links = min(ceil_div(int(strip), self.share), most)
         tile = self.link(

@@ -14,7 +14,7 @@ class CompactBudget:
     """Every tile is derived from these measured choices. `benchmarks/tune.py` varies them."""
 
     compact_threads: int = 256
-    compact_rounds: int = 4
+    compact_rounds: int = 4  # doubled for items of 4 bytes or more, which have fewer to list
     compact_tiles: float = 2  # a small input gets fewer rounds, so a multiprocessor has this many
     compact_group: int = 64
     compact_window: int = 4
@@ -37,6 +37,7 @@ def tune(context: Context, sizes: Expected, unit: int) -> CompactTuning:
     """Returns the tile for rows of `sizes`, of which a thread takes `unit` items at a time."""
     budget = context.budget(CompactBudget)
     units, threads, most = ceil_div(sizes.n, unit), budget.compact_threads, budget.compact_rounds
+    most *= 2 if 4 * unit <= UNIT_BYTES else 1
     multiprocessors, group, ahead = context.target.multiprocessors, budget.compact_group, 0
     # A small input is bound by latency, so it gets fewer rounds and more blocks.
     rounds = min(

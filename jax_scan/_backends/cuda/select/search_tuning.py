@@ -19,9 +19,9 @@ class SearchBudget:
     indexed_search_items: int = 4
     tree_bytes: int = 128 * KIB
     tree_keys_per_query: int = 4  # the most, counting the queries of the tree's own block
-    small_table_keys: int = 1024  # these go in the tree however few the queries
-    small_keys_per_query: int = 8
-    least_indexed_bits: int = 0
+    small_table_keys: int = 1024  # these all go in the tree, with at most so many for a query:
+    small_keys_per_query: int = 2
+    least_indexed_keys: int = 2**14  # a shorter table stays in L1
     keys_per_indexed_query: int = 32  # the most; fewer queries do not repay an index
     least_indexed_queries: int = 2**18
     # A few queries are bound by latency, so they probe more keys at once. Per multiprocessor:
@@ -52,16 +52,11 @@ def _levels(
     """Returns the levels of a tree of at most `room` keys, and whether an index has the rest."""
     bits, served = (sizes.n - 1).bit_length(), min(load, count)
     levels = min(bits, min(room, served * budget.tree_keys_per_query).bit_length() - 1)
-    if levels == bits or 2**bits <= min(
-        budget.small_table_keys, room, budget.small_keys_per_query * count
-    ):
+    is_small = 2**bits <= min(budget.small_table_keys, room, budget.small_keys_per_query * count)
+    if levels == bits or is_small:
         return bits, False
-    repays = sizes.n <= count * budget.keys_per_indexed_query
-    if (
-        bits >= budget.least_indexed_bits
-        and repays
-        and sizes.outer * count >= budget.least_indexed_queries
-    ):
+    repays = budget.least_indexed_keys <= sizes.n <= count * budget.keys_per_indexed_query
+    if repays and sizes.outer * count >= budget.least_indexed_queries:
         indexed = levels - (levels - bits) % NODE_BITS
         if indexed >= _LEAST_INDEXED_LEVELS:
             return indexed, True
@@ -88,7 +83,8 @@ def tune(context: Context, sizes: Expected, count: int, size: int) -> SearchTuni
     if not levels:
         threads = min(max(ceil_power_of_two(load), WARP), threads)
     while threads < most and (
-        tree_bytes * most // threads > target.shared_bytes // 2 or (left and 2**levels > threads)
+        tree_bytes * most // threads > target.multiprocessor_bytes // 2
+        or (left and 2**levels > threads)
     ):
         threads *= 2
     team = min(ceil_power_of_two(ceil_div(count, items)), threads)

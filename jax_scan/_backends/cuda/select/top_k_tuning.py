@@ -158,7 +158,8 @@ class _Tuner:
         sorting = chosen * (1.5 * self.k + 20) if tile.counts_places else sorting
         strided = min(count, self.sizes.n) / 600 * (self.sizes.inner > 1)
         work = self.issuing((levels + 1) * choosing + sorting) + strided
-        return 3 + 1.5 * levels + max(self.rows, 1) * work
+        waiting = 1.5 if self.rows <= 1 and not levels else 3 + 1.5 * levels
+        return waiting + max(self.rows, 1) * work
 
     def building(self, group: int, levels: int) -> float:
         if self.sizes.inner > 1:  # each maximum is written by a request of its own

@@ -19,6 +19,8 @@ from jax_scan._backends.cuda.sort.tuning import (
     resident_blocks,
 )
 
+_SPARE_BYTES = 88  # what aligns a block's records, and the vectors that cover them
+
 
 def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | int]:
     """Returns the fields of SortArrays, but for `skipped` results that the kernel writes itself."""
@@ -96,7 +98,7 @@ class Merges:
             slices = constant(teams) // inner
             blocks = (outer + slices - 1) // slices
         shared_bytes = teams * (tuning.run | 1) * max(record_bytes, *job.moved_sizes, 0)
-        splits_bytes = 8 * (tuning.merge_tiles + 2)  # with what aligns the records after them
+        splits_bytes = 8 * (tuning.merge_tiles + 1) + _SPARE_BYTES
         shared_bytes += tuning.threads * thread_bytes + splits_bytes
         resident = resident_blocks(tuning.threads, shared_bytes, self.target)
         if teams > 1:  # finding each slot's row takes more registers

@@ -41,7 +41,7 @@ class SortBudget:
     # Mergesort, of 8-byte records. A small sort is bound by latency, so its threads hold few.
     merge_items: int = 17
     compared_items: int = 33  # of 4 bytes, in a large sort by a comparator
-    merge_tiles: int = 4  # the most that a block of such a sort takes
+    merge_tiles: int = 2  # the most that a block of such a sort takes
     least_compared_load: int = 2**17  # of such a sort, for each multiprocessor
     small_merge_items: int = 5
     tiny_merge_items: int = 3
@@ -218,7 +218,7 @@ class _Tuner:
         is_large = self.job.less and min(self.load, n) >= self.budget.least_compared_load
         if is_large and element == 4:
             items = self.budget.compared_items
-        most = floor_power_of_two((self.target.shared_bytes - 64) // ((items + 1) * element))
+        most = floor_power_of_two((self.target.shared_bytes - 128) // ((items + 1) * element))
         team = min(ceil_power_of_two(ceil_div(n, items)), self.budget.team, most)
         runs = ceil_power_of_two(ceil_div(n, team * items))
         items = ceil_div(n, team * runs) | 1  # the fewest that need no more merges
