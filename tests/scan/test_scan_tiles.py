@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from overrides import H100
+from overrides import H100, change_budget
 from reference import assert_equal
 from scan_tiles import CHAINED, EVERY_TILE, shapes, use
 
@@ -168,6 +168,16 @@ def test_the_most_extreme_tiles_compile(rng, target):
     }
     for source in sources:
         assert compiler.compile_image(source, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("inner", [1001, 1002, 1003, 1004])
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.sampled
+def test_narrow_ragged_rows_have_a_constant_pitch(tuned, rng, dtype, inner):
+    change_budget(scan_tuning.ScanBudget, clustered_input_bytes=0)
+    x = rng.integers(-99, 99, (2, 139, inner), dtype)
+    assert_equal(jax_scan.cumsum(x, 1), np.cumsum(x, 1, dtype))
+    assert tuned[0].tuning.stride
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "float64", "complex64"])

@@ -65,6 +65,16 @@ def test_a_block_merges_several_tiles(tuned, rng, dtypes):
     assert tuned[0].tuning.merge_tiles == 2
 
 
+@pytest.mark.parametrize("shape", [(3, 21), (2, 700), (1, 12001)], ids=str)
+@pytest.mark.sampled
+def test_a_thread_sorts_many_items_in_two_pieces(tuned, rng, shape):
+    change_budget(sort_tuning.SortBudget, least_compared_load=0)
+    keys = np.float32(rng.integers(-9, 9, shape))
+    want = np.take_along_axis(keys, reference.argsort(abs(keys), 1), 1)
+    assert_equal(jax_scan.mergesort(keys, less=by_magnitude), want)
+    assert tuned[0].tuning.items > 20
+
+
 def test_a_transposed_sort(kernels, rng):
     change_budget(sort_tuning.SortBudget, transposes=1)
     keys = rng.integers(0, 99, (500, 3), np.int32)

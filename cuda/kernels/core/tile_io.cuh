@@ -124,8 +124,10 @@ class Slab {
 // L2 serves a limited number of requests, each one warp's access to one line. Rows that start
 // anywhere in a line are therefore kRagged: a warp moves each, a word per thread and a line at a
 // time, which takes more instructions than vectors do, but no extra requests for the ends. If
-// rows are kRegular, each is whole vectors and starts on one, so its place is a constant.
-template <class T, int kThreads, int kRows, int kColumns, bool kRagged, bool kRegular>
+// rows are kRegular, each is whole vectors and starts on one, so its place is a constant. So is
+// the pitch of ragged rows if kStride is not 0: it is then their stride, modulo a word's items.
+template <class T, int kThreads, int kRows, int kColumns, bool kRagged, bool kRegular,
+          int kStride = 0>
 class Panel {
   static constexpr int kPiece = greater<int>((kRagged ? 4 : 16) / sizeof(T), 1);
   static constexpr int kLine = kLineBytes / sizeof(T), kBoundary = kRagged ? kLine : kPiece;
@@ -172,7 +174,9 @@ class Panel {
   }
 
  private:
-  int pitch() const { return kColumns + int((stride_ - kColumns) & kMostShift); }
+  int pitch() const {
+    return kColumns + int(((kStride ? kStride : stride_) - kColumns) & kMostShift);
+  }
 
   template <class Pointer, class Move>
   void for_each_vector(Pointer array, Move move) const {
@@ -195,25 +199,28 @@ class Panel {
   void for_each_inner_piece(Pointer array, Move move) const {
     const int thread = thread_index(), first_row = thread / kTeam, own = thread % kTeam * kPiece;
     const int room = columns_ - kPiece + 1;  // a whole piece starts below this
-    Pointer global = array + start_ + first_row * stride_;
-    T* shared = origin_ + first_row * pitch();
-    u32 phase = start_ + first_row * stride_;
+    // Ragged rows that lie kPeriod apart start at the same place in a line. A warp takes those
+    // together, as working out a row's pieces takes longer than moving them.
+    constexpr int kPeriod = kRagged ? (2 * kRowStep + kLine - 1) / kLine * kLine : kRows;
 #pragma unroll 1
-    for (int row = first_row; row < rows_; row += kRowStep) {
-      const int first = kRagged ? own - int(phase % kLine) : own + int(-phase % kPiece);
+    for (int row = first_row; row < lesser(rows_, kPeriod); row += kRowStep) {
+      const i64 start = start_ + row * stride_;
+      const int first = kRagged ? own - int(u32(start) % kLine) : own + int(-u32(start) % kPiece);
       // With the addresses pinned, a thread's pieces of a row differ only in the instructions'
       // constant offsets.
-      const Pointer from = pin_global(global + first);
-      T* to = pin_shared(shared + first);
+      Pointer from = pin_global(array + start + first);
+      T* to = pin_shared(origin_ + row * pitch() + first);
+#pragma unroll 2
+      for (int later = 0; later < (kRagged ? rows_ - row : 1); later += kPeriod) {
 #pragma unroll
-      for (int step = 0; step < kColumns + kBoundary - kPiece; step += kTeam * kPiece) {
-        if ((!kRagged || step > 0 || first >= 0) && first < room - step) {
-          move(from + step, to + step, Chunk<kPiece * sizeof(T)>{});
+        for (int step = 0; step < kColumns + kBoundary - kPiece; step += kTeam * kPiece) {
+          if ((!kRagged || step > 0 || first >= 0) && first < room - step) {
+            move(from + step, to + step, Chunk<kPiece * sizeof(T)>{});
+          }
         }
+        from = pin_global(from + kPeriod * stride_);
+        to = pin_shared(to + kPeriod * pitch());
       }
-      global += kRowStep * stride_;
-      shared += kRowStep * pitch();
-      phase += kRowStep * stride_;
     }
   }
 

@@ -61,9 +61,10 @@ template <class Config, class T, int kSlices, int kSteps, bool kHasInner, bool k
 class Stage {
   static constexpr int kColumns = kHasInner ? Config::kColumns : 1;
   static constexpr bool kSpaced = Config::kParts * Config::kAdjacentLanes < kWarp;
-  using Tile = Either<
-      Config::kSpans || !kHasInner, Slab<T, Config::kThreads, kSlices, kSteps * kColumns, kSpaced>,
-      Panel<T, Config::kThreads, kSlices * kSteps, kColumns, Config::kRagged, Config::kRegular>>;
+  using Tile = Either<Config::kSpans || !kHasInner,
+                      Slab<T, Config::kThreads, kSlices, kSteps * kColumns, kSpaced>,
+                      Panel<T, Config::kThreads, kSlices * kSteps, kColumns, Config::kRagged,
+                            Config::kRegular, Config::kStride>>;
 
  public:
   struct Argument {

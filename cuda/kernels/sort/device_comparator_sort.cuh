@@ -67,17 +67,19 @@ class DeviceComparatorSort {
     Item* run = storage.items + team * Tile::kPitch;
 #pragma unroll
     for (int k = 0; k < kItems; ++k) items[k] = run[member * kItems + k];
-    sort_own(items, size - member * kItems);
+    sort_own<0, kFirstPiece>(items, size - member * kItems);
+    sort_own<kFirstPiece, kItems - kFirstPiece>(items, size - member * kItems);
     bool agrees = true;
 #pragma unroll 1
-    for (int group = 1;; group *= 2) {
+    for (int group = kFirstPiece == kItems;; group = greater(2 * group, 1)) {
 #pragma unroll
       for (int k = 0; k < kItems; ++k) run[member * kItems + k] = items[k];
       if (group == kTeam) break;
       const auto sync = [&] { 2 * group <= kWarp ? sync_warp() : sync_block(); };
-      const int rank = member & (2 * group - 1), start = (member - rank) * kItems;
-      const int total = lesser(size - start, 2 * group * kItems);
-      const int from_a = lesser(total, group * kItems);
+      const int members = greater(2 * group, 1), rank = member & (members - 1),
+                start = (member - rank) * kItems;
+      const int total = lesser(size - start, members * kItems);
+      const int from_a = lesser(total, group ? group * kItems : kFirstPiece);
       sync();
       agrees &= merge(run + start, run + start + from_a, from_a, total, rank * kItems, items,
                       storage.splits, sync);
@@ -136,6 +138,9 @@ class DeviceComparatorSort {
   }
 
  private:
+  // Sorting a thread's own items takes the square of their number. So it sorts many in two pieces,
+  // and merges those in a first round, whose `group` is 0.
+  static constexpr int kFirstPiece = kItems > 20 ? kItems / 2 : kItems;
   static constexpr int kPositionWord = kWords - kWordsOf<Position>;
 
   template <int kThreads, int kPlaces>
@@ -176,13 +181,16 @@ class DeviceComparatorSort {
     });
   }
 
-  // Sorts the first `count`. Only neighbours trade places, so equal items keep their order.
+  // Sorts kSize items from kFirst, as far as they are among the first `count`. Only neighbours
+  // trade places, so equal items keep their order.
+  template <int kFirst, int kSize>
   void sort_own(Item (&items)[kItems], int count) const {
 #pragma unroll 1
-    for (int sweep = 0; sweep < kItems; sweep += 2) {
+    for (int sweep = 0; sweep < kSize; sweep += 2) {
 #pragma unroll
-      for (int i = 0; i + 1 < kItems; ++i) {
-        const int low = 2 * i + 1 < kItems ? 2 * i : 2 * (i - kItems / 2) + 1;  // even, then odd
+      for (int i = 0; i + 1 < kSize; ++i) {
+        const int low =
+            kFirst + (2 * i + 1 < kSize ? 2 * i : 2 * (i - kSize / 2) + 1);  // even, odd
         const Item a = items[low], b = items[low + 1];
         const bool swaps = low + 1 < count && less(b, a);
         items[low] = swaps ? b : a;

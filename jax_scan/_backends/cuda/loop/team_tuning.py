@@ -42,9 +42,7 @@ class LoopBudget:
     # Past three stages, a multiprocessor holds no more inputs than this. Blocks that run further
     # ahead drift apart, and then memory serves them more slowly.
     fetched_bytes: int = 48 * KIB
-    # A block with helpers needs more memory for a step, so its chunk may be shorter than the most.
-    helped_quarters: tuple[int, ...] = (4, 3, 2)
-    helped_stages: int = 4
+    helped_stages: int = 4  # of a block with helpers, which a loop of no more chunks does without
     run_bytes: int = 256  # wanted of each lane at once, where its steps adjoin
     unrolled_cost: int = 1600  # of the steps that are unrolled together
     most_unrolled: int = 16

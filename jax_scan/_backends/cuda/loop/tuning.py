@@ -195,8 +195,8 @@ def _shapes(budget: LoopBudget, job: LoopJob, target: Target) -> Iterator[tuple[
         yield from with_fewer_resident(shape(least_threads, most_steps, 1))
     is_plain = not (body.is_wide or body.replayed or body.kept)
     if body.prepared and is_plain and busiest_warps(job, team, target) == 1:
-        for steps in (most_steps * quarters // 4 for quarters in budget.helped_quarters):
-            if steps >= wanted and steps % wanted == 0 and length > budget.helped_stages * steps:
+        for steps in halving(most_steps, wanted)[:2]:  # shorter chunks lose what helpers gain
+            if length > budget.helped_stages * steps:
                 own = shape(most_threads, steps, budget.helped_stages)
                 yield dataclasses.replace(own, is_helped=True), resident(first)
     for steps in halving(most_steps, wanted):

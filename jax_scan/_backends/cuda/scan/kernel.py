@@ -152,6 +152,9 @@ class ScanKernel:
         if tuning.regular:
             unit = tuning.columns if tuning.spans else footprint.vector
             program.require(ceil_div(inner, unit) * unit <= inner, "the array is not as planned")
+        if tuning.stride:
+            excess = (inner + tuning.stride * (footprint.word - 1)) % footprint.word
+            program.require(excess <= 0, "the array is not as planned")
         chain: list[Value | int] = [0]
         if tuning.group:
             per_row = scan_tile.scratch_bytes(tuning, footprint, links - links.at_most(1))

@@ -49,6 +49,11 @@ class Footprint:
         """So many columns are whole vectors in every stage."""
         return max(VECTOR_BYTES // stage.size for stage in self.stages if stage.has_inner)
 
+    @property
+    def word(self) -> int:
+        """So many columns are whole words in every stage."""
+        return ceil_div(self.vector * WORD_BYTES, VECTOR_BYTES)
+
     def step_bytes(self, columns: int, piece: int = 1) -> int:
         """Returns the shared memory of one step of one slice, with room to align each `piece`."""
         return sum(
@@ -77,6 +82,7 @@ class ScanTuning:
     group: int = 0  # tiles
     window: int = 0  # groups
     prefetch: int = 0  # how many tiles ahead a block fetches into L2
+    stride: int = 0  # a ragged inner axis is sure to be this long, modulo a word's items; or 0
 
     @property
     def piece(self) -> int:

@@ -113,8 +113,10 @@ class _Tuner:
         ragged = self.is_ragged and fills_a_warp and not spans
         are_vectors = math.gcd(self.sizes.inner, columns) % self.footprint.vector == 0
         fits = columns == self.sizes.inner > 1 if spans else are_vectors and not ragged
-        regular = fits and self.keeps_sizes and self.sizes.exact_inner
-        return ScanTuning(threads, slices, columns, parts, items, spans, ragged, regular)
+        is_sure, word = self.keeps_sizes and self.sizes.exact_inner, self.footprint.word
+        stride = self.sizes.inner % word + word if ragged and is_sure and word > 1 else 0
+        geometry = threads, slices, columns, parts, items
+        return ScanTuning(*geometry, spans, ragged, fits and is_sure, stride=stride)
 
     def step_bytes(self, columns: int) -> int:
         return self.footprint.step_bytes(columns, self.shaped(1, 1, columns, 1, 1).piece)
