@@ -25,7 +25,7 @@ from jax_scan._backends.cuda.select.compact_tuning import CompactBudget
 from jax_scan._backends.cuda.select.kth_tuning import KthBudget
 from jax_scan._backends.cuda.select.search_tuning import SearchBudget
 from jax_scan._backends.cuda.select.top_k_tuning import TopKBudget
-from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._backends.cuda.sort.task import SortBudget
 from jax_scan._primitives.short_rows import SerialBudget
 
 _BUDGETS = ScanBudget, TreeBudget, SortBudget, TransposeBudget, TopKBudget

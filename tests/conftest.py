@@ -25,7 +25,7 @@ from overrides import H100, change_budget, override
 from jax_scan import _cpu
 from jax_scan._backends.context import OVERRIDE, Override
 from jax_scan._backends.cuda.core import custom_call
-from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._backends.cuda.sort.task import SortBudget
 
 pytest_plugins = "compile_times", "doctest_names", "sampling"
 

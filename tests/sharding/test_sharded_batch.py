@@ -16,7 +16,7 @@ from reference import assert_close, assert_equal
 
 import jax_scan
 from benchmarks.operators import STYLES
-from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._backends.cuda.sort.task import SortBudget
 
 pytestmark = pytest.mark.emulated
 

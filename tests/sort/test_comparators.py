@@ -11,7 +11,7 @@ from reference import assert_equal, assert_same_bits
 
 import jax_scan
 from jax_scan._backends.cuda.core import functor
-from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.cuda.sort.task import SortBudget
 from jax_scan._primitives import sort as sort_primitive
 
 
@@ -57,7 +57,7 @@ def test_tuned_tiles(tuned, rng, shape):
 def test_a_block_merges_several_tiles(tuned, rng, dtypes):
     """The second row starts within a vector, and a row's last block lacks its second tile."""
     items = {"compared_items": 5, "tiny_merge_items": 9}
-    change_budget(sort_tuning.SortBudget, least_compared_load=0, **items)
+    change_budget(SortBudget, least_compared_load=0, **items)
     keys = tuple(rng.integers(-9, 9, (2, 9001)).astype(dtype) for dtype in dtypes.split())
     got = jax_scan.mergesort(keys, less=lambda a, b: abs(a[0]) < abs(b[0]))
     for ours, key in zip(got, keys, strict=True):
@@ -68,7 +68,7 @@ def test_a_block_merges_several_tiles(tuned, rng, dtypes):
 @pytest.mark.parametrize("shape", [(3, 21), (2, 700), (1, 12001)], ids=str)
 @pytest.mark.sampled
 def test_a_thread_sorts_many_items_in_two_pieces(tuned, rng, shape):
-    change_budget(sort_tuning.SortBudget, least_compared_load=0)
+    change_budget(SortBudget, least_compared_load=0)
     keys = np.float32(rng.integers(-9, 9, shape))
     want = np.take_along_axis(keys, reference.argsort(abs(keys), 1), 1)
     assert_equal(jax_scan.mergesort(keys, less=by_magnitude), want)
@@ -76,7 +76,7 @@ def test_a_thread_sorts_many_items_in_two_pieces(tuned, rng, shape):
 
 
 def test_a_transposed_sort(kernels, rng):
-    change_budget(sort_tuning.SortBudget, transposes=1)
+    change_budget(SortBudget, transposes=1)
     keys = rng.integers(0, 99, (500, 3), np.int32)
     assert_equal(jax_scan.mergesort(keys, axis=0, less=jnp.less), np.sort(keys, 0))
     assert len(kernels) == 3

@@ -17,9 +17,12 @@ import jax_scan
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
+from jax_scan._backends.cuda.sort import radix_tuning
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob
-from jax_scan._backends.cuda.sort.tuning import Choice, MergeTuning
+from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning
+from jax_scan._backends.cuda.sort.radix_tuning import RadixTuning
+from jax_scan._backends.cuda.sort.task import Choice
 from jax_scan._shared.forms import SortForm
 
 
@@ -123,8 +126,8 @@ def test_ordered_inputs(each_sort, pattern):
 
 @pytest.mark.parametrize("each_sort", ["radix"], indirect=True)
 def test_the_wide_counts_of_very_long_rows(each_sort, monkeypatch, x64, rng):
-    monkeypatch.setattr(sort_tuning, "count_bytes", lambda n: 8)
-    monkeypatch.setattr(sort_tuning, "position_bytes", lambda n: 8)
+    monkeypatch.setattr(radix_tuning, "count_bytes", lambda n: 8)
+    monkeypatch.setattr(radix_tuning, "position_bytes", lambda n: 8)
     keys = rng.integers(0, 2**16, (2, 2000), np.uint16)
     assert_equal(jax_scan.argsort(keys), reference.argsort(keys))
     assert "Count = u64" in each_sort[0].source
@@ -176,7 +179,7 @@ def test_random_jobs_get_valid_tiles(rng):
             assert n <= 256 ** (4 * tile.record_words - job.digits)
             assert not tile.spans or tile.threads // tile.team >= sizes.inner > 1
             assert n <= tile.run or (tile.threads == tile.team >= tile.merge_threads >= 64)
-        elif isinstance(tile, sort_tuning.RadixTuning):
+        elif isinstance(tile, RadixTuning):
             assert tile.shared_bytes <= target.shared_bytes and tile.items > 0
             assert transposes == (sizes.inner > 1)
         else:

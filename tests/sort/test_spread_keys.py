@@ -7,7 +7,7 @@ from overrides import change_budget
 from reference import assert_equal, assert_same_bits
 
 import jax_scan
-from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._backends.cuda.sort.task import SortBudget
 
 # These tie in pairs, and the NaNs all tie, but each has its own bits.
 TWINS = np.uint32([0, 0x80000000, 0x7FC00000, 0xFFC00001, 0x7F800001]).view(np.float32)

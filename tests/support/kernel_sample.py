@@ -19,7 +19,7 @@ from small_tiles import NEVER_SERIAL
 
 import jax_scan
 from benchmarks.operators import STYLES
-from jax_scan._backends.cuda.sort.tuning import SortBudget
+from jax_scan._backends.cuda.sort.task import SortBudget
 
 
 class Call(NamedTuple):

@@ -11,7 +11,8 @@ from jax_scan._backends.cuda.core.sizes import WARP, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort import tile_plan
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
-from jax_scan._backends.cuda.sort.tuning import MergeTuning, position_bytes
+from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning
+from jax_scan._backends.cuda.sort.task import position_bytes
 from jax_scan._operators.analysis import Analysis
 
 # A row that must be restored gets a warp for so many steps, up to a limit.

@@ -18,7 +18,9 @@ from jax_scan._backends.cuda.core.transpose_plan import move_axis
 from jax_scan._backends.cuda.sort import comparator_plan, radix_plan, tile_plan
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob
-from jax_scan._backends.cuda.sort.tuning import BlockRadixTuning, Choice, MergeTuning, SortBudget
+from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning
+from jax_scan._backends.cuda.sort.radix_tuning import LONGEST_SYMBOLIC_RADIX, BlockRadixTuning
+from jax_scan._backends.cuda.sort.task import Choice, SortBudget
 from jax_scan._operators import Traced
 from jax_scan._operators.dtypes import is_native
 from jax_scan._shared.arrays import unshard
@@ -93,12 +95,11 @@ def _call(context: Context, job: SortJob, operands: Arrays, captured: Arrays) ->
         return build(None, context)
     plans = bands.short(context, shape, axis, functools.partial(build, "block_radix"))
     hoping = functools.partial(build, "block_radix", hopes=True)
-    plans |= bands.within(
-        context, shape, axis, hoping, context.budget(BandBudget).middle_bands[-1:]
-    )
+    longest = context.budget(BandBudget).middle_bands[-1:]  # one kernel serves all of those
+    plans |= bands.within(context, shape, axis, hoping, longest)
     merge = functools.partial(build, "merge")
     plans[context.budget(SortBudget).shortest_symbolic_radix - 1] = merge
-    plans[sort_tuning.LONGEST_SYMBOLIC_RADIX] = functools.partial(build, "radix")
+    plans[LONGEST_SYMBOLIC_RADIX] = functools.partial(build, "radix")
     return bands.choose(context, shape[axis], plans, merge)
 
 

@@ -10,9 +10,15 @@ from jax_scan._backends.cuda.core.program import Entry, Program, Value, address,
 from jax_scan._backends.cuda.core.scratch import Scratch
 from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
-from jax_scan._backends.cuda.sort import tuning as sort_tuning
+from jax_scan._backends.cuda.sort import radix_tuning
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
-from jax_scan._backends.cuda.sort.tuning import RADIX, RadixTuning, resident_blocks
+from jax_scan._backends.cuda.sort.radix_tuning import (
+    LONGEST_SYMBOLIC_RADIX,
+    RADIX,
+    RadixTuning,
+    radix_columns,
+)
+from jax_scan._backends.cuda.sort.task import resident_blocks
 
 
 def _columns(
@@ -22,7 +28,7 @@ def _columns(
     operands = len(job.keys + job.payloads)
     results = job.moved + [operands] * job.has_indices
     fields: list[Value | int] = []
-    for column, size in enumerate(sort_tuning.radix_columns(job, planned_n)):
+    for column, size in enumerate(radix_columns(job, planned_n)):
         last_use = sum(key.itemsize for key in job.keys[column:]) - 1
         result: Value | int = 0
         buffers: list[Value | int] = [0, 0]
@@ -58,7 +64,7 @@ def radix(
     spare = tuple(i for i in range(len(job.keys)) if owns_operands and i not in job.moved)
     sizes, target = Expected.of(context, shape, job.form.axis), context.target
     rows, n, _ = Actual.of(len(shape), job.form.axis)
-    tile, count_bytes = tuning.threads * tuning.items, sort_tuning.count_bytes(sizes.n)
+    tile, count_bytes = tuning.threads * tuning.items, radix_tuning.count_bytes(sizes.n)
     tiles, tally_bytes = ceil_div(n, tile), RADIX * count_bytes
     # A symbolic length gets the scratch of a row this long for each such part of it.
     planned = sizes.n if sizes.exact_n else 4 * tile
@@ -73,7 +79,7 @@ def radix(
     tail = [varying, histograms, slots, *_columns(job, tuning.paired, spare, planned, n, scratch)]
 
     program = Program()
-    longest = sizes.n if sizes.exact_n else sort_tuning.LONGEST_SYMBOLIC_RADIX
+    longest = sizes.n if sizes.exact_n else LONGEST_SYMBOLIC_RADIX
     program.require(n <= longest, "the sorted axis is longer than its plan allows")
     program.require_aligned(range(scratch.buffer))
     program.require_scratch(scratch.buffer, scratch.used)
@@ -98,8 +104,8 @@ def radix(
         program.launch(moving, rows * tiles, tuning.shared_bytes, arguments)
 
     types = job.types() | {
-        "Columns": size_list(sort_tuning.radix_columns(job, sizes.n)),
-        "Position": f"u{8 * sort_tuning.position_bytes(sizes.n)}",
+        "Columns": size_list(radix_columns(job, sizes.n)),
+        "Position": f"u{8 * radix_tuning.position_bytes(sizes.n)}",
         "Count": f"u{8 * count_bytes}",
     }
     source = generate("sort/RadixSort", types, job.constants(tuning, "prefetch"), program)

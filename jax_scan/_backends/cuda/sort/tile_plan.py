@@ -10,14 +10,9 @@ from jax_scan._backends.cuda.core.program import Entry, Program, Value, address,
 from jax_scan._backends.cuda.core.sizes import WARP, Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
-from jax_scan._backends.cuda.sort.tuning import (
-    LONGEST_SYMBOLIC,
-    MOST_THREADS,
-    BlockRadixTuning,
-    MergeTuning,
-    merge_blocks,
-    resident_blocks,
-)
+from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning, merge_blocks
+from jax_scan._backends.cuda.sort.radix_tuning import MOST_THREADS, BlockRadixTuning
+from jax_scan._backends.cuda.sort.task import LONGEST_SYMBOLIC, resident_blocks
 
 _SPARE_BYTES = 88  # what aligns a block's records, and the vectors that cover them
 
