@@ -59,7 +59,7 @@ class SortBudget:
 
 
 class Choice(NamedTuple):
-    """Each field of a tuning is a constant of its kernels, unless its planner passes it at launch."""
+    """Each field of a tuning is a constant of its kernels, unless it is passed at launch."""
 
     microseconds: float
     tuning: Any  # whose items are per thread
