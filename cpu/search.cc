@@ -45,11 +45,18 @@ class Searcher {
   void compare(i64 first, int count, const Bits* ranks) const {
     Bits keys[kMostCompared], counts[kBlock];
     rank(tables_ + first / each_ * n_, n_, keys);
+    // Vectors compare signed numbers in one instruction, and unsigned ones in three.
+    const auto as_signed = [](Bits rank) {
+      return std::make_signed_t<Bits>(rank ^ Bits(1) << (8 * sizeof(Bits) - 1));
+    };
     for (int lowest = 0; lowest < count; lowest += kLanes) {
       Bits own[kLanes] = {};
+      std::make_signed_t<Bits> queries[kLanes];
+      std::transform(ranks + lowest, ranks + lowest + kLanes, queries, as_signed);
       for (i64 j = 0; j < n_; ++j) {
+        const auto key = as_signed(keys[j]);
 #pragma GCC unroll 8
-        for (int i = 0; i < kLanes; ++i) own[i] += Precedes()(keys[j], ranks[lowest + i]);
+        for (int i = 0; i < kLanes; ++i) own[i] += Precedes()(key, queries[i]);
       }
       std::copy_n(own, kLanes, counts + lowest);
     }

@@ -1,6 +1,7 @@
 // Sorts many short rows by one key, with a row in each lane of a vector.
 //
-// An item's place is the number of items that precede it, which takes no branch to count.
+// An item's place is the number of items that precede it, which takes no branch to count. If
+// only a few places are kept, each item is instead inserted among the best so far.
 #pragma once
 
 #include "sort_keys.h"
@@ -8,6 +9,9 @@
 namespace jax_scan {
 
 constexpr i64 kLongestShortRow = 64;
+
+// Whether inserting takes fewer steps than the other ways. A position must fit a byte.
+inline bool keeps_few(i64 n, i64 kept) { return n <= 256 && kept <= 16 && 4 * kept <= n; }
 
 template <class Word>
 class ShortRows {
@@ -29,9 +33,12 @@ class ShortRows {
 
   void sort() {
     with_bits(call_.keys[0].array.item_bytes(), [&](auto bits) {
-      if constexpr (sizeof(bits) <= sizeof(Word)) vectorised([&] { read<decltype(bits)>(); });
+      if constexpr (sizeof(bits) <= sizeof(Word)) {
+        using Bits = decltype(bits);
+        vectorised([&] { keeps_few(n_, kept_) ? insert_all<Bits>() : read<Bits>(0, n_, ranks_); });
+      }
     });
-    vectorised([&] { find_positions(); });
+    if (!keeps_few(n_, kept_)) vectorised([&] { find_positions(); });
     for (const SortCall::Move& move : call_.moves) {
       with_item(move.from.item_bytes(), [&](auto item) {
         const auto* items = static_cast<const decltype(item)*>(move.from.data);
@@ -47,16 +54,43 @@ class ShortRows {
 
  private:
   template <class Bits>
-  void read() {
+  void read(i64 first, i64 n, Word (*ranks)[kRows]) const {
     const Order<Bits> order(call_.keys[0]);
-    const Bits* keys = static_cast<const Bits*>(call_.keys[0].array.data);
-    const i64 n = n_, inner = inner_;
+    const Bits* keys = static_cast<const Bits*>(call_.keys[0].array.data) + first * inner_;
+    const i64 inner = inner_;
     for (i64 i = 0; i < n; ++i, keys += inner) {
-      for (int r = 0; r < kRows; ++r) ranks_[i][r] = keys[sources_[r]];
+      for (int r = 0; r < kRows; ++r) ranks[i][r] = keys[sources_[r]];
     }
     for (i64 i = 0; i < n; ++i) {
-      for (Word& rank : ranks_[i]) rank = order.rank(Bits(rank));
+      for (Word& rank : ranks[i]) rank = order.rank(Bits(rank));
     }
+  }
+
+  // From the first kept item that a new one precedes, each moves down a place, so ties keep order.
+  template <class Bits>
+  void insert_all() {
+    constexpr i64 kSteps = 16;
+    const i64 kept = kept_;
+    Word steps[kSteps][kRows], best[kSteps][kRows], places[kSteps][kRows];
+    for (i64 i = 0; i < n_; ++i) {
+      if (i % kSteps == 0) read<Bits>(i, std::min(kSteps, n_ - i), steps);
+      Word rank[kRows], position[kRows], moves[kRows] = {}, enters = i < kept;
+      std::copy_n(steps[i % kSteps], kRows, rank);
+      for (int r = 0; i >= kept && r < kRows; ++r) enters |= rank[r] < best[kept - 1][r];
+      if (!enters) continue;
+      std::fill_n(position, kRows, Word(i));
+      for (i64 j = 0; j < std::min(i, kept); ++j) {
+        for (int r = 0; r < kRows; ++r) {
+          moves[r] |= -Word(rank[r] < best[j][r]);
+          const Word ranks = (rank[r] ^ best[j][r]) & moves[r];
+          const Word positions = (position[r] ^ places[j][r]) & moves[r];
+          rank[r] ^= ranks, best[j][r] ^= ranks, position[r] ^= positions,
+              places[j][r] ^= positions;
+        }
+      }
+      if (i < kept) std::copy_n(rank, kRows, best[i]), std::copy_n(position, kRows, places[i]);
+    }
+    for (i64 j = 0; j < kept; ++j) std::copy_n(places[j], kRows, positions_[j]);
   }
 
   // Each item starts at its own position, and each pair that is out of order trades one place.

@@ -144,8 +144,7 @@ class RowSorter {
     const Array& keys = pass.key.array;
     const bool is_alone = call_.keys.size() == 1 && call_.moves.size() == 1 && !call_.indices.data;
     return is_alone && keys.item_bytes() == 1 && call_.moves[0].from.data == keys.data &&
-           call_.moves[0].from.type == keys.type && keys.inner == 1 && pass.wanted() == keys.n &&
-           keys.n >= 256;
+           call_.moves[0].from.type == keys.type && pass.wanted() == keys.n && keys.n >= 256;
   }
 
   // Neighbours count in separate histograms, so that equal ones do not wait for each other.
@@ -153,12 +152,15 @@ class RowSorter {
     const Order<u8> order(pass.key);
     const u8* keys = pass.key.array.template row<const u8>(pass.row);
     Word counts[4][256] = {};
-    for (i64 i = 0; i < pass.size(); ++i) ++counts[i % 4][keys[i]];
+    const i64 n = pass.size(), inner = pass.key.array.inner;
+    for (i64 i = 0; i < n; ++i) ++counts[i % 4][keys[i * inner]];
     u8* out = call_.moves[0].to.template row<u8>(pass.row);
     for (int rank = 0; rank < 256; ++rank) {
       const u8 key = order.bits(call_.flipped ? 255 - rank : rank);
-      out =
-          std::fill_n(out, counts[0][key] + counts[1][key] + counts[2][key] + counts[3][key], key);
+      const i64 count = counts[0][key] + counts[1][key] + counts[2][key] + counts[3][key];
+      if (inner == 1) std::fill_n(out, count, key);
+      for (i64 i = 0; inner > 1 && i < count; ++i) out[i * inner] = key;
+      out += count * inner;
     }
   }
 
@@ -279,7 +281,9 @@ void sort_short_rows(const SortCall& call, const Threads& threads) {
 template <class Word>
 void sort_rows(const SortCall& call, const Threads& threads) {
   const Array& keys = call.keys[0].array;
-  if (call.keys.size() == 1 && keys.n <= std::min(kLongestShortRow, 4 * keys.rows()))
+  const bool is_short = keys.n <= std::min(kLongestShortRow, 4 * keys.rows());
+  const bool are_many = keys.rows() >= ShortRows<Word>::kRows / 2;
+  if (call.keys.size() == 1 && (is_short || (are_many && keeps_few(keys.n, call.result().n))))
     return sort_short_rows<Word>(call, threads);
   const auto sort_some = [&](i64 first, i64 end, const Threads& helpers) {
     RowSorter<Word> sorter(call, helpers);

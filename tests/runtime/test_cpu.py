@@ -148,10 +148,25 @@ def test_many_short_rows(native, x64, rng, shape, dtype):
         jax.tree.map(assert_same_bits, got, reference.top_k(keys, 2, 1))
 
 
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [((33, 4, 1), 1), ((99, 77, 1), 3), ((2, 256, 35), 16), ((70, 257, 1), 2)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "uint64"])
+def test_the_best_few_of_many_rows(native, x64, rng, shape, k, dtype):
+    x = reference.sort_input(rng, shape, dtype)
+    ascending = np.take_along_axis(x, reference.argsort(x, 1), 1)
+    for keys in x, ascending, ascending[:, ::-1]:
+        got = tuple(jax_scan.top_k(keys, k, axis=1))
+        jax.tree.map(assert_same_bits, got, reference.top_k(keys, k, 1))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8"])
 def test_bytes_alone_are_counted(native, rng, dtype):
     x = reference.sort_input(rng, (3, 1001), dtype)
     assert_equal(jax_scan.sort(x), np.sort(x))
+    assert_equal(jax_scan.sort(x.T, 0), np.sort(x).T)
     assert_equal(jax_scan.sort(x, descending=True), np.sort(x)[:, ::-1])
     assert_equal(jax_scan.mergesort(x, descending=True), np.sort(x)[:, ::-1])
 

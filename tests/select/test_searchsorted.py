@@ -65,6 +65,18 @@ def test_a_gpu_leaves_a_small_search_to_xla(monkeypatch, n, count, has_kernel):
     assert ("  kernel " in jax_scan.explain(jax_scan.searchsorted, *specs)) == has_kernel
 
 
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_symbolic_table_with_few_queries(planned, count):
+    override(budgets=())
+    table = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    options = {"platforms": ["cuda", "cpu"], "disabled_checks": jax_scan.export_checks()}
+    queries = np.arange(count, dtype=np.float32)
+    exported = jax.export.export(jax.jit(jax_scan.searchsorted), **options)(table, queries)
+    on_cpu = jax.device_put(np.float32([0.5, 1.5]), jax.devices("cpu")[0])
+    assert_equal(exported.call(on_cpu, queries), np.int32(queries))
+    assert bool(planned) == (count > 0)
+
+
 def test_neighbouring_floats_differ(kernels):
     table = np.float32(
         [-1, np.nextafter(np.float32(-1), 0), -1e-45, 0, 1e-45, 3e-45, 1, 1 + 2**-23]

@@ -152,9 +152,10 @@ def test_a_comparator_never_sees_padding(kernels, monkeypatch, rng):
     write = functor.write
     trap = "if (a[0] >> 16 != 7 || b[0] >> 16 != 7) *(volatile int*)0 = 0; return"
     monkeypatch.setattr(functor, "write", lambda *a, **k: write(*a, **k).replace("return", trap))
-    for shape in (5, 2), (7, 20), (2, 1001):
+    for shape in (5, 2), (7, 20), (2, 1001), (3, 1538):
         keys = rng.integers(7 << 16, 8 << 16, shape, np.int32)
-        assert_equal(jax_scan.mergesort(keys, less=jnp.less), np.sort(keys))
+        for given in keys, np.sort(keys), np.sort(keys)[:, ::-1]:  # in these a stretch is empty
+            assert_equal(jax_scan.mergesort(given, less=jnp.less), np.sort(keys))
     assert all(trap in plan.source for plan in kernels)
 
 

@@ -17,7 +17,7 @@ import jax_scan
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.devices import PORTABLE
 from jax_scan._backends.cuda.core.sizes import Expected
-from jax_scan._backends.cuda.sort import radix_tuning
+from jax_scan._backends.cuda.sort import radix_plan, radix_tuning
 from jax_scan._backends.cuda.sort import tuning as sort_tuning
 from jax_scan._backends.cuda.sort.job import SortJob
 from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning
@@ -127,7 +127,8 @@ def test_ordered_inputs(each_sort, pattern):
 @pytest.mark.parametrize("each_sort", ["radix"], indirect=True)
 def test_the_wide_counts_of_very_long_rows(each_sort, monkeypatch, x64, rng):
     monkeypatch.setattr(radix_tuning, "count_bytes", lambda n: 8)
-    monkeypatch.setattr(radix_tuning, "position_bytes", lambda n: 8)
+    for module in radix_tuning, radix_plan:
+        monkeypatch.setattr(module, "position_bytes", lambda n: 8)
     keys = rng.integers(0, 2**16, (2, 2000), np.uint16)
     assert_equal(jax_scan.argsort(keys), reference.argsort(keys))
     assert "Count = u64" in each_sort[0].source

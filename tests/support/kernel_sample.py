@@ -306,7 +306,7 @@ SAMPLE = {
     "rounded Kalman filter": lambda rng: _style(rng, "Kalman filter", 1001),
     "compared short rows": lambda rng: _compared(rng, (999, 70, 3), "int8"),
     "compared merges": lambda rng: _compared(rng, (2, 20001), "int64"),
-    "long compared merges": lambda rng: _compared(rng, (2, 40001), "int32"),
+    "long compared merges": lambda rng: _compared(rng, (2, 40003), "int32"),
     "compared at random": lambda rng: _misordered(rng, 20001),
     "short sorts": lambda rng: _argsort(rng, (9999, 19, 3), "float16"),
     "short sorts of wide columns": lambda rng: _argsort(rng, (99, 19, 300), "float32"),

@@ -251,7 +251,8 @@ class DeviceLoop {
         frame_.replayed = Body::replay(frame_);
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) Replayed{}.put(lowest - first + i, thread_index(), states[i]);
+      for (int i = 0; i < kCount; ++i)
+        Replayed{}.put(lowest - first + i, thread_index(), states[i]);
     });
   }
 

@@ -1,17 +1,18 @@
 // A stable mergesort by a user's comparator, with the kernels and tiles of device_merge_sort.cuh.
 //
-// Items hold the keys themselves, and their positions only if something else must follow them. No
-// result depends on padding, so every run has a length, and ties go to the earlier run.
+// Items hold the keys themselves, and their positions only if something else must follow them. The
+// comparator sees no padding, so every run has a length, and ties go to the earlier run.
 //
 // If the comparator is not a strict weak order, the splits of a merge can disagree, which would
-// lose or repeat items. A thread that sees that marks its row, and goes on within bounds. The last
-// kernel, `restore_rows`, gives each marked row its original order.
+// lose or repeat items. A thread that sees that flags its row, and goes on within bounds. The last
+// kernel, `restore_rows`, gives each flagged row its original order.
 //
 // Config has what sort_tile.cuh names, Less, kCaptured, kRecordWords, and the fields of
 // MergeTuning.
 #pragma once
 
 #include "core/arithmetic.cuh"
+#include "core/tile_io.cuh"
 #include "sort/merge_path.cuh"
 #include "sort/sort_tile.cuh"
 
@@ -102,9 +103,10 @@ class DeviceComparatorSort {
       // Each split is within its runs, so only their difference can be out of range.
       const bool is_sound = share.from_a >= 0 && share.from_a <= share.count;
       const int thread = thread_index(), from_a = is_sound ? share.from_a : share.count;
-      char* free = reinterpret_cast<char*>(storage.items);
-      const Item* a = stage<kThreads>(is_sound ? share.a : share.own, from_a, free);
-      const Item* b = stage<kThreads>(is_sound ? share.b : share.own, share.count - from_a, free);
+      u32* free = reinterpret_cast<u32*>(storage.items);
+      const int from_b = share.count - from_a;
+      const Item* a = stage<kThreads>(is_sound ? share.a : share.own, from_a + (from_b > 0), free);
+      const Item* b = from_b > 0 ? stage<kThreads>(share.b, from_b, free) : a + from_a;
       wait_for_copies();
       sync_block();
       Item items[kItems] = {};
@@ -124,10 +126,10 @@ class DeviceComparatorSort {
   void restore_rows() const {
     const int warp_lane = thread_index();
     const i64 first_row = i64(block_index() / u32(args_.run)) * kWarp;
-    u32 marked =
+    u32 flagged =
         ballot(first_row + warp_lane < arrays_.rows && args_.broken[first_row + warp_lane]);
-    for (; marked; marked &= marked - 1) {
-      const i64 row = first_row + bit_width(marked & -marked) - 1, inner = arrays_.inner;
+    for (; flagged; flagged &= flagged - 1) {
+      const i64 row = first_row + bit_width(flagged & -flagged) - 1, inner = arrays_.inner;
       const i64 start = row / inner * arrays_.n * inner + row % inner;
 #pragma unroll 1
       for (i64 step = block_index() % u32(args_.run) * kWarp + warp_lane; step < arrays_.n;
@@ -147,7 +149,7 @@ class DeviceComparatorSort {
   struct Storage {
     i64 ends[Config::kMergeTiles + 1];
     alignas(16) Item items[kPlaces];
-    char spare[64];  // for what else the vectors of two stretches cover
+    char spare[80];  // for the gaps before two stretches, and one more item between them
     int splits[kThreads];
   };
 
@@ -155,19 +157,23 @@ class DeviceComparatorSort {
     return field<bool>(Config::Less::apply(a, b, args_.captured), 0);
   }
 
-  // Starts to copy the whole vectors that cover `count` items to `free`, and moves that past them.
-  // Returns where the first item will be.
+  // Starts to copy `count` items to `free`, and moves that past them. They keep their place within
+  // a vector, so that all but their ends move as vectors. Returns where the first will be.
   template <int kThreads>
-  static const Item* stage(const Item* global, int count, char*& free) {
-    const int shift = reinterpret_cast<u64>(global) % 16;
-    const int vectors = count ? (shift + count * int(sizeof(Item)) + 15) / 16 : 0;
-    const auto* from =
-        reinterpret_cast<const Chunk<16>*>(reinterpret_cast<const char*>(global) - shift);
-    auto* const to = reinterpret_cast<Chunk<16>*>(free);
+  static const Item* stage(const Item* items, int count, u32*& free) {
+    const u32* const from = reinterpret_cast<const u32*>(items);
+    const int shift = reinterpret_cast<u64>(from) / 4 % 4, thread = thread_index();
+    const Stretch<4> words(shift, count * kWords);
+    u32* const to = free + shift;
 #pragma unroll 1
-    for (int at = thread_index(); at < vectors; at += kThreads) copy_async(to + at, from + at);
-    free += 16 * vectors;
-    return reinterpret_cast<const Item*>(reinterpret_cast<char*>(to) + (count ? shift : 0));
+    for (int at = words.lead + 4 * thread; at + 4 <= words.length; at += 4 * kThreads) {
+      copy_async(reinterpret_cast<Chunk<16>*>(to + at),
+                 reinterpret_cast<const Chunk<16>*>(from + at));
+    }
+    if (const int at = thread < 8 ? words.end_item(thread) : -1; at >= 0)
+      copy_async(to + at, from + at);
+    free += (shift + words.length + 3) & -4;
+    return reinterpret_cast<const Item*>(to);
   }
 
   // Calls visit(a value of the key's type, its index, its first word in an item) for each key.
@@ -217,7 +223,8 @@ class DeviceComparatorSort {
         }
       }
       splits[thread_index()] = a;
-      // A run that has ended offers what lies beside it, so that no step branches.
+      // A run that has ended offers some other item, so that no step branches. So an item must
+      // follow the first run, unless the second is empty and starts there.
       constexpr int kSize = sizeof(Item);  // offsets are in bytes
       const int b_start =
           reinterpret_cast<const char*>(later) - reinterpret_cast<const char*>(runs);
@@ -232,7 +239,7 @@ class DeviceComparatorSort {
       Item left = item_at(first), right = item_at(second);
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        const bool takes_right = (second < end) & ((first >= a_end) | less(right, left));
+        const bool takes_right = (first >= a_end) | ((second < end) & less(right, left));
         results[k] = takes_right ? right : left;
         if (!takes_right) first += kSize;
         second = both + (k + 1) * kSize - first;

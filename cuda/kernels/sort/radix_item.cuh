@@ -2,8 +2,8 @@
 //
 // A pass must check that it ranked its items stably, which holds if their marks never fall from one
 // slot to the next. A mark's top byte is the item's digit. Most items carry their mark as a further
-// word, whose rest is their number in the tile. But an item with a lone short key is kSelfMarked:
-// - If it has a position, its mark is the digits sorted so far, above that position.
+// word, whose rest is their number in the tile. Two kinds with a lone short key are kSelfMarked:
+// - If it has a short position, its mark is the digits sorted so far, above that position.
 // - If it is only a key, its mark is those digits. Keys with equal marks may then trade places, as
 //   later passes part them unless they tie. The caller must keep the order of those that tie with
 //   keys of other bits.

@@ -51,7 +51,7 @@ def most_compared(dtype: Any) -> int:
 
 def is_compared_at_once(n: Any, count: Any) -> bool:
     """Whether a GPU compares so many queries with all n keys in less time than a search takes."""
-    is_known = not jax.export.is_symbolic_dim(n * count)
+    is_known = not any(map(jax.export.is_symbolic_dim, (n, count)))
     return is_known and (n == 1 or (n <= _MOST_AT_ONCE and n * count <= _MOST_PAIRS))
 
 

@@ -77,7 +77,8 @@ class Plan:
 
 
 def either(condition: Value, first: Plan, second: Plan) -> Plan:
-    """Runs `first` if the condition is 1 at launch, and else `second`. Only that has scratch."""
+    """Runs `first` if the condition is 1 at launch, and else `second`."""
+    assert not first.scratch and not first.overwrites  # the call has only the buffers of `second`
     program = Program()
     for times, plan in (condition, first), (condition <= 0, second):
         with program.repeat(times):

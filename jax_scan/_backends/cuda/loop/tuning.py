@@ -234,7 +234,7 @@ def tune(context: Context, job: LoopJob) -> tuple[Shape, LoopTuning, int]:
             steps = shape.tile[STEP]
             every = job.form.every if job.form.saved or job.form.replayed else steps
             unroll = min(_unrolled_steps(budget, shape.body), floor_power_of_two(every))
-            team = shape.threads, shape.team.members
-            chunks = steps, shape.depth, every, unroll, shape.shared_bytes, shape.is_helped
-            return shape, LoopTuning(*team, shape.seats, *chunks), resident
+            lanes = shape.threads, shape.team.members, shape.seats
+            facts = *lanes, steps, shape.depth, every, unroll, shape.shared_bytes, shape.is_helped
+            return shape, LoopTuning(*facts), resident
     raise Unsupported("one step of its xs and ys does not fit a block's shared memory")

@@ -29,10 +29,7 @@ def merge(context: Context, shape: Sequence[Any], job: SortJob, tuning: MergeTun
     assert job.less
     merges, kept = tile_plan.Merges(context, shape, job, tuning), job.form.kept_keys
     program, rows, captured = merges.program, merges.rows, job.less.captured_by([0])
-    # The marks follow the records, and so does the end of the last vector that covers those.
-    program.require_scratch(
-        merges.scratch, merges.scratch_bytes + rows * (12 if merges.arrays else 4)
-    )
+    program.require_scratch(merges.scratch, merges.scratch_bytes + rows * 4)
     program.fill(merges.scratch, rows * 4, offset=merges.scratch_bytes)
 
     fields: list[Value | int] = [address(merges.scratch) + merges.scratch_bytes]
@@ -60,5 +57,5 @@ def merge(context: Context, shape: Sequence[Any], job: SortJob, tuning: MergeTun
     less = functor.write(groups, starts, job.less.results[0], captured, as_stored=True)
     source = generate("sort/ComparatorSort", types, constants, program, less)
     words = merges.arrays * tuning.record_words
-    scratch = (shape[job.form.axis] + 3, words) if words else (1,)
+    scratch = (shape[job.form.axis] + 1, words) if words else (1,)
     return Plan(custom_call.SORT, source, program, tuning, scratch)

@@ -15,6 +15,7 @@ from jax_scan._backends.cuda.core.sizes import (
 from jax_scan._backends.cuda.sort.task import LONGEST_SYMBOLIC, Choice, Task, position_bytes
 from jax_scan._operators import dtypes
 
+SPARE_BYTES = 128  # of a block's shared memory, for its splits and the gaps before its records
 _MERGE_REGISTERS = 23  # what a merging thread needs besides its items
 _MOST_SCRATCH = 2.2  # times the keys and payloads, unless no method can keep to that
 
@@ -70,7 +71,7 @@ def merge(task: Task) -> Choice:
     is_large = task.job.less and min(task.load, n) >= task.budget.least_compared_load
     if is_large and element == 4:
         items = task.budget.compared_items
-    most = floor_power_of_two((task.target.shared_bytes - 128) // ((items + 1) * element))
+    most = floor_power_of_two((task.target.shared_bytes - SPARE_BYTES) // ((items + 1) * element))
     team = min(ceil_power_of_two(ceil_div(n, items)), task.budget.team, most)
     runs = ceil_power_of_two(ceil_div(n, team * items))
     items = ceil_div(n, team * runs) | 1  # the fewest that need no more merges

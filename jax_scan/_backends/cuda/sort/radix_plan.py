@@ -18,7 +18,7 @@ from jax_scan._backends.cuda.sort.radix_tuning import (
     RadixTuning,
     radix_columns,
 )
-from jax_scan._backends.cuda.sort.task import resident_blocks
+from jax_scan._backends.cuda.sort.task import position_bytes, resident_blocks
 
 
 def _columns(
@@ -105,7 +105,7 @@ def radix(
 
     types = job.types() | {
         "Columns": size_list(radix_columns(job, sizes.n)),
-        "Position": f"u{8 * radix_tuning.position_bytes(sizes.n)}",
+        "Position": f"u{8 * position_bytes(sizes.n)}",
         "Count": f"u{8 * count_bytes}",
     }
     source = generate("sort/RadixSort", types, job.constants(tuning, "prefetch"), program)

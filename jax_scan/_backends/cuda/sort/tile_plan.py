@@ -10,11 +10,9 @@ from jax_scan._backends.cuda.core.program import Entry, Program, Value, address,
 from jax_scan._backends.cuda.core.sizes import WARP, Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
-from jax_scan._backends.cuda.sort.merge_tuning import MergeTuning, merge_blocks
+from jax_scan._backends.cuda.sort.merge_tuning import SPARE_BYTES, MergeTuning, merge_blocks
 from jax_scan._backends.cuda.sort.radix_tuning import MOST_THREADS, BlockRadixTuning
 from jax_scan._backends.cuda.sort.task import LONGEST_SYMBOLIC, resident_blocks
-
-_SPARE_BYTES = 88  # what aligns a block's records, and the vectors that cover them
 
 
 def sort_arrays(job: SortJob, actual: Actual, skipped: int = 0) -> list[Value | int]:
@@ -93,8 +91,7 @@ class Merges:
             slices = constant(teams) // inner
             blocks = (outer + slices - 1) // slices
         shared_bytes = teams * (tuning.run | 1) * max(record_bytes, *job.moved_sizes, 0)
-        splits_bytes = 8 * (tuning.merge_tiles + 1) + _SPARE_BYTES
-        shared_bytes += tuning.threads * thread_bytes + splits_bytes
+        shared_bytes += tuning.threads * thread_bytes + SPARE_BYTES
         resident = resident_blocks(tuning.threads, shared_bytes, self.target)
         if teams > 1:  # finding each slot's row takes more registers
             resident = min(resident, max(768 // tuning.threads, 1))
@@ -104,7 +101,7 @@ class Merges:
         if not self.arrays:
             return
         threads, tile = tuning.merge_threads, tuning.merge_threads * tuning.items
-        shared_bytes = tile * record_bytes + threads * thread_bytes + splits_bytes
+        shared_bytes = tile * record_bytes + threads * thread_bytes + SPARE_BYTES
         resident = merge_blocks(tuning, shared_bytes, self.target) if job.less else 1
         entry = Entry(job.kernel_name("merge"), "merge_runs", threads, resident)
         with program.repeat(self.passes) as done:
