@@ -46,6 +46,7 @@ def serially(function, *arrays):
         ((2**14 + 1, 16), False),
         ((10**4, 8, 3), True),
         ((10**4, 8, 32), False),
+        ((10**5, 8, 32), False),
         ((10**4, 4, 32), True),
         ((33,), False),
     ],
@@ -59,11 +60,14 @@ def test_the_length_and_the_size_choose_the_path(platform, shape, is_serial):
     assert ("  kernel " in report) != is_serial
 
 
-@pytest.mark.parametrize("shape", [(10**6, 3), (10**5, 8, 3), (1, 4, 10**6)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(10**6, 3), (10**5, 8, 3), (10**5, 4, 32), (1, 4, 10**6)], ids=str
+)
 def test_a_bulky_array_gets_a_kernel_only_on_a_gpu(shape):
     for platform in "cuda", "cpu":
         override(platform=platform, target=H100)
         report = jax_scan.explain(jax_scan.cumsum, jax.ShapeDtypeStruct(shape, np.float32), 1)
+        assert ("plain XLA, because its rows are short" in report) == (platform == "cpu")
         assert ("  kernel " in report) == (platform == "cuda")
 
 
