@@ -205,3 +205,11 @@ def test_scratch_is_about_twice_the_keys_and_payload(planned, function, dtype):
             lower_for_cuda(function, jax.ShapeDtypeStruct(shape, dtype))
             item_bytes = jnp.dtype(dtype).itemsize + 4 * (function is jax_scan.argsort)
             assert planned.pop().scratch_bytes <= 2.2 * shape[0] * shape[1] * item_bytes, shape
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
+@pytest.mark.parametrize("function", [jax_scan.sort, jax_scan.argsort])
+def test_many_short_rows_stay_within_blocks(planned, function, dtype):
+    for n in 9, 72, 219, 1000, 4000:
+        lower_for_cuda(function, jax.ShapeDtypeStruct((2**25 // n, n), dtype))
+        assert not isinstance(planned.pop().tuning, RadixTuning), n

@@ -128,8 +128,11 @@ def radix(task: Task) -> Choice | None:
     ahead *= task.waves(task.rows * tiles) > blocks
     moving = threads, items, tile * slot_bytes + fixed, paired, budget.window, ahead
     tuning = RadixTuning(*moving, budget.stored_items, *_counting(task))
-    one_pass = 3.8 + task.moving(2 * sum(columns) + (1 if paired else 3)) * (1 + 400 / tile)
-    return Choice(4 + task.job.digits * one_pass, tuning)
+    # A narrow column takes about as long to move as a word does.
+    by_items = task.moving(8 * words + (1 if paired else 3)) * (1 + 400 / tile)
+    # However short a row is, it takes a block in each pass, and one to count its digits.
+    one_pass = 3.8 + max(by_items, 0.9 * (task.waves(task.rows) - 1))
+    return Choice(4 + 0.35 * (task.waves(task.rows) - 1) + task.job.digits * one_pass, tuning)
 
 
 def _counting(task: Task) -> tuple[int, int, int]:
