@@ -20,7 +20,7 @@ import lowered
 import numpy as np
 import pytest
 import small_tiles
-from overrides import H100, change_budget, override
+from overrides import H100, borrow_limits, change_budget, override
 
 from jax_scan import _cpu
 from jax_scan._backends.context import OVERRIDE, Override
@@ -39,6 +39,7 @@ def on_gpu():
 
 
 def pytest_configure(config):
+    borrow_limits()
     if not on_gpu():
         jax.config.update("jax_compilation_cache_dir", str(caches.FOLDER / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -35,6 +35,7 @@ class SerialBudget:
     tiny_items: int = 4096
     bulky_items: int = 2**21  # past these, a GPU's serial form is bound by its instructions
     serial_cost: int = 16  # of a function as the operator, in instructions
+    compared_keys: int = 8  # of a table to search; the fallback's own limits hold too
 
 
 def _is_within(size: Any, most: int) -> bool:
@@ -48,15 +49,14 @@ def is_tiny(context: Context, shape: Sequence[Any], axis: int) -> bool:
     return is_small and _is_within(shape[axis], budget.tiny_steps)
 
 
-def is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
-    """Whether a kernel gains only if it takes in the work around this scan."""
+def _is_short(context: Context, shape: Sequence[Any], axis: int) -> bool:
     budget = context.budget(SerialBudget)
     most = budget.wide_steps if is_wide(shape, axis) else budget.narrow_steps
     is_small = _is_within(math.prod(shape), budget.small_items)
     return _is_within(shape[axis], budget.small_steps if is_small else most)
 
 
-def is_bulky(context: Context, shape: Sequence[Any], axis: int) -> bool:
+def _is_bulky(context: Context, shape: Sequence[Any], axis: int) -> bool:
     """Whether the serial form of a builtin would take several copies' time, on a GPU.
 
     XLA moves it in vectors only if its rows are contiguous, and a power of two long.
@@ -68,12 +68,16 @@ def is_bulky(context: Context, shape: Sequence[Any], axis: int) -> bool:
     return items > context.budget(SerialBudget).bulky_items and not is_in_vectors
 
 
+def needs_fusion(context: Context, shape: Sequence[Any], axis: int) -> bool:
+    """Whether a builtin's kernel gains only if it takes in the work around this scan."""
+    return _is_short(context, shape, axis) and not _is_bulky(context, shape, axis)
+
+
 def suits_scan(context: Context, x: jax.Array, *_: jax.Array, form: ScanForm, **__: Any) -> bool:
     """Dozens of copies of `logaddexp` would take seconds to compile."""
     is_cheap = form.op != "logaddexp"
-    shape, axis = x.shape, form.axis
-    is_small = is_cheap and is_tiny(context, shape, axis)
-    return is_small or (is_short(context, shape, axis) and not is_bulky(context, shape, axis))
+    rows = context, x.shape, form.axis
+    return (is_cheap and is_tiny(*rows)) or needs_fusion(*rows)
 
 
 def suits_function_scan(
@@ -81,7 +85,7 @@ def suits_function_scan(
 ) -> bool:
     """XLA would round a function's narrow floats at each step, which a kernel does not."""
     leaves = [(x.shape, axis) for x, axis in zip(flat, form.axes, strict=False)]
-    are_short = all(is_short(context, *leaf) or is_tiny(context, *leaf) for leaf in leaves)
+    are_short = all(_is_short(context, *leaf) or is_tiny(context, *leaf) for leaf in leaves)
     if not are_short or op.analysis.is_wide:
         return False
     analysis, floats = op.analysis, (own for own in op.dtypes if jnp.issubdtype(own, jnp.floating))
@@ -98,10 +102,12 @@ def suits_sort(context: Context, x: jax.Array, *_: jax.Array, form: SortForm, le
 
 
 def suits_search(context: Context, tables: jax.Array, queries: jax.Array, **_: Any) -> bool:
-    budget, n = context.budget(SerialBudget), tables.shape[-1]
+    n = tables.shape[-1]
+    if not _is_within(n, context.budget(SerialBudget).compared_keys):
+        return False
     if context.is_gpu:
-        return budget.small_steps > 0 and is_compared_at_once(n, queries.size)
-    return _is_within(n, min(budget.small_steps, most_compared(tables.dtype)))
+        return is_compared_at_once(n, queries.size)
+    return n <= most_compared(tables.dtype)
 
 
 def unless_serial(suits: Callable[..., bool], kernels: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,14 +1,17 @@
 """Each family of kernels, as it is planned for GPUs on which it has never run."""
 
+import functools
 import re
 import struct
 import sys
 
+import jax
 import kernel_sample
 import pytest
-from overrides import OTHER_GPUS, override
+from overrides import H100, OTHER_GPUS, borrow_limits, override
 
-from jax_scan._backends.cuda.core import compiler
+import jax_scan
+from jax_scan._backends.cuda.core import compiler, devices
 from jax_scan._backends.cuda.core.program import Program, Value
 from jax_scan._backends.cuda.core.sizes import REGISTERS, round_up
 
@@ -86,3 +89,14 @@ def test_it_is_right_and_fits(tuned, launches, x64, call, gpu):
                 shared_bytes = plan.tuning.shared_bytes(plan.tuning.threads)
             assert shared_bytes <= target.shared_bytes and entry.cluster <= target.cluster
             assert 0 < round_up(registers[entry.name], 8) * entry.threads <= REGISTERS
+
+
+def test_the_tests_can_plan_for_another_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "visible", functools.cache(lambda: H100))
+    monkeypatch.setenv("JAX_SCAN_TEST_GPU", "sm_86")
+    override(platform="cuda")
+    x = jax.ShapeDtypeStruct((2**14,), "float32")
+    assert "cluster=8" in jax_scan.explain(jax_scan.cumsum, x)
+    borrow_limits()
+    assert "cluster=1" in jax_scan.explain(jax_scan.cumsum, x)
+    assert devices.visible().architectures == (90,)

@@ -14,7 +14,7 @@ import numpy as np
 import reference
 import statistics_reference
 from comparators import keyless
-from overrides import override
+from overrides import borrow_limits, override
 from small_tiles import NEVER_SERIAL
 
 import jax_scan
@@ -358,6 +358,7 @@ def check(name):
 
 
 def main():
+    borrow_limits()
     # The kernels of very large sorts would take a sanitizer too long at their own sizes.
     override(budgets=(NEVER_SERIAL, SortBudget(least_copied_count=4000, least_compared_load=400)))
     for name in SAMPLE:

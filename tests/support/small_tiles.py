@@ -15,7 +15,9 @@ from jax_scan._backends.cuda.sort.task import SortBudget
 from jax_scan._primitives.short_rows import SerialBudget
 
 # With this, short rows test the kernels too.
-NEVER_SERIAL = SerialBudget(wide_steps=0, narrow_steps=0, small_steps=0, tiny_steps=0)
+NEVER_SERIAL = SerialBudget(
+    wide_steps=0, narrow_steps=0, small_steps=0, tiny_steps=0, compared_keys=0
+)
 SCAN = ScanBudget(
     longest_whole_bytes=2048,
     whole_bytes=2048,

@@ -22,6 +22,7 @@ import jax
 import numpy as np
 import random_calls
 import reference
+from overrides import borrow_limits
 
 import jax_scan
 
@@ -135,6 +136,7 @@ def main():
     parser.add_argument("--threads", type=int, default=max(os.cpu_count(), 4))
     options, on_gpu, start = parser.parse_args(), jax.default_backend() == "gpu", time.monotonic()
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    borrow_limits()
 
     x = jax.random.uniform(jax.random.key(0), (300000 if on_gpu else 3000,))
     assert "kernel" in jax_scan.explain(jax_scan.cumsum, x), "unset JAX_SCAN_BACKEND"

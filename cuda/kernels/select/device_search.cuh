@@ -106,25 +106,31 @@ class DeviceSearch {
 
   void search() const {
     const int member = thread_index() % kTeam, own = kRows == 1 ? 0 : thread_index() / kTeam;
-    const i64 row = i64(group_) * kRows + own;
-    const Table table = table_of(lesser(row, args_.rows - 1));
+    const i64 row = i64(group_) * kRows + own, held = lesser(row, args_.rows - 1);
+    const Table table = table_of(held);
     // With an index, an answer past the end could also overflow.
     const bool tests_last = Config::kIndexed || table.n >> kLevels >> args_.shift;
     const Wide<Key> last = tests_last ? table.at(table.n) : Wide<Key>{};
     const u32 tree = own * (kKeyBytes << kLevels);
+
+    // Past the end of a row a thread repeats its last query, which costs less than a branch.
+    constexpr int kTile = kTeam * kItems;
+    i64 first = i64(piece_) * kTile;  // no piece is empty
+    u32 final_slot;
+    const auto slot = [&](int k) { return lesser<u32>(k * kTeam + member, final_slot); };
+    Key keys[kItems];
+    const auto fetch = [&] {
+      final_slot = lesser<i64>(kTile, args_.count - first) - 1;
+      const Key* queries = pin_global(args_.queries + held * args_.count + first);
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) keys[k] = queries[slot(k)];
+    };
+    fetch();  // the first queries are on their way while the tree is planted
     if constexpr (kLevels > 0) plant(tree, table, member);
     if (row >= args_.rows) return;
 
-    constexpr int kTile = kTeam * kItems;
 #pragma unroll 1
-    for (i64 first = i64(piece_) * kTile; first < args_.count; first += args_.pieces * kTile) {
-      // Past the end of a row a thread repeats its last query, which costs less than a branch.
-      const u32 final_slot = lesser<i64>(kTile, args_.count - first) - 1;
-      const auto slot = [&](int k) { return lesser<u32>(k * kTeam + member, final_slot); };
-      const Key* queries = pin_global(args_.queries + row * args_.count + first);
-      Key keys[kItems];
-#pragma unroll
-      for (int k = 0; k < kItems; ++k) keys[k] = queries[slot(k)];
+    while (true) {
       Probe probes[kItems];
 #pragma unroll
       for (int k = 0; k < kItems; ++k) probes[k] = Probe(widen(keys[k]));
@@ -142,6 +148,8 @@ class DeviceSearch {
         const bool is_past = (tests_last && probes[k].follows(last)) || probes[k].is_greatest();
         results[slot(k)] = is_past ? table.n : lesser(answers[k], table.n);
       }
+      if ((first += args_.pieces * kTile) >= args_.count) return;
+      fetch();
     }
   }
 

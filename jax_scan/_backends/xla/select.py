@@ -12,7 +12,7 @@ from jax_scan._shared.arrays import explicit_sharding
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
-_MOST_AT_ONCE, _MOST_PAIRS = 64, 2**20
+_MOST_AT_ONCE, _MOST_PAIRS = 64, 2**19
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from jax_scan._primitives.fusion.graph import Graph, Refused
 from jax_scan._primitives.fusion.region import Region
 from jax_scan._primitives.fusion.rounding import unrepeatable
 from jax_scan._primitives.fusion.views import View
-from jax_scan._primitives.short_rows import is_bulky, is_short, is_tiny
+from jax_scan._primitives.short_rows import is_tiny, needs_fusion
 from jax_scan._shared.arrays import of_type, unshard, vary_over, varying_axes, with_batch_of
 from jax_scan._shared.forms import Arrays
 
@@ -75,7 +75,7 @@ class _Fusion:
         taken = collections.Counter(name for name in names if name not in kinds.IDENTITIES)
         frame = self.view.frame
         rows = self.context, frame.shape, frame.axis
-        if _MOVES.issuperset(taken) and is_short(*rows) and not is_bulky(*rows):
+        if _MOVES.issuperset(taken) and needs_fusion(*rows):
             raise Unsupported("XLA fuses its serial form")
         counted = (f"{count} {name}" if count > 1 else name for name, count in taken.items())
         listed = ", ".join(counted).replace("jax_scan_", "")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import caches
 import jax
-from overrides import H100, override
+from overrides import H100, borrowed, override
 
 from jax_scan import _launcher
 from jax_scan._backends.cuda.core import cache, compiler, custom_call
@@ -88,4 +88,4 @@ def install(patch):
     """Sends CPU calls down the CUDA path, for the rest of the test."""
     _register_handlers()
     patch.setattr(custom_call, "compile_images", compile_images)
-    override(platform="cuda", target=H100)
+    override(platform="cuda", target=borrowed() or H100)

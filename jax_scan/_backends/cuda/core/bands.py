@@ -25,6 +25,10 @@ class BandBudget:
     middle_bands: tuple[int, ...] = (8192, 16384)  # for what gains from a row in one large block
     fewest_banded_rows: int = 1024  # fewer waste too little to pay for more kernels
 
+    @property
+    def every_band(self) -> tuple[int, ...]:
+        return self.short_bands + self.middle_bands
+
 
 def choose(context: Context, n: Any, bands: dict[int, Build], otherwise: Build) -> Arrays:
     """Runs the first of `bands` whose key is at least `n`.
@@ -51,12 +55,6 @@ def within(
     return {n: functools.partial(up_to, n) for n in bands if matters}
 
 
-def short(
-    context: Context, shape: Sequence[Any], axis: int, build: Build, middle: bool = False
-) -> dict[int, Build]:
-    budget = context.budget(BandBudget)
-    return within(context, shape, axis, build, budget.short_bands + budget.middle_bands * middle)
-
-
 def by_length(context: Context, shape: Sequence[Any], axis: int, build: Build) -> Arrays:
-    return choose(context, shape[axis], short(context, shape, axis, build), build)
+    short = within(context, shape, axis, build, context.budget(BandBudget).short_bands)
+    return choose(context, shape[axis], short, build)

@@ -40,7 +40,8 @@ def search(
     if tables.size == 0 or queries.size == 0:
         return jnp.zeros_like(queries, form.dtype)
     build = functools.partial(_call, as_native(tables), as_native(queries), form)
-    plans = bands.short(context, tables.shape, tables.ndim - 1, build, middle=True)
+    lengths = context.budget(bands.BandBudget).every_band
+    plans = bands.within(context, tables.shape, tables.ndim - 1, build, lengths)
     return bands.choose(context, tables.shape[-1], plans, build)[0]
 
 

@@ -17,10 +17,10 @@ class SearchBudget:
     search_resident_threads: int = 1024
     search_items: int = 8  # of 4-byte keys
     indexed_search_items: int = 4
+    planted_keys: int = 4  # a table with few queries has a thread for so many keys of its tree
     tree_bytes: int = 128 * KIB
     tree_keys_per_query: int = 4  # the most, counting the queries of the tree's own block
-    small_table_keys: int = 1024  # these all go in the tree, with at most so many for a query:
-    small_keys_per_query: int = 2
+    small_table_keys: int = 1024  # these all go in the tree, if there are half as many queries
     least_indexed_keys: int = 2**14  # a shorter table stays in L1
     keys_per_indexed_query: int = 32  # the most; fewer queries do not repay an index
     least_indexed_queries: int = 2**18
@@ -52,7 +52,7 @@ def _levels(
     """Returns the levels of a tree of at most `room` keys, and whether an index has the rest."""
     bits, served = (sizes.n - 1).bit_length(), min(load, count)
     levels = min(bits, min(room, served * budget.tree_keys_per_query).bit_length() - 1)
-    is_small = 2**bits <= min(budget.small_table_keys, room, budget.small_keys_per_query * count)
+    is_small = 2**bits <= min(budget.small_table_keys, room, 2 * count)
     if levels == bits or is_small:
         return bits, False
     repays = budget.least_indexed_keys <= sizes.n <= count * budget.keys_per_indexed_query
@@ -78,7 +78,8 @@ def tune(context: Context, sizes: Expected, count: int, size: int) -> SearchTuni
     step_bits = 0 if indexed else left if left <= step_bits + (step_bits > 1) else step_bits
 
     items, rounds = (budget.indexed_search_items, 4) if indexed else (budget.search_items, 1)
-    items = min(max(items * 4 // key_bytes, 1), ceil_div(load, rounds * most), count)
+    most_items = max(items * 4 // key_bytes, 1)
+    items = min(most_items, ceil_div(load, rounds * most), count)
     tree_bytes, threads = (key_bytes << levels) * (levels > 0), budget.search_threads
     if not levels:
         threads = min(max(ceil_power_of_two(load), WARP), threads)
@@ -87,7 +88,14 @@ def tune(context: Context, sizes: Expected, count: int, size: int) -> SearchTuni
         or (left and 2**levels > threads)
     ):
         threads *= 2
-    team = min(ceil_power_of_two(ceil_div(count, items)), threads)
+    team = ceil_power_of_two(ceil_div(count, items))
+    # Idle threads must not cost a second wave of blocks.
+    is_crowded = sizes.outer * team > target.multiprocessors * most
+    if is_crowded and 1 < team <= threads and 2 * count <= team * most_items:
+        team //= 2
+        items = ceil_div(count, team)
+    planters = min(2**levels // budget.planted_keys, ceil_power_of_two(count))
+    team = min(max(team, planters), threads)
     if team < threads > 2 * WARP and sizes.outer > 1:  # small blocks spend less time at the barrier
         threads //= 2
     while tree_bytes * (threads // team) > max(tree_bytes, 32 * KIB):

@@ -44,8 +44,8 @@ def top_k(context: Context, x: jax.Array, *, k: Any, axis: int) -> list[jax.Arra
     if _tune(context, x, k, axis).tuning is None:
         return _by_sorting(context, x, k, axis)
     build = functools.partial(_select, x=x, k=k, axis=axis)
-    plans = bands.short(context, x.shape, axis, build, middle=True)
-    plans = {n: own for n, own in plans.items() if k <= n}
+    lengths = [n for n in context.budget(bands.BandBudget).every_band if k <= n]
+    plans = bands.within(context, x.shape, axis, build, lengths)
     return bands.choose(context, x.shape[axis], plans, build)
 
 

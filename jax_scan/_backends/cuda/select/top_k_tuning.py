@@ -117,7 +117,10 @@ class _Tuner:
             busy = self.issuing(self.rows * team * work) + self.issuing(120 * work)
             contiguous = (min(threads // team, inner) if inner > 1 else team * vector) * self.size
             reading = self.reading * (1 + 10 / contiguous * min(n * self.size / contiguous / 8, 1))
-            time = 2 + own / items * 0.05 + max(busy + reading / 5, reading)
+            # A long network waits for its instructions. A lone block waits for each round's loads.
+            each_round = 0.4 if self.rows * team <= threads else 0.05
+            waiting = 1.4 + kept * self.words * 0.06 + (own / items - 1) * each_round
+            time = waiting + max(busy + reading / 5, reading)
             shared_bytes = kept * (threads + 1) * 4 * self.words
             yield Choice(time, NetworkTuning(threads, team, kept, items, vector, shared_bytes))
 
@@ -159,6 +162,7 @@ class _Tuner:
         strided = min(count, self.sizes.n) / 600 * (self.sizes.inner > 1)
         work = self.issuing((levels + 1) * choosing + sorting) + strided
         waiting = 1.5 if self.rows <= 1 and not levels else 3 + 1.5 * levels
+        waiting += (self.rows <= 1) * levels * self.k / 1000  # nothing hides a level's gathers
         return waiting + max(self.rows, 1) * work
 
     def building(self, group: int, levels: int) -> float:

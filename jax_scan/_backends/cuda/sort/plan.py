@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -77,38 +77,43 @@ def _call(context: Context, job: SortJob, operands: Arrays, captured: Arrays) ->
         stacked = [x[None] for x in operands]
         return [y[0] for y in _call(context, job.along(axis + 1), stacked, captured)]
 
-    def build(method: str | None, context: Context, hopes: bool = False) -> Arrays:
-        """If it `hopes`, it plans for more shared memory than the GPU is sure to have."""
-        planned = dataclasses.replace(context, target=context.target.as_tuned) if hopes else context
-        choice = sort_tuning.tune(planned, Expected.of(context, shape, axis), job, method)
-        if hopes and not isinstance(choice.tuning, BlockRadixTuning):
-            return build("merge", context)
+    def run(context: Context, choice: Choice, planner: Callable[..., Plan]) -> Arrays:
         along = len(shape) - 1 if choice.transposes else axis
         rows = [move_axis(context, x, axis, along) if choice.transposes else x for x in operands]
-        plan = _plan(context, rows[0].shape, job.along(along), choice)
-        if hopes:
-            plan = _unless_too_large(context, rows[0].shape, job.along(along), plan)
+        plan = planner(context, rows[0].shape, job.along(along), choice)
         outputs = custom_call.call(context, plan, rows, job.results, along, captured=captured)
         return [move_axis(context, y, along, axis) if choice.transposes else y for y in outputs]
 
+    def build(method: str | None, context: Context) -> Arrays:
+        sizes = Expected.of(context, shape, axis)
+        return run(context, sort_tuning.tune(context, sizes, job, method), _plan)
+
+    def in_large_blocks(context: Context) -> Arrays:
+        """Plans for more shared memory than the GPU is sure to have."""
+        larger = dataclasses.replace(context, target=context.target.as_tuned)
+        choice = sort_tuning.tune(larger, Expected.of(context, shape, axis), job, "block_radix")
+        if isinstance(choice.tuning, BlockRadixTuning):
+            return run(context, choice, _unless_too_large)
+        return build("merge", context)
+
     if job.less or not jax.export.is_symbolic_dim(shape[axis]):
         return build(None, context)
-    plans = bands.short(context, shape, axis, functools.partial(build, "block_radix"))
-    hoping = functools.partial(build, "block_radix", hopes=True)
-    longest = context.budget(BandBudget).middle_bands[-1:]  # one kernel serves all of those
-    plans |= bands.within(context, shape, axis, hoping, longest)
+    lengths, in_blocks = context.budget(BandBudget), functools.partial(build, "block_radix")
+    plans = bands.within(context, shape, axis, in_blocks, lengths.short_bands)
+    # One kernel serves all the middle bands.
+    plans |= bands.within(context, shape, axis, in_large_blocks, lengths.middle_bands[-1:])
     merge = functools.partial(build, "merge")
     plans[context.budget(SortBudget).shortest_symbolic_radix - 1] = merge
     plans[LONGEST_SYMBOLIC_RADIX] = functools.partial(build, "radix")
     return bands.choose(context, shape[axis], plans, merge)
 
 
-def _unless_too_large(context: Context, shape: Sequence[Any], job: SortJob, plan: Plan) -> Plan:
+def _unless_too_large(context: Context, shape: Sequence[Any], job: SortJob, choice: Choice) -> Plan:
     """Returns a block radix sort that gives way to a mergesort, at launch, if it does not fit."""
     n, axis = Actual.of(len(shape), job.form.axis).n, job.form.axis
-    fits = plan.tuning.shared_bytes(tile_plan.threads_for(n, plan.tuning)) <= MOST_SHARED_BYTES
+    fits = choice.tuning.shared_bytes(choice.tuning.threads_for(n)) <= MOST_SHARED_BYTES
     merge = sort_tuning.tune(context, Expected.of(context, shape, axis), job, "merge")
-    return custom_call.either(fits, plan, _plan(context, shape, job, merge))
+    return custom_call.either(fits, *(_plan(context, shape, job, own) for own in (choice, merge)))
 
 
 def _plan(context: Context, shape: Sequence[Any], job: SortJob, choice: Choice) -> Plan:

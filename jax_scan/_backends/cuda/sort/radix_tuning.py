@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jax_scan._backends.cuda.core.program import Value
 from jax_scan._backends.cuda.core.sizes import (
     KIB,
     REGISTERS,
@@ -31,6 +32,9 @@ class BlockRadixTuning:
     fixed_bytes: int
     thread_bytes: int
 
+    def threads_for(self, n: Value) -> Value:
+        return _block_threads(n, self.items, self.owners)
+
     def shared_bytes(self, threads: Any) -> Any:
         return threads * self.thread_bytes + self.fixed_bytes
 
@@ -47,6 +51,12 @@ class RadixTuning:
     count_threads: int
     count_items: int
     count_copies: int
+
+
+def _block_threads(n: Any, items: int, owners: int) -> Any:
+    """Returns the size of the block that sorts a row of `n`, which may be a Value."""
+    needed = ceil_div(n, WARP * items) * WARP
+    return needed.at_least(owners) if isinstance(needed, Value) else max(needed, owners)
 
 
 def count_bytes(n: int) -> int:
@@ -78,7 +88,7 @@ def block_radix(task: Task) -> Choice | None:
     cells = max(budget.cells_per_owner * owners, RADIX)
     if task.is_bounded and n <= RADIX * budget.block_items:  # shorter rows get it too
         owners, cells = min(owners, 2 * WARP), min(cells, 2 * RADIX)
-    threads = max(round_up(ceil_div(n, items), WARP), owners)
+    threads = _block_threads(n, items, owners)
     if threads > MOST_THREADS or items > budget.most_block_items:
         return None
     widest = max(job.digits + 4, *job.moved_sizes, 0)
@@ -91,7 +101,8 @@ def block_radix(task: Task) -> Choice | None:
         if tile.shared_bytes(threads) <= task.target.shared_bytes:
             passes = _BIN_PASSES if tile.cells else job.digits + 0.7
             per_row = passes * (round_up(n, WARP * items) + n / items + 60) / 3900
-            waiting = 1.8 + (0 if tile.cells else 0.5 * job.digits)
+            # Equal keys undo a sort by bins, which in a short row costs more than it ever saves.
+            waiting = 1.8 + (0 if tile.cells and n > RADIX else 0.5 * job.digits)
             time = waiting + task.waves(task.rows) * per_row + task.striding(1, lone=True)
             return Choice(time, tile)
     return None

@@ -7,7 +7,7 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core import custom_call
 from jax_scan._backends.cuda.core.custom_call import Plan
 from jax_scan._backends.cuda.core.program import Entry, Program, Value, address, constant
-from jax_scan._backends.cuda.core.sizes import WARP, Actual, Expected, ceil_div
+from jax_scan._backends.cuda.core.sizes import Actual, Expected, ceil_div
 from jax_scan._backends.cuda.core.source import generate
 from jax_scan._backends.cuda.sort.job import SortJob, size_list
 from jax_scan._backends.cuda.sort.merge_tuning import SPARE_BYTES, MergeTuning, merge_blocks
@@ -40,16 +40,12 @@ def _program(sizes: Expected, actual: Actual) -> Program:
     return program
 
 
-def threads_for(n: Value, tuning: BlockRadixTuning) -> Value:
-    return (ceil_div(n, WARP * tuning.items) * WARP).at_least(tuning.owners)
-
-
 def block_radix(
     context: Context, shape: Sequence[Any], job: SortJob, tuning: BlockRadixTuning
 ) -> Plan:
     sizes, actual = Expected.of(context, shape, job.form.axis), Actual.of(len(shape), job.form.axis)
     program, rows = _program(sizes, actual), actual.outer * actual.inner * actual.n.at_most(1)
-    threads = threads_for(actual.n, tuning)
+    threads = tuning.threads_for(actual.n)
     entry = Entry(job.kernel_name("rows"), "sort_rows", MOST_THREADS)
     program.launch(entry, rows, tuning.shared_bytes(threads), sort_arrays(job, actual), threads)
     source = _source("sort/BlockRadixSort", job, constants(job, sizes, tuning, "threads"), program)

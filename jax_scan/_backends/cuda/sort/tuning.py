@@ -3,9 +3,7 @@
 import dataclasses
 
 from jax_scan._backends.context import Context
-from jax_scan._backends.cuda.core.sizes import (
-    Expected,
-)
+from jax_scan._backends.cuda.core.sizes import Expected
 from jax_scan._backends.cuda.sort.job import SortJob
 from jax_scan._backends.cuda.sort.merge_tuning import merge
 from jax_scan._backends.cuda.sort.radix_tuning import block_radix, radix
