@@ -35,7 +35,7 @@ class SerialBudget:
     tiny_items: int = 4096
     bulky_items: int = 2**21  # past these, a GPU's serial form is bound by its instructions
     serial_cost: int = 16  # of a function as the operator, in instructions
-    compared_keys: int = 8  # of a table to search; the fallback's own limits hold too
+    compared_keys: int = 24  # of a table to search; the fallback's own limits hold too
 
 
 def _is_within(size: Any, most: int) -> bool:

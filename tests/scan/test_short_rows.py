@@ -89,7 +89,9 @@ def test_the_forms_that_a_gpu_gets(monkeypatch, rng, op, reverse):
     text = lower_for_cuda(scans, x)
     assert "reduce_window" in text and "concatenate" in text and "custom_call" not in text
     jax.clear_caches()
-    monkeypatch.setattr(lax, "platform_dependent", lambda cuda, default: cuda())
+    monkeypatch.setattr(
+        lax, "platform_dependent", lambda default, cuda=None, cpu=None: (cuda or default)()
+    )
     named, recurrent = serially(scans, x)
     jax.clear_caches()
     assert_same_bits(named, reference.scan(x, op, **options))

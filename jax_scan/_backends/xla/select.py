@@ -12,7 +12,7 @@ from jax_scan._shared.arrays import explicit_sharding
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
-_MOST_AT_ONCE, _MOST_PAIRS = 64, 2**19
+_MOST_AT_ONCE, _MOST_PAIRS = 8, 2**19
 
 
 def _batched(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -46,7 +46,7 @@ def compact(x: jax.Array, *, form: CompactForm) -> list[jax.Array]:
 
 def most_compared(dtype: Any) -> int:
     """A table of so many keys is compared whole. XLA vectorises that poorly for narrow types."""
-    return 4 * min(dtype.itemsize, 4)
+    return 6 * min(dtype.itemsize, 4)
 
 
 def is_compared_at_once(n: Any, count: Any) -> bool:

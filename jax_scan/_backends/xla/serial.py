@@ -17,7 +17,7 @@ from jax import lax
 
 from jax_scan._backends.xla import scan as xla_scan
 from jax_scan._operators import NAMED, Traced, accumulator
-from jax_scan._shared.arrays import of_type, vary_over, varying_axes, widened
+from jax_scan._shared.arrays import broadcast_like, of_type, vary_over, varying_axes, widened
 from jax_scan._shared.forms import Arrays, FunctionScanForm, ScanForm, ScanOperands, split_captured
 from jax_scan._shared.order import total_order
 
@@ -29,6 +29,11 @@ _WIDE = 32  # so many elements after the scanned axis make each step a contiguou
 def is_wide(shape: Sequence[Any], axis: int) -> bool:
     inner = math.prod(shape[axis + 1 :])
     return jax.export.is_symbolic_dim(inner) or inner >= _WIDE
+
+
+def _places(x: jax.Array, axis: int) -> jax.Array:
+    line = [size if own == axis else 1 for own, size in enumerate(x.shape)]
+    return lax.broadcasted_iota(jnp.int32, line, axis)
 
 
 def _unrolled(
@@ -45,8 +50,7 @@ def _joined(x: jax.Array, states: Sequence[jax.Array], axis: int) -> jax.Array:
     """Unless whole steps can be written, it is faster for each place to select its own state."""
 
     def selected() -> jax.Array:
-        line = [size if own == axis else 1 for own, size in enumerate(x.shape)]
-        places, y = lax.broadcasted_iota(jnp.int32, line, axis), x
+        places, y = _places(x, axis), x
         for i, state in enumerate(states):
             y = jnp.where(places >= i, state, y)
         return y
@@ -93,7 +97,18 @@ def _in_steps(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax
         advanced = xla_scan.advance(form, state[0], item, factor)
         return [jnp.where(at_step(starts), item, advanced) if form.boundary_kind else advanced]
 
-    return _unrolled(step, [x], [form.axis], form.reverse)[0]
+    def at_every_place() -> jax.Array:
+        """Each place takes all the steps up to its own, in one loop that a CPU vectorises."""
+        first, *others = range(x.shape[form.axis])[:: -1 if form.reverse else 1]
+        places, y = _places(x, form.axis), broadcast_like(*_items([x], [form.axis], first), x)
+        for i in others:
+            y = jnp.where(places <= i if form.reverse else places >= i, *step([y], i), y)
+        return y
+
+    def unrolled() -> jax.Array:
+        return _unrolled(step, [x], [form.axis], form.reverse)[0]
+
+    return lax.platform_dependent(cpu=at_every_place, default=unrolled)
 
 
 def _inclusive(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
