@@ -76,6 +76,12 @@ def _all_states_at_once(x: Any, dt: Any, b: Any, c: Any, rates: Any) -> jax.Arra
     return (states * c[:, :, None]).sum(-1)
 
 
+def _nucleus_by_sorting(logits: jax.Array, p: float) -> jax.Array:
+    ranked = jnp.sort(logits, descending=True)
+    last = (jnp.cumsum(jax.nn.softmax(ranked), axis=-1) < p).sum(-1, keepdims=True)
+    return jnp.where(logits >= jnp.take_along_axis(ranked, last, -1, mode="clip"), logits, -jnp.inf)
+
+
 def _searching_by(method: str) -> Any:
     search = partial(jnp.searchsorted, method=method)
     return types.SimpleNamespace(cumsum=jnp.cumsum, argsort=jnp.argsort, searchsorted=search)
@@ -104,7 +110,10 @@ _with_tf32 = partial(plain.agrees, tolerance=1e-2)  # JAX's default for matrix p
 
 EXAMPLES = {
     "top_p": Example(
-        top_p.sample, top_p.inputs, {"sort": partial(top_p.sample, lib=jnp)}, _same_draws
+        top_p.sample,
+        top_p.inputs,
+        {"sort": partial(top_p.sample, nucleus=_nucleus_by_sorting)},
+        _same_draws,
     ),
     "moe_routing": Example(
         moe_routing.route,

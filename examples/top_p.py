@@ -1,6 +1,6 @@
 """Top-p sampling: draws each token from the fewest likeliest ones whose probabilities reach p."""
 
-from types import ModuleType
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,14 @@ import jax_scan
 
 
 def sample(
-    key: jax.Array, logits: jax.Array, p: float = 0.9, lib: ModuleType = jax_scan
+    key: jax.Array,
+    logits: jax.Array,
+    p: float = 0.9,
+    nucleus: Callable[..., jax.Array] = jax_scan.top_p,
 ) -> tuple[jax.Array, jax.Array]:
-    """A token for each row, and how many it was drawn from. With `lib=jnp` this is plain JAX."""
-    ranked = lib.sort(logits, descending=True)
-    mass = lib.cumsum(jax.nn.softmax(ranked), axis=-1)
-    last = (mass < p).sum(-1, keepdims=True)
-    is_kept = logits >= jnp.take_along_axis(ranked, last, -1, mode="clip")
-    return jax.random.categorical(key, jnp.where(is_kept, logits, -jnp.inf)), is_kept.sum(-1)
+    """A token for each row, and how many it was drawn from."""
+    kept = nucleus(logits, p)
+    return jax.random.categorical(key, kept), (kept > -jnp.inf).sum(-1)
 
 
 def inputs(batch: int = 64, vocabulary: int = 128256) -> tuple[jax.Array, ...]:

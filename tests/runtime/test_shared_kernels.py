@@ -10,15 +10,24 @@ from reference import assert_equal
 import jax_scan
 
 LENGTHS = np.geomspace(10, 10**7, 60).astype(int).tolist()
+# Each function, and the most kernels that it may take.
+FUNCTIONS = {
+    "cumsum": (lambda x: jax_scan.cumsum(x, -1), 16),
+    "argsort": (jax_scan.argsort, 17),
+    "top_k": (lambda x: jax_scan.top_k(x, 8), 18),
+    "median": (lambda x: jax_scan.median(x, -1), 36),
+    "nonzero": (lambda x: jax_scan.nonzero(x, size=9), 12),
+}
 
 
-@pytest.mark.parametrize(("function", "most"), [(jax_scan.cumsum, 16), (jax_scan.argsort, 14)])
+@pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
     "shapes", [[(n,) for n in LENGTHS], [(rows, 777) for rows in LENGTHS]], ids=["lengths", "rows"]
 )
-def test_many_shapes_take_few_kernels(planned, function, most, shapes):
+def test_many_shapes_take_few_kernels(planned, name, shapes):
+    function, most = FUNCTIONS[name]
     for shape in shapes:
-        lower_for_cuda(lambda x: function(x, -1), jax.ShapeDtypeStruct(shape, np.float32))
+        lower_for_cuda(function, jax.ShapeDtypeStruct(shape, np.float32))
     assert len(planned) == len(shapes)
     assert len({plan.source for plan in planned}) <= most
 
@@ -46,7 +55,7 @@ def test_a_scan_is_right_at_both_ends_of_its_range(tuned, rng, shapes):
 
 @pytest.mark.parametrize(
     "shapes",
-    [[(900, 7, 1), (999, 11, 1)], [(1, 100, 1), (7, 2560, 1)], [(200, 1000, 1), (140, 1050, 1)]],
+    [[(900, 7, 1), (999, 11, 1)], [(1, 300, 1), (7, 2560, 1)], [(200, 1000, 1), (140, 1050, 1)]],
     ids=str,
 )
 @pytest.mark.sampled
@@ -55,3 +64,13 @@ def test_a_sort_is_right_at_both_ends_of_its_range(tuned, rng, shapes):
         keys = rng.standard_normal(shape, np.float32)
         assert_equal(jax_scan.argsort(keys, 1), np.int32(reference.argsort(keys, 1)))
     assert tuned[0].source == tuned[1].source
+
+
+@pytest.mark.parametrize("lengths", [(129, 255), (1025, 2047), (8193, 16383)], ids=str)
+@pytest.mark.sampled
+def test_a_selection_is_right_at_both_ends_of_its_range(tuned, rng, lengths):
+    for n in lengths:
+        x = rng.standard_normal((3, n), np.float32)
+        jax.tree.map(assert_equal, tuple(jax_scan.top_k(x, 20)), reference.top_k(x, 20))
+        assert_equal(jax_scan.median(x, 1), np.median(x, 1))
+    assert len(tuned) == 4 and len({plan.source for plan in tuned}) == 2

@@ -62,6 +62,7 @@ TOP_K = TopKBudget(
     most_select_threads=64,
     reduce_threads=32,
     reduce_bytes=32,
+    rounded_top_k_rows=0,
 )
 COMPACT = CompactBudget(
     compact_threads=64, compact_rounds=2, compact_tiles=0.01, compact_group=8, compact_window=2

@@ -96,9 +96,13 @@ def tune(context: Context, sizes: Expected, count: int, size: int, weight_bytes:
     is_lone = sizes.outer * sizes.inner <= context.target.multiprocessors
     threads = ceil_div(n * words, budget.lone_kth_words if is_lone else budget.kth_words)
     threads = min(max(ceil_power_of_two(threads), WARP), budget.most_kth_threads)
-    vector = min(n & -n, 16 // size, ceil_power_of_two(ceil_div(n, threads)))
+    items = ceil_div(n, threads)
+    if is_lone:  # spare slots cost it little, so a range of lengths shares a kernel
+        items = round_up(items, ceil_div(budget.lone_kth_words, words))
+    widest = min(16 // size, ceil_power_of_two(items))
+    vector = widest if n % widest == 0 else 1 if is_lone else n & -n
     bits = min((threads * budget.bins_per_thread).bit_length() - 1, 11)
-    items = round_up(ceil_div(n, threads), vector)
+    items = round_up(items, vector)
     return BlockKthTuning(threads, items, vector, bits, histogram_bytes(bits))
 
 

@@ -39,6 +39,9 @@ class TopKBudget:
     most_lone_counted: int = 384
     reduce_threads: int = 128
     reduce_bytes: int = 64  # per thread
+    # The tile for the next power of two serves a few rows, or long ones, about as well.
+    rounded_top_k_rows: int = 32
+    rounded_top_k_length: int = 2**17
 
 
 # Each field of a tuning is a constant of its kernels. Items are per thread.
@@ -79,6 +82,7 @@ def record_words(sizes: Expected, size: int) -> int:
 @dataclasses.dataclass(frozen=True)
 class _Tuner:
     sizes: Expected
+    length: int  # the true one, which `sizes` may round up
     k: int
     size: int  # of a value
     context: Context
@@ -109,7 +113,7 @@ class _Tuner:
         merging = (2 * self.words - 1) * kept * (stages + 1)  # instructions
         for team in (2**power for power in range(threads.bit_length())):
             items = max(kept, min(self.budget.network_items, ceil_power_of_two(ceil_div(n, team))))
-            vector = 1 if inner > 1 else math.gcd(n, items, 16 // self.size)
+            vector = 1 if inner > 1 else math.gcd(self.length, items, 16 // self.size)
             own = round_up(ceil_div(n, team), items)
             work = own * (7 + merging * (1 + 0.3 * stages) / kept)
             work += 60 + math.log2(team) * (merging + 4 * kept + 10)
@@ -188,7 +192,8 @@ class _Tuner:
         key = np.dtype(f"u{self.size}")
         job = SortJob(SortForm(1, (True,), np.dtype(np.int32), (0,)), (key,), ())
         slicing = 3 + self.rows * self.k * (self.size + 4) / 9e3
-        yield Choice(sort_tuning.tune(self.context, self.sizes, job).microseconds + slicing, None)
+        sizes = self.sizes._replace(n=self.length)
+        yield Choice(sort_tuning.tune(self.context, sizes, job).microseconds + slicing, None)
 
     def choices(self, methods: list[str]) -> list[Choice]:
         return [choice for name in methods for choice in getattr(self, name)()]
@@ -196,8 +201,12 @@ class _Tuner:
 
 def tune(context: Context, sizes: Expected, k: int, size: int, method: str = "") -> Choice:
     """Chooses how to find the top `k` values of `size` bytes, by any method or the given one."""
-    as_it_lies = _Tuner(sizes, k, size, context, context.budget(TopKBudget))
-    methods = (method or as_it_lies.budget.top_k_methods).split()
+    budget, length = context.budget(TopKBudget), sizes.n
+    are_few = sizes.outer * sizes.inner <= budget.rounded_top_k_rows
+    if are_few or length >= budget.rounded_top_k_length:
+        sizes = sizes._replace(n=ceil_power_of_two(length))
+    as_it_lies = _Tuner(sizes, length, k, size, context, budget)
+    methods = (method or budget.top_k_methods).split()
     choices = as_it_lies.choices(methods)
     if sizes.inner > 1:
         rows = sizes._replace(outer=sizes.outer * sizes.inner, inner=1)
