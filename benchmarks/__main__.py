@@ -7,15 +7,18 @@ import sys
 import jax
 import torch
 
-from benchmarks import chart, cub
+from benchmarks import cub
 from benchmarks.cases import CASES, name_of
+from benchmarks.chart import PAGE
 from benchmarks.measure import COLUMNS, measure
+
+MARKER = "<!-- Written by python -m benchmarks -->"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", help="time only the cases whose names match")
-    parser.add_argument("--write", action="store_true", help="rewrite the table and chart in docs")
+    parser.add_argument("--write", action="store_true", help="rewrite its table in docs")
     options = parser.parse_args()
     if options.write and options.patterns:
         parser.error("--write replaces the whole table, so pass no patterns")
@@ -42,9 +45,8 @@ def main() -> None:
             emit(f"| {' | '.join(measure(name, build(*parameters)))} |")
         torch.cuda.empty_cache()
     if options.write:
-        prose = chart.PAGE.read_text().partition(chart.MARKER)[0]
-        chart.PAGE.write_text("\n".join([prose + chart.MARKER, *lines, ""]))
-        chart.main()
+        prose = PAGE.read_text().partition(MARKER)[0]
+        PAGE.write_text("\n".join([prose + MARKER, *lines, ""]))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,25 @@
-"""Draws the README's chart from the table that `python -m benchmarks --write` keeps in the docs."""
+"""Draws the README's chart of whole programs, from their tables in the docs."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 CHART = PAGE.with_name("speed.svg")
-MARKER = "<!-- Written by python -m benchmarks -->"
 
-# A large case of each function, by its name in the table.
+# Each program that is timed under `torch.compile` too, and then some loops, by name in the tables.
 TITLES = {
-    "cumsum (268435456,) 0": "cumsum of 2^28",
-    "cumsum (8192, 8192) 1": "cumsum of (8192, 8192)",
-    "by_key 67108864 100": "scan_by_key of 2^26",
-    "recurrence_vjp (16, 4096, 1024) 1": "linear_recurrence and gradient",
-    "assoc_matmul 1048576 2": "associative_scan, 2^20 matrices",
-    "argsort (4096, 4096) 1": "argsort of (4096, 4096)",
-    "argsort (67108864,) 0": "argsort of 2^26",
-    "top_k (64, 131072) 50": "top_k, 50 of (64, 131072)",
-    "nonzero 67108864": "nonzero of 2^26",
-    "searchsorted 1048576 1048576": "searchsorted, 2^20 in 2^20",
+    "exp_cumsum (8192, 8192)": "exp, then cumsum",
+    "count_positive 67108864": "a running count of positives",
+    "ray_weights (262144, 192)": "NeRF's weights along rays",
+    "spline_knots (65536, 64, 8)": "a spline's knots, in rows of 8",
+    "expert_slots 262144": "slots in a mixture of experts",
+    "min_gru (16, 4096, 1024)": "minGRU",
+    "mamba_vjp 8 2048 1536 16": "Mamba's loop and its gradient",
+    "spiking_vjp (500, 128, 1024)": "a spiking layer and its gradient",
+    "lgssm_filter 256 1000 4 2": "dynamax's Kalman filter, unedited",
 }
-COLOURS = {"jax_scan": "#0072b2", "CUB": "#009e73", "PyTorch": "#e69f00", "JAX": "#999999"}
+COLOURS = {"jax_scan": "#0072b2", "torch.compile": "#e69f00", "JAX": "#999999"}
 WIDTH, LEFT, LONGEST, BAR, GAP = 760, 230, 380, 13, 12  # in pixels
 
 
@@ -30,7 +29,7 @@ def _text(x: float, y: float, content: str, style: str = "") -> str:
 
 def _bars(row: dict[str, str], top: int) -> Iterator[str]:
     """Each case has a scale of its own, on which its slowest contender fills the width."""
-    times = {name: float(row[name].replace(",", "")) for name in COLOURS if row[name]}
+    times = {name: float(row[name].replace(",", "")) for name in COLOURS if row.get(name)}
     for i, (name, time) in enumerate(times.items()):
         y, length = top + i * BAR, max(LONGEST * time / max(times.values()), 1)
         size = f'width="{length:.1f}" height="{BAR - 2}"'
@@ -38,16 +37,19 @@ def _bars(row: dict[str, str], top: int) -> Iterator[str]:
         yield f'<rect x="{LEFT}" y="{y}" {size} fill="{COLOURS[name]}"/>{label}'
 
 
+def _programs(page: str) -> Iterator[dict[str, str]]:
+    """Yields the rows of each table of programs. A time under `accelerate` is jax_scan's."""
+    for table in re.findall(r"^\| program \|.*?\n\n", page.replace("`", ""), re.M | re.S):
+        lines = table.strip().splitlines()
+        names, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+        names = [name.replace("accelerate", "jax_scan") for name in names]
+        yield from (dict(zip(names, row, strict=True)) for row in rows)
+
+
 def draw(page: str) -> str:
-    machine, _, head, _, *lines = page.partition(MARKER)[2].strip().splitlines()
-    names, *cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in (head, *lines))
-    rows = {row[0]: dict(zip(names, row, strict=True)) for row in cells}
-    heading = "Device time in microseconds, each case on its own scale"
-    parts = [
-        _text(12, 24, heading, ' font-weight="bold"'),
-        _text(12, 42, machine, ' font-size="11"'),
-    ]
-    top = 60
+    rows = {row["program"]: row for row in _programs(page)}
+    heading = "Microseconds for a call, each program on its own scale"
+    parts, top = [_text(12, 24, heading, ' font-weight="bold"')], 42
     for case, title in TITLES.items():
         bars = list(_bars(rows[case], top))
         parts += [

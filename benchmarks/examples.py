@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import re
 import statistics
 import sys
@@ -41,6 +42,11 @@ class Example:
     agrees: Callable[[Any, Any], bool] = plain.agrees
 
 
+def _plainly(function: Function, **parts: Any) -> Function:
+    """An example without its `accelerate`, and with JAX's own `parts`."""
+    return partial(inspect.unwrap(function), **parts)
+
+
 def _loop(a: jax.Array, b: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
     """A linear recurrence, one step at a time. `a` has the shape of `b`, or that of one lane."""
 
@@ -57,7 +63,7 @@ def _discounting(solve: Function) -> Function:
     def sums(rate: float, x: jax.Array, done: jax.Array) -> jax.Array:
         return solve(jnp.where(done, 0, rate), x, 0, reverse=True)
 
-    return partial(advantages.estimate, sums=sums)
+    return _plainly(advantages.estimate, sums=sums)
 
 
 def _render(rays: Any, counts: Any, thickness: Any, colours: Any, *, scatters: bool) -> jax.Array:
@@ -131,7 +137,7 @@ EXAMPLES = {
     "recurrent_layer": Example(
         recurrent_layer.train_step,
         recurrent_layer.inputs,
-        {name: partial(recurrent_layer.train_step, recurrence=f) for name, f in _SOLVERS.items()},
+        {name: _plainly(recurrent_layer.train_step, recurrence=f) for name, f in _SOLVERS.items()},
     ),
     "mamba_layer": Example(
         mamba_layer.train_step,
@@ -162,7 +168,7 @@ EXAMPLES = {
     "resampling": Example(
         resampling.resample,
         resampling.inputs,
-        {method: partial(resampling.resample, lib=lib) for method, lib in _SEARCHES.items()},
+        {method: _plainly(resampling.resample, lib=lib) for method, lib in _SEARCHES.items()},
         _same_survivors,
     ),
 }

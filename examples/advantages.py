@@ -14,6 +14,7 @@ def discounted_sums(rate: float, x: jax.Array, done: jax.Array) -> jax.Array:
     return jax_scan.linear_recurrence(rate, x, axis=0, reverse=True, reset=done)
 
 
+@jax_scan.accelerate
 def estimate(
     rewards: jax.Array,
     values: jax.Array,

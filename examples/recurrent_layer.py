@@ -22,6 +22,7 @@ def layer(weights: Weights, x: jax.Array, recurrence: Recurrence) -> jax.Array:
     return states.real @ weights["out_real"] + states.imag @ weights["out_imag"]
 
 
+@jax_scan.accelerate
 def train_step(
     weights: Weights,
     x: jax.Array,

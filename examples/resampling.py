@@ -9,10 +9,11 @@ import numpy as np
 import jax_scan
 
 
+@jax_scan.accelerate
 def resample(
     key: jax.Array, particles: jax.Array, log_weights: jax.Array, lib: ModuleType = jax_scan
 ) -> tuple[jax.Array, jax.Array]:
-    """As many particles, of equal weight, and their ancestors. With `lib=jnp` this is plain JAX.
+    """As many particles, of equal weight, and their ancestors.
 
     jax_scan's sums never fall, and stand still at a zero, so no particle of zero weight survives.
     """

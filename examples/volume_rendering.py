@@ -7,6 +7,7 @@ import numpy as np
 import jax_scan
 
 
+@jax_scan.accelerate
 def render(
     rays: jax.Array, counts: jax.Array, thickness: jax.Array, colours: jax.Array
 ) -> jax.Array:

@@ -1,8 +1,9 @@
-"""The demo: checks each algorithm against JAX under jit, vmap and grad, and times both."""
+"""The demo: checks scans, a sort, a loop and a fused program against JAX, and times both."""
 
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,26 @@ def stock_by_key(keys: jax.Array, values: jax.Array) -> jax.Array:
     return lax.associative_scan(combine, (keys != jnp.roll(keys, 1), values))[1]
 
 
+def neurons(scan: Callable[..., Any], _: jax.Array, currents: jax.Array) -> jax.Array:
+    def step(voltage: jax.Array, current: jax.Array) -> tuple[jax.Array, jax.Array]:
+        voltage = jnp.tanh(0.5 * voltage + current)
+        return voltage, voltage
+
+    steps = currents.reshape(256, -1)
+    return scan(step, jnp.zeros_like(steps[0]), steps)[1].ravel()
+
+
+def ray_weights(_: jax.Array, densities: jax.Array) -> jax.Array:
+    depths = densities.reshape(-1, 256) / 64
+    return (jnp.exp(depths - jnp.cumsum(depths, 1)) * -jnp.expm1(-depths)).ravel()
+
+
 JOBS: dict[str, tuple[Job, Job]] = {
     "scan": (lambda _, x: jax_scan.cumsum(x), lambda _, x: jnp.cumsum(x)),
     "scan_by_key": (jax_scan.scan_by_key, stock_by_key),
     "mergesort": (lambda _, x: jax_scan.mergesort(x), lambda _, x: jnp.sort(x)),
+    "loop": (partial(neurons, jax_scan.lax.scan), partial(neurons, lax.scan)),
+    "fused": (jax_scan.accelerate(ray_weights), ray_weights),
 }
 
 
@@ -73,6 +90,8 @@ def main() -> int:
     print(f"Device:   {device.device_kind}, with JAX {jax.__version__}")
     if kernels_enabled() and (on_nvidia or device.platform == "cpu"):
         print(f"Back end: jax_scan's {'CUDA' if on_nvidia else 'CPU'} kernels")
+        if not on_nvidia:
+            print("On a CPU the loop is JAX's own, and no work is fused into a kernel.")
     else:
         reason = "no kernels for this device" if kernels_enabled() else "JAX_SCAN_BACKEND=xla"
         print(f"Back end: plain XLA ({reason}), so expect JAX's own speed")
