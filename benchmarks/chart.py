@@ -17,7 +17,7 @@ TITLES = {
     "min_gru (16, 4096, 1024)": "minGRU",
     "mamba_vjp 8 2048 1536 16": "Mamba's loop and its gradient",
     "spiking_vjp (500, 128, 1024)": "a spiking layer and its gradient",
-    "lgssm_filter 256 1000 4 2": "dynamax's Kalman filter, unedited",
+    "lgssm_filter 256 1000 4 2": "dynamax's Kalman filter",
 }
 COLOURS = {"jax_scan": "#0072b2", "torch.compile": "#e69f00", "JAX": "#999999"}
 WIDTH, LEFT, LONGEST, BAR, GAP = 760, 230, 380, 13, 12  # in pixels
