@@ -1,6 +1,7 @@
 """Reports how each scan, loop, sort and selection in a function will run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax_scan._api.checks import ARRAYS, check_callable
 from jax_scan._api.sites import Site, sites_in
 from jax_scan._backends import ffi
 from jax_scan._backends.context import OVERRIDE
-from jax_scan._backends.lowering import default_platform, trace_kernels
+from jax_scan._backends.lowering import across_devices, default_platform, trace_kernels
 from jax_scan._operators import Unsupported
 from jax_scan._operators.replay import equations_in, line_of
 from jax_scan._primitives.fallback import fallback_p
@@ -69,6 +70,11 @@ def _lines(site: Site) -> list[str]:
     can_fuse = default_platform() == "cuda" and any(own.startswith("kernel") for own in paths)
     around = neighbours.remarks(equation, site.neighbours) if can_fuse else []
     return [_title(equation), *paths, *around, *_remarks(equation)]
+
+
+def _nested_lines(site: Site) -> list[str]:
+    title, *others = _lines(site)
+    return [title, *(f"  {line}" for line in others)]
 
 
 def _title(equation: Any) -> str:
@@ -130,7 +136,13 @@ def _paths(equation: Any) -> Iterator[str]:
         return
     if equation.primitive is scan_p:
         params["form"] = dataclasses.replace(params["form"], shards=())
-    whole = avals if is_loop else [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
+    if lower := across_devices(equation.primitive, avals, params):
+        yield "each device works on its own shard, by these calls"
+        with equation.ctx.manager:
+            program = jax.make_jaxpr(functools.partial(lower, **params))(*avals).jaxpr
+        yield from (f"  {line}" for own in sites_in(program) for line in _nested_lines(own))
+        return
+    whole = avals if is_loop else [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
     try:
         lowered = trace_kernels(equation.primitive, default_platform(), whole, params).jaxpr
     except Unsupported as reason:

@@ -17,7 +17,7 @@ from jax_scan._api.promotion import inexact_type
 from jax_scan._operators import accumulator
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.select.kth import bind_kth
-from jax_scan._shared.arrays import cast, unshard
+from jax_scan._shared.arrays import cast, merge_axes, unshard
 from jax_scan._shared.forms import KthForm
 from jax_scan._shared.order import as_native, index_dtype
 
@@ -129,8 +129,8 @@ def _quantiles(
 ) -> jax.Array:
     """Without `q`, it gives the median."""
     dtype, axis = inexact_type(a.dtype), min(axes, default=0)
-    rows = jnp.moveaxis(unshard(as_native(a), axes), axes, range(axis, axis + len(axes)))
-    rows = lax.collapse(rows, axis, axis + len(axes)) if axes else rows[None]
+    rows = jnp.moveaxis(as_native(a), axes, range(axis, axis + len(axes)))
+    rows = merge_axes(rows, axis, axis + len(axes)) if axes else rows[None]
     shares = jnp.full(1, 0.5, np.float32) if q is None else unshard(q, range(q.ndim)).ravel()
     shares = lax.expand_dims(shares, [i for i in range(rows.ndim) if i != axis])
     if rows.shape[axis] == 0:  # JAX and NumPy then drop the axis of q

@@ -12,8 +12,7 @@ from jax_scan._api.checks import broadcasts_to, check_array, is_weak
 from jax_scan._api.promotion import holds, is_known_integer, is_known_to_fit, nearest_python
 from jax_scan._api.scan_call import ScanCall
 from jax_scan._operators import NAMED, accumulator
-from jax_scan._sharding import meshes
-from jax_scan._shared.arrays import cast
+from jax_scan._shared.arrays import cast, names_of
 
 Shape = tuple[Any, ...]
 
@@ -101,7 +100,7 @@ def with_init(function: str, name: str, init: Any, shape: Shape, call: ScanCall)
 
 
 def check_axis_name(function: str, axis_name: Any) -> tuple[Hashable, ...]:
-    names = meshes.names_of(tuple(axis_name) if isinstance(axis_name, list) else axis_name)
+    names = names_of(tuple(axis_name) if isinstance(axis_name, list) else axis_name)
     try:
         lax.axis_size(names)
     except (NameError, TypeError):

@@ -15,7 +15,7 @@ from jax_scan._api.checks import broadcasts_to, check_array, check_flag, check_i
 from jax_scan._api.dispatch import dispatched
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.segments import bind_segments
-from jax_scan._shared.arrays import unshard
+from jax_scan._shared.arrays import names_of, unshard
 from jax_scan._shared.debugging import show_nans
 from jax_scan._shared.forms import SegmentForm
 from jax_scan._shared.order import as_native, index_dtype
@@ -51,7 +51,9 @@ def _drop_in(name: str, op: str) -> Callable[..., jax.Array]:
             return mark_fallback([y], "its result is left unreduced among devices")[0]
         modes = lax.GatherScatterMode
         y = _reduce(data, ids, form, mode is not None and modes.from_any(mode) == modes.CLIP)
-        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+        if out_sharding is None:
+            return unshard(y, range(y.ndim))
+        return jax.sharding.reshard(y, out_sharding)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _DOC.format(name=name)
@@ -105,4 +107,17 @@ def _reduce(data: jax.Array, ids: jax.Array, form: SegmentForm, clips: bool) -> 
     if clips:
         ids = as_unsigned(jnp.maximum(ids, 0))
         ids = jnp.minimum(ids, jnp.asarray(form.segments - 1, ids.dtype))
-    return show_nans(bind_segments(data, as_native(ids), form))
+    return show_nans(bind_segments(*_split_alike(data, as_native(ids)), form))
+
+
+def _split_alike(data: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On an explicit mesh, puts each id on its item's device. No item leaves its device."""
+    spec, of_ids = jax.typeof(data).sharding.spec, jax.typeof(ids).sharding
+    if spec[0]:
+        return data, jax.sharding.reshard(
+            ids, jax.typeof(data).sharding.update(spec=jax.P(spec[0]))
+        )
+    taken = {name for entry in spec for name in names_of(entry)}
+    if not of_ids.spec[0] or taken.intersection(names_of(of_ids.spec[0])):
+        return data, unshard(ids, [0])
+    return jax.sharding.reshard(data, of_ids.update(spec=jax.P(*of_ids.spec, *spec[1:]))), ids

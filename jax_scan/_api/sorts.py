@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jax_scan._api.checks import as_jax_array, check_array, check_axis, check_callable, check_flag
 from jax_scan._api.dispatch import dispatched
 from jax_scan._primitives.sort import bind_sort, sort_by
+from jax_scan._shared.arrays import broadcast_like, is_sharded, shard_together
 from jax_scan._shared.forms import SortForm
 from jax_scan._shared.order import index_dtype, permute_exactly
 
@@ -127,4 +129,16 @@ def _sort_and_gather(
     outputs = sort(list(filter(is_operand, arrays)), form)
     moved = iter(outputs)
     order = outputs[-1]
-    return [next(moved) if is_operand(x) else permute_exactly(x, order, form.axis) for x in arrays]
+    return [next(moved) if is_operand(x) else _permute(x, order, form.axis) for x in arrays]
+
+
+def _permute(x: jax.Array, order: jax.Array, axis: int) -> jax.Array:
+    """No gather reaches other devices, so a sharded `x` is sorted by its items' new places."""
+    if not any(is_sharded(jax.typeof(y), axis) for y in (x, order)):
+        return permute_exactly(x, order, axis)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        moved = _permute(jax.random.key_data(x), order, axis)
+        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(x))
+    (places,) = bind_sort([order], SortForm(axis, index_dtype=order.dtype))
+    places, x = shard_together([lax.expand_dims(places, range(order.ndim, x.ndim)), x])
+    return bind_sort([broadcast_like(places, x), x], SortForm(axis))[0]

@@ -25,6 +25,20 @@ from jax_scan._shared.settings import for_types_of
 KERNELS: dict[Primitive, dict[str, Callable[..., Any]]] = {}
 # A GPU's kernels that read broadcast or cast operands at their sources. They also take `recipes`.
 FROM_SOURCES: dict[Primitive, Callable[..., Any]] = {}
+_ACROSS_DEVICES: dict[Primitive, tuple[Callable[..., bool], Callable[..., Any]]] = {}
+
+
+def register_across_devices(
+    primitive: Primitive, is_split: Callable[..., bool], lower: Callable[..., Any]
+) -> None:
+    """Has `lower` implement, on any platform, each call of whose types `is_split` is true."""
+    _ACROSS_DEVICES[primitive] = is_split, lower
+
+
+def across_devices(primitive: Primitive, avals: Sequence[Any], params: Any) -> Any:
+    """Returns the function that implements a call along a sharded axis, or None for any other."""
+    is_split, lower = _ACROSS_DEVICES.get(primitive, (None, None))
+    return lower if is_split and is_split(*avals, **params) else None
 
 
 def kernels_enabled() -> bool:
@@ -66,6 +80,8 @@ def trace_kernels(
     primitive: Primitive, platform: str, avals: Sequence[Any], params: Any, module: Any = None
 ) -> Any:
     """Returns the jaxpr that runs a call on kernels. If there is none, Unsupported says why."""
+    if across_devices(primitive, avals, params):
+        raise Unsupported("a kernel takes only one device's shard")
     if not kernels_enabled():
         raise Unsupported("JAX_SCAN_BACKEND=xla")
     if not (kernels := KERNELS[primitive].get(platform)):
@@ -131,6 +147,10 @@ def register_lowering(
     `sees_producers`, its entry in FROM_SOURCES is tried first.
     """
 
+    def spelling(*operands: Any, **params: Any) -> Any:
+        split = across_devices(primitive, list(map(jax.typeof, operands)), params)
+        return (split or fallback)(*operands, **params)
+
     def on_kernels(platform: str, ctx: Any, operands: Any, params: Any) -> tuple[Any, Any]:
         if sees_producers and platform == "cuda":
             with contextlib.suppress(Unsupported):
@@ -142,7 +162,7 @@ def register_lowering(
         ), operands
 
     def rule(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
-        function, is_list = functools.partial(fallback, **params), primitive.multiple_results
+        function, is_list = functools.partial(spelling, **params), primitive.multiple_results
         if kernels and platform:
             platform = OVERRIDE.value.platform or platform
             with contextlib.suppress(Unsupported):
@@ -156,7 +176,7 @@ def register_lowering(
 
     if kernels:
         KERNELS[primitive] = kernels
-    SPELLINGS[primitive.name] = fallback
+    SPELLINGS[primitive.name] = spelling
     looks = sees_orders or sees_producers
     by_platform = _look_on_a_gpu(primitive, functools.partial(rule, "cuda")) if looks else primitive
     for platform in None, "cuda", "cpu":

@@ -22,7 +22,14 @@ from jax_scan._primitives.common import batch_together, new_primitive
 from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._primitives.select.search import bind_search
 from jax_scan._primitives.sort import bind_sort
-from jax_scan._shared.arrays import unshard, vary_together, with_batch_of
+from jax_scan._shared.arrays import (
+    by_shard,
+    is_sharded,
+    names_of,
+    unshard,
+    vary_together,
+    with_batch_of,
+)
 from jax_scan._shared.forms import ScanForm, ScanOperands, SearchForm, SegmentForm, SortForm
 from jax_scan._shared.order import are_equal, as_native, index_dtype, permute
 from jax_scan._shared.segment_ids import in_range, sort_key
@@ -33,18 +40,32 @@ spread_p = new_primitive("jax_scan_spread")
 
 
 def _bind(primitive: Primitive, data: jax.Array, ids: jax.Array, form: SegmentForm) -> jax.Array:
-    axis = ids.ndim - 1
-    whole = unshard(data, range(axis, data.ndim)), unshard(ids, [axis])
-    return primitive.bind(*vary_together(whole), form=form)
+    """On an explicit mesh, the items must be split as their ids are."""
+    return primitive.bind(*vary_together([data, ids]), form=form)
 
 
 bind_segments = functools.partial(_bind, segment_p)
 bind_spread = functools.partial(_bind, spread_p)
 
 
-def _abstract_eval(data: Any, ids: Any, length: Any) -> Any:
+def take_repeatably(x: jax.Array, places: jax.Array, axis: int) -> jax.Array:
+    """Takes items of each row, whose `axis` may be sharded. A place out of range gives zero.
+
+    If a place recurs, its gradient is summed in the same order on every run.
+    """
+    form = SegmentForm("add", x.shape[axis], shards=names_of(jax.typeof(x).sharding.spec[axis]))
+    x, places = (jnp.moveaxis(y, axis, -1) for y in (x, places))
+    return jnp.moveaxis(bind_spread(x, places, form), -1, axis)
+
+
+def _result_type(data: Any, ids: Any, length: Any, split: Any) -> Any:
+    """`split` is the entry in the result's PartitionSpec for the axis of that `length`."""
     shape = (*ids.shape[:-1], length, *data.shape[ids.ndim :])
-    return data.update(shape=shape, weak_type=False)
+    sharding, spec = data.sharding, data.sharding.spec
+    if split or spec[ids.ndim - 1]:
+        spec = jax.P(*spec[: ids.ndim - 1], split or None, *spec[ids.ndim :])
+        sharding = (ids.sharding if sharding.mesh.empty else sharding).update(spec=spec)
+    return data.update(shape=shape, weak_type=False, sharding=sharding)
 
 
 def _batch(
@@ -90,6 +111,16 @@ def _on_a_gpu(context: Context, data: jax.Array, ids: jax.Array, *, form: Segmen
     return cuda.reduce(context, data, ids, form=form)
 
 
+def _differentiable_product(data: jax.Array, ids: jax.Array, *, form: SegmentForm) -> jax.Array:
+    """Along a sharded axis, it multiplies within each shard, and then the shards' products."""
+    axis = ids.ndim - 1
+    if not is_sharded(jax.typeof(ids), axis):
+        return product_by_scan(data, ids, form=form)
+    data, ids = (by_shard(x, axis) for x in (data, ids))
+    products = product_by_scan(data.astype(accumulator(data.dtype)), ids, form=form)
+    return unshard(products, [axis]).prod(axis).astype(data.dtype)
+
+
 def _linear_jvp(
     primitive: Primitive, flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SegmentForm
 ) -> tuple[jax.Array, jax.Array]:
@@ -102,7 +133,7 @@ def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SegmentFor
         return _linear_jvp(segment_p, flat, tangents, form=form)
     (data, ids), y = flat, segment_p.bind(*flat, form=form)
     if form.op == "mul":
-        product = functools.partial(product_by_scan, ids=ids, form=form)
+        product = functools.partial(_differentiable_product, ids=ids, form=form)
         return y, jax.jvp(product, (data,), (tangents[0],))[1]
     summed = dataclasses.replace(form, op="add")
     extremes = bind_spread(lax.stop_gradient(y), ids, summed)
@@ -120,8 +151,12 @@ def _transpose(other: Primitive, cotangent: Any, _: Any, ids: Any, *, form: Segm
     return None if type(cotangent) is ad.Zero else _bind(other, cotangent, ids, form), None
 
 
-segment_p.def_abstract_eval(lambda data, ids, form: _abstract_eval(data, ids, form.segments))
-spread_p.def_abstract_eval(lambda totals, ids, form: _abstract_eval(totals, ids, ids.shape[-1]))
+segment_p.def_abstract_eval(
+    lambda data, ids, form: _result_type(data, ids, form.segments, form.shards)
+)
+spread_p.def_abstract_eval(
+    lambda totals, ids, form: _result_type(totals, ids, ids.shape[-1], ids.sharding.spec[-1])
+)
 for _own, _other in (segment_p, spread_p), (spread_p, segment_p):
     batching.fancy_primitive_batchers[_own] = functools.partial(_batch, _own)
     ad.primitive_transposes[_own] = functools.partial(_transpose, _other)

@@ -23,7 +23,13 @@ from jax_scan._primitives.common import batch_together, new_primitive, trace_var
 from jax_scan._primitives.fallback import mark_fallback
 from jax_scan._primitives.guard import guarded
 from jax_scan._primitives.short_rows import suits_sort, unless_serial
-from jax_scan._shared.arrays import explicit_sharding, is_sharded, shard_together, vary_together
+from jax_scan._shared.arrays import (
+    explicit_sharding,
+    is_sharded,
+    shard_together,
+    unshard,
+    vary_together,
+)
 from jax_scan._shared.forms import Arrays, SortForm, split_captured
 from jax_scan._shared.order import index_dtype, permute
 
@@ -62,15 +68,30 @@ def sort_by(
     try:
         comparator = Traced.of(jaxpr, Signature.comparator(count), comparator_plan.check)
     except Unsupported as reason:
-        results = guarded(lambda *xs: xla_sort.sort_by(less, xs, form), *vary_together(operands))
+        sort = functools.partial(xla_sort.sort_by, less, form=form)
+        results = guarded(lambda *xs: _gathering(sort, xs, form.axis), *vary_together(operands))
         return mark_fallback(results, f"the comparator does not fit a kernel: {reason}")
     return bind_sort(operands, form, comparator, captured)
+
+
+def _gathering(
+    sort: Callable[[Arrays], Arrays], operands: Sequence[jax.Array], axis: int
+) -> Arrays:
+    """Runs a sort that no primitive can hold. A sharded axis is gathered, and then split again."""
+    results = sort([unshard(x, [axis]) for x in operands])
+    return shard_together([operands[0], *results])[1:]
+
+
+def _in_xla(*flat: jax.Array, form: SortForm, less: Traced | None) -> Arrays:
+    operands, captured = split_captured(flat, less)
+    sort = functools.partial(xla_sort.sort, form=form, less=less)
+    return _gathering(lambda xs: sort(*xs, *captured), operands, form.axis)
 
 
 def _abstract_eval(*flat: Any, form: SortForm, less: Traced | None) -> list[Any]:
     operands, _ = split_captured(flat, less)
     split = {x.sharding for x in operands if any(x.sharding.spec)}
-    if len(split) > 1 or any(is_sharded(x, form.axis) for x in operands):
+    if len(split) > 1:
         # Raises JAX's own error, whose type is not public.
         stand_ins = [jax.ShapeDtypeStruct(operands[0].shape, "float32", sharding=s) for s in split]
         jax.eval_shape(lambda *keys: lax.sort(keys, form.axis), *stand_ins)
@@ -91,9 +112,7 @@ def _batch(
     operands, captured = split_captured(flat, less)
     dims, captured_dims = split_captured(flat_dims, less)
     if any(dim is not None for dim in captured_dims):
-        fallback = jax.vmap(
-            functools.partial(xla_sort.sort, form=form, less=less), tuple(flat_dims)
-        )
+        fallback = jax.vmap(functools.partial(_in_xla, form=form, less=less), tuple(flat_dims))
         reason = "vmap gives each row a comparator of its own"
         results = mark_fallback(guarded(fallback, *flat), reason)
         return results, [0] * len(results)
@@ -112,19 +131,29 @@ def _with_indices(form: SortForm, keys: jax.Array) -> SortForm:
 def _jvp(
     flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SortForm, less: Traced | None
 ) -> Any:
-    """Moves tangents as their payloads moved, by a gather, which JAX transposes to a scatter."""
+    """Moves tangents as their payloads moved, by a gather, which JAX transposes to a scatter.
+
+    Along a sharded axis no gather reaches them, so they are the payloads of a second sort.
+    """
     primals, captured = split_captured(flat, less)
     tangents = form.moved(tangents[: len(primals)])
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    gathers = moving and not is_sharded(jax.typeof(primals[0]), form.axis)
     outputs = bind_sort(
-        primals, _with_indices(form, primals[0]) if moving else form, less, captured
+        primals, _with_indices(form, primals[0]) if gathers else form, less, captured
     )
     results = outputs[: len(tangents)]
     if form.index_dtype is not None:
         results.append(outputs[-1].astype(form.index_dtype))
     result_tangents: list[Any] = list(map(zero_tangent, results))
-    for i in moving:
-        result_tangents[i] = permute(tangents[i], outputs[-1], form.axis)
+    moved = [tangents[i] for i in moving]
+    if gathers:
+        moved = [permute(x, outputs[-1], form.axis) for x in moved]
+    elif moved:
+        linear = dataclasses.replace(form, index_dtype=None, kept_keys=())
+        moved = bind_sort([*primals[: form.key_count], *moved], linear, less, captured)
+    for i, tangent in zip(moving, moved, strict=True):
+        result_tangents[i] = tangent
     return results, result_tangents
 
 
@@ -165,7 +194,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-def _preferring_keys(
+def preferring_keys(
     sort: Callable[..., Arrays], *flat: jax.Array, form: SortForm, less: Traced | None
 ) -> Arrays:
     """Has `sort` order by the comparator's keys, if it has any. The items move as payloads."""
@@ -195,7 +224,7 @@ def _preferring_keys(
 
 
 def _with_context(sort: Callable[..., Arrays]) -> Callable[..., Arrays]:
-    return lambda context, *flat, **params: _preferring_keys(
+    return lambda context, *flat, **params: preferring_keys(
         functools.partial(sort, context), *flat, **params
     )
 
@@ -207,7 +236,7 @@ ad.primitive_transposes[sort_p] = _transpose
 partial_eval.dce_rules[sort_p] = _drop_unused
 register_lowering(
     sort_p,
-    functools.partial(_preferring_keys, xla_sort.sort),
+    functools.partial(preferring_keys, xla_sort.sort),
     cuda=_with_context(cuda.sort),
     cpu=_with_context(unless_serial(suits_sort, cpu.sort)),
 )

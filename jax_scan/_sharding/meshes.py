@@ -7,16 +7,12 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_scan._shared.arrays import names_of
 from jax_scan._shared.forms import Arrays
 
 Names = tuple[Hashable, ...]
 Placed = Sequence[tuple[Any, int | None]]  # arrays, each with its scanned axis if it has one
 Local = Callable[[Arrays, Names], Arrays]
-
-
-def names_of(entry: Any) -> Names:
-    """Returns the mesh axes in one entry of a PartitionSpec."""
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def splitting_axes(placed: Placed) -> Names:

@@ -1,6 +1,8 @@
 """Casts, broadcasts and shifts that keep to the types and shardings that the primitives take."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -48,13 +50,51 @@ def broadcast_like(value: Any, like: jax.Array) -> jax.Array:
     return jnp.broadcast_to(value, like.shape, out_sharding=explicit_sharding(like))
 
 
+def names_of(entry: Any) -> tuple[Hashable, ...]:
+    """Returns the mesh axes in one entry of a PartitionSpec."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def whole_along(aval: Any, axes: Sequence[int]) -> Any:
+    """Returns the type, with none of those axes split."""
+    if not any(aval.sharding.spec[axis] for axis in axes):
+        return aval
+    spec = jax.P(*(None if axis in axes else own for axis, own in enumerate(aval.sharding.spec)))
+    return aval.update(sharding=aval.sharding.update(spec=spec))
+
+
 def unshard(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """On an explicit mesh, gathers `x` along those axes."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec[axis] for axis in axes):
-        return x
-    spec = jax.P(*(None if axis in axes else own for axis, own in enumerate(sharding.spec)))
-    return jax.sharding.reshard(x, sharding.update(spec=spec))
+    whole = whole_along(aval := jax.typeof(x), axes)
+    return x if whole is aval else jax.sharding.reshard(x, whole.sharding)
+
+
+def by_shard(x: jax.Array, axis: int) -> jax.Array:
+    """Parts a sharded axis into one that numbers the shards, and one within a shard."""
+    sharding, (before, (n, *after)) = jax.typeof(x).sharding, (x.shape[:axis], x.shape[axis:])
+    count = math.prod(sharding.mesh.shape[name] for name in names_of(sharding.spec[axis]))
+    spec = jax.P(*sharding.spec[: axis + 1], None, *sharding.spec[axis + 1 :])
+    shape = (*before, count, n // count, *after)
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
+
+
+def merge_axes(x: jax.Array, start: int, stop: int) -> jax.Array:
+    """Makes one axis of those from `start` to `stop`, without moving any item off its device.
+
+    So if a mesh splits any but the first of them, the items come shard by shard.
+    """
+    sharding, shape = jax.typeof(x).sharding, x.shape
+    split = [axis for axis in range(start, stop) if sharding.spec[axis]]
+    if not split:
+        return lax.collapse(x, start, stop)
+    x = functools.reduce(by_shard, split[::-1], x)
+    x = jnp.moveaxis(
+        x, [axis + i for i, axis in enumerate(split)], range(start, start + len(split))
+    )
+    names = sum((names_of(sharding.spec[axis]) for axis in split), ())
+    spec = jax.P(*sharding.spec[:start], names, *sharding.spec[stop:])
+    shape = (*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
 def with_batch_of(full: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Array:

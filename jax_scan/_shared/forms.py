@@ -232,6 +232,8 @@ class KthForm:
     pairs: bool = False  # a second result has the item of the next rank, or else the last again
     spreads_nan: bool = False  # a row with a NaN gives only NaNs
     by_mass: bool = False
+    # Only along a sharded axis: further results have each item's position, or -1 for a spread NaN.
+    locates: bool = False
 
     def result_shape(self, x: Any, *targets: Any) -> tuple[Any, ...]:
         count = targets[0].shape[self.axis] if targets else 1
@@ -251,6 +253,7 @@ class SegmentForm:
     # These two are only hints. If one is false of the ids, the result may not be repeatable.
     is_sorted: bool = False
     is_unique: bool = False
+    shards: tuple[Hashable, ...] = ()  # the mesh axes that split the segments, but then not the ids
 
     def result_shape(self, data: Any, ids: Any) -> tuple[Any, ...]:
         return (*ids.shape[:-1], self.segments, *data.shape[ids.ndim :])

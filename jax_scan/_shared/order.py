@@ -77,6 +77,22 @@ def as_native(x: jax.Array) -> jax.Array:
     return widen_exactly(x, native(x.dtype))
 
 
+def carrier(x: jax.Array) -> jax.Array:
+    """Returns `x` as XLA can move it. XLA widens narrow floats, which rewrites their NaNs.
+
+    It garbles 2-bit integers.
+    """
+    if is_moved_wide(x):
+        return bits_of(x)
+    return as_native(x) if x.dtype.name.endswith("int2") else x
+
+
+def restored(y: jax.Array, dtype: Any) -> jax.Array:
+    """Undoes `carrier`, and `as_native`."""
+    is_bits = jnp.issubdtype(dtype, jnp.floating) and y.dtype.kind == "u"
+    return y.view(dtype) if is_bits else y.astype(dtype)
+
+
 def total_order(x: jax.Array) -> jax.Array:
     """Returns unsigned integers that order as top-k orders `x`."""
     name = x.dtype.name

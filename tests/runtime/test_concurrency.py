@@ -35,25 +35,33 @@ def test_each_gpu_loads_a_module_once(kernels):
 
 
 WORKER = """
-import sys, jax, numpy as np, pytest, emulator, jax_scan
-jax.config.update("jax_num_cpu_devices", 2)
+import sys, jax, numpy as np, pytest, emulator, jax_scan, sharded_checks as checks
+jax.config.update("jax_num_cpu_devices", 4)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1],
                            cluster_detection_method="deactivate")
+mesh = jax.make_mesh((2, 4), ("processes", "local"), (jax.sharding.AxisType.Explicit,) * 2)
+rng = np.random.default_rng(0)
+for check in checks.check_scans, checks.check_sorts, *checks.STATISTICS:
+    check(mesh, rng)
+checks.check_sorts(mesh, rng, rows=9, length=5)
+print("the CPU's kernels ran:", jax_scan._cpu.call_count() > 0)
+
 emulator.install(pytest.MonkeyPatch())
-x = np.random.default_rng(0).integers(0, 99, (4, 400), np.int32)
-mesh = jax.make_mesh((2, 2), ("processes", "local"), (jax.sharding.AxisType.Explicit,) * 2)
+jax.clear_caches()
+x = rng.integers(0, 99, (8, 400), np.int32)
 for spec, function, want in [
     (jax.P("local", "processes"), lambda x: jax_scan.cumsum(x, 1), np.cumsum(x, 1)),
     (jax.P(("processes", "local")), jax_scan.sort, np.sort(x)),
 ]:
     split = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
     shards = jax.jit(function)(split).addressable_shards
-    assert [np.array_equal(shard.data, want[shard.index]) for shard in shards] == [True] * 2
+    assert [np.array_equal(shard.data, want[shard.index]) for shard in shards] == [True] * 4
 print("launches", emulator.launch_count())
 """
 
 
 def test_two_processes():
+    """They have eight devices between them."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = "{}:{}".format(*unused.getsockname())
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
@@ -71,4 +79,4 @@ def test_two_processes():
     with ThreadPoolExecutor() as threads:
         for done in threads.map(work, "01"):
             assert done.returncode == 0, done.stderr
-            assert "launches 4" in done.stdout
+            assert "kernels ran: True\nlaunches 8" in done.stdout

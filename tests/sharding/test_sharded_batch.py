@@ -171,17 +171,6 @@ def test_a_shared_flag_and_a_closed_over_rate(kernels, rng, mode):
     assert not re.findall(COLLECTIVE, compiled.as_text())
 
 
-@pytest.mark.parametrize("name", ["sort", "argsort"])
-def test_an_explicitly_sharded_sort_raises_as_in_jax(name):
-    x = jax.device_put(np.ones(8), NamedSharding(mesh_of("explicit"), P("a")))
-    errors = []
-    for library in jnp, jax_scan:
-        with pytest.raises(Exception, match="shard") as caught:
-            getattr(library, name)(x, axis=0)
-        errors.append(caught.type)
-    assert errors[0] is errors[1]
-
-
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_a_selection_along_a_sharded_axis_is_of_the_whole(kernels, rng, mode):
     x = np.sort(rng.integers(0, 3, 40)).astype(np.float32)
@@ -192,13 +181,7 @@ def test_a_selection_along_a_sharded_axis_is_of_the_whole(kernels, rng, mode):
         assert jax_scan.flatnonzero(split[None]).tolist() == np.flatnonzero(x).tolist()
         order = jax.device_put(np.arange(40)[::-1], P("b"))
         assert jax_scan.searchsorted(-split, -1, sorter=order) == (x == 2).sum()
-        try:
-            jax.eval_shape(lambda x: jax.lax.top_k(x, 2), split)
-        except Exception as error:
-            with pytest.raises(type(error)):
-                jax_scan.top_k(split, 2)
-        else:
-            assert_equal(jax_scan.top_k(split, 2)[1], reference.top_k(x, 2)[1])
+        assert_equal(jax_scan.top_k(split, 2)[1], reference.top_k(x, 2)[1])
 
 
 def pipeline(x):

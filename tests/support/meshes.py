@@ -15,7 +15,12 @@ COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|re
 
 def mesh_of(mode, shape=(2, 2), names=("a", "b")):
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
-    return Mesh(np.reshape(jax.devices("cpu"), shape), names, axis_types=(kind,) * len(names))
+    devices = np.reshape(jax.devices("cpu")[: np.prod(shape)], shape)
+    return Mesh(devices, names, axis_types=(kind,) * len(names))
+
+
+def line_of_devices(count):
+    return mesh_of("explicit", (count,), ("t",))
 
 
 def scans(x):

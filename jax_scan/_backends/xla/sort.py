@@ -12,12 +12,11 @@ from jax_scan._operators.replay import equations_in
 from jax_scan._shared.arrays import broadcast_like, explicit_sharding, unshard
 from jax_scan._shared.forms import SortForm, split_captured
 from jax_scan._shared.order import (
-    as_native,
-    bits_of,
+    carrier,
     in_order,
     index_dtype,
-    is_moved_wide,
     order_in_stages,
+    restored,
     sort_keys,
 )
 
@@ -55,21 +54,6 @@ def order_by(less: Callable[..., Any], keys: Sequence[jax.Array], form: SortForm
     if keys[0].size == 0:
         return positions
     return lax.while_loop(lambda state: state[1] < n, stage, ([positions, *keys], one, one))[0][0]
-
-
-def _carrier(x: jax.Array) -> jax.Array:
-    """Returns `x` as a sort can move it. XLA widens narrow floats, which rewrites their NaNs.
-
-    It garbles 2-bit integers.
-    """
-    if is_moved_wide(x):
-        return bits_of(x)
-    return as_native(x) if x.dtype.name.endswith("int2") else x
-
-
-def _restored(y: jax.Array, dtype: Any) -> jax.Array:
-    is_bits = jnp.issubdtype(dtype, jnp.floating) and y.dtype.kind == "u"
-    return y.view(dtype) if is_bits else y.astype(dtype)
 
 
 def sort_by(
@@ -120,7 +104,7 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
         order = order_in_stages(sort, _fitting, operands[: form.key_count], form)
         return in_order(operands, form, order)
     dtypes = [x.dtype for x in form.moved(operands)]
-    first, axis, results = operands[0], form.axis, list(map(_carrier, form.moved(operands)))
+    first, axis, results = operands[0], form.axis, list(map(carrier, form.moved(operands)))
     if form.index_dtype is not None:
         results.append(_positions(first, axis))
         dtypes.append(form.index_dtype)
@@ -131,4 +115,4 @@ def sort(*flat: jax.Array, form: SortForm, less: Traced | None = None) -> list[j
     outputs = (_by_exchanges if is_short else lax.sort)(arrays, axis, num_keys=len(keys))
     by_identity = {id(x): y for x, y in zip(arrays, outputs, strict=True)}
     results = [lax.rev(by_identity[id(x)], [axis] if form.flipped else []) for x in results]
-    return list(map(_restored, results, dtypes))
+    return list(map(restored, results, dtypes))

@@ -15,17 +15,23 @@ from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.select import kth_plan as cuda
 from jax_scan._backends.lowering import register_lowering
 from jax_scan._operators import Unsupported, accumulator
-from jax_scan._primitives.common import batch_together, in_parts, new_primitive
+from jax_scan._primitives.common import batch_together, in_parts, new_primitive, zero_tangent
 from jax_scan._primitives.scan.scan import bind_scan
-from jax_scan._primitives.segments import bind_spread
+from jax_scan._primitives.segments import take_repeatably
 from jax_scan._primitives.sort import bind_sort
-from jax_scan._shared.arrays import filled, unshard, vary_together, with_batch_of
+from jax_scan._shared.arrays import (
+    filled,
+    is_sharded,
+    unshard,
+    vary_together,
+    whole_along,
+    with_batch_of,
+)
 from jax_scan._shared.forms import (
     Arrays,
     KthForm,
     ScanForm,
     ScanOperands,
-    SegmentForm,
     SortForm,
 )
 from jax_scan._shared.order import index_dtype, permute
@@ -35,7 +41,7 @@ kth_p = new_primitive("jax_scan_kth", multiple_results=True)
 
 def bind_kth(x: jax.Array, form: KthForm, *targets: jax.Array) -> Arrays:
     """The targets have the rank of `x`, and broadcast along its other axes."""
-    x, others = unshard(x, [form.axis]), [i for i in range(x.ndim) if i != form.axis]
+    others = [i for i in range(x.ndim) if i != form.axis]
     targets = tuple(with_batch_of(x, unshard(own, [form.axis]), others) for own in targets)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         form = dataclasses.replace(form, spreads_nan=False)
@@ -43,7 +49,12 @@ def bind_kth(x: jax.Array, form: KthForm, *targets: jax.Array) -> Arrays:
 
 
 def _abstract_eval(x: Any, *targets: Any, form: KthForm) -> list[Any]:
-    return [x.update(shape=form.result_shape(x, *targets))] * (1 + form.pairs)
+    items = whole_along(x, [form.axis]).update(shape=form.result_shape(x, *targets))
+    results = [items] * (1 + form.pairs)
+    if form.locates:
+        index = index_dtype(x.shape[form.axis] + 1)
+        results += [items.update(dtype=index, weak_type=False)] * len(results)
+    return results
 
 
 def _batch(
@@ -59,12 +70,13 @@ def _batch(
     if position is not None:
         flat = batch_together(axis_data, flat, dims, position)
         form = dataclasses.replace(form, axis=form.axis + (position <= form.axis))
-    return kth_p.bind(*flat, form=form), [position] * (1 + form.pairs)
+    found = kth_p.bind(*flat, form=form)
+    return found, [position] * len(found)
 
 
-def _ranks(x: jax.Array, targets: Sequence[jax.Array], form: KthForm) -> Arrays:
-    """Returns the ranks that each result takes."""
-    n = x.shape[form.axis]
+def ranks_of(x: jax.Array, targets: Sequence[jax.Array], form: KthForm, shards: int = 1) -> Arrays:
+    """Returns the ranks that each result takes. `x` may be one of so many `shards`."""
+    n = x.shape[form.axis] * shards
     first = lax.slice_in_dim(x, 0, 1, axis=form.axis)
     ranks = targets[0] if targets else jnp.full_like(first, form.rank or 0, index_dtype(n))
     last = jnp.asarray(n - 1, ranks.dtype)
@@ -72,11 +84,15 @@ def _ranks(x: jax.Array, targets: Sequence[jax.Array], form: KthForm) -> Arrays:
     return [ranks, ranks + (ranks < last)][: 1 + form.pairs]
 
 
+def masses_of(logits: jax.Array, peak: jax.Array) -> jax.Array:
+    """The greatest logit weighs 1, even if it is infinite."""
+    logits, peak = (x.astype(accumulator(x.dtype)) for x in (logits, peak))
+    return jnp.where(logits == peak, 1, jnp.exp(logits - peak))
+
+
 def _nucleus_ranks(ordered: jax.Array, shares: jax.Array, axis: int) -> jax.Array:
     """Counts the logits that have at least the share above them. The sums never decrease."""
-    logits = ordered.astype(accumulator(ordered.dtype))
-    peak = lax.slice_in_dim(logits, -1, None, axis=axis)
-    masses = jnp.where(logits == peak, 1, jnp.exp(logits - peak))
+    masses = masses_of(ordered, lax.slice_in_dim(ordered, -1, None, axis=axis))
     zero = filled(0, masses.dtype, masses.ndim)
     form = ScanForm(axis, "add", masses.dtype, exclusive=True, reverse=True)
     above = bind_scan(ScanOperands(masses, init=zero), form)
@@ -90,7 +106,7 @@ def _by_sorting(x: jax.Array, *targets: jax.Array, form: KthForm) -> Arrays:
     (ordered,) = bind_sort([x], SortForm(axis, kept_keys=(0,)))
     if form.by_mass:
         targets = (_nucleus_ranks(ordered, targets[0], axis),)
-    found = [permute(ordered, ranks, axis, unique=False) for ranks in _ranks(x, targets, form)]
+    found = [permute(ordered, ranks, axis, unique=False) for ranks in ranks_of(x, targets, form)]
     greatest = lax.slice_in_dim(ordered, -1, None, axis=axis)
     return (
         [jnp.where(jnp.isnan(greatest), greatest, y) for y in found] if form.spreads_nan else found
@@ -103,20 +119,23 @@ def _on_a_gpu(context: Context, *flat: jax.Array, form: KthForm) -> Arrays:
     return _by_sorting(*flat, form=form)
 
 
+def _sharded_jvp(flat: Sequence[jax.Array], tangent: jax.Array, form: KthForm) -> Any:
+    found = kth_p.bind(*flat, form=dataclasses.replace(form, locates=True))
+    ys, places = found[: 1 + form.pairs], found[1 + form.pairs :]
+    dys = [take_repeatably(tangent, own, form.axis) for own in places]
+    return (found, [*dys, *map(zero_tangent, places)]) if form.locates else (ys, dys)
+
+
 def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: KthForm) -> Any:
     """Of equal items, the one that a stable sort puts at the rank has the derivative."""
     (x, *targets), axis, n = flat, form.axis, flat[0].shape[form.axis]
+    if is_sharded(jax.typeof(x), axis):
+        return _sharded_jvp(flat, tangents[0], form)
     (order,) = bind_sort([lax.stop_gradient(x)], SortForm(axis, index_dtype=index_dtype(n)))
-    places = [permute(order, ranks, axis, unique=False) for ranks in _ranks(x, targets, form)]
-
-    def take(source: jax.Array, own: jax.Array) -> jax.Array:
-        if own.shape[axis] == 1:
-            return permute(source, own, axis)
-        # Several targets may find one item, and its gradient must be summed repeatably.
-        source, own = (jnp.moveaxis(y, axis, -1) for y in (source, own))
-        return jnp.moveaxis(bind_spread(source, own, SegmentForm("add", n)), -1, axis)
-
-    ys, dys = ([take(source, own) for own in places] for source in (x, tangents[0]))
+    places = [permute(order, ranks, axis, unique=False) for ranks in ranks_of(x, targets, form)]
+    # Several targets may find one item.
+    take = permute if places[0].shape[axis] == 1 else take_repeatably
+    ys, dys = ([take(source, own, axis) for own in places] for source in (x, tangents[0]))
     if not form.spreads_nan:
         return ys, dys
     has_nan = jnp.isnan(x).any(axis, keepdims=True)

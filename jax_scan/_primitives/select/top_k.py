@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_scan._backends import cpu
@@ -15,7 +14,8 @@ from jax_scan._backends.lowering import register_lowering
 from jax_scan._backends.xla import select as xla_selection
 from jax_scan._operators.dtypes import is_native
 from jax_scan._primitives.common import new_primitive, zero_tangent
-from jax_scan._shared.arrays import is_sharded, unshard
+from jax_scan._primitives.segments import take_repeatably
+from jax_scan._shared.arrays import is_sharded, whole_along
 from jax_scan._shared.order import permute, top_k_by_rank
 
 top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
@@ -23,13 +23,11 @@ top_k_p = new_primitive("jax_scan_top_k", multiple_results=True)
 
 def bind_top_k(x: jax.Array, k: Any, axis: int) -> list[jax.Array]:
     """Returns the values, and their indices."""
-    if is_sharded(jax.typeof(x), axis):  # older JAX raises an error, whose type is not public
-        jax.eval_shape(lambda x: lax.top_k(x, k, axis=axis), x)
-    return top_k_p.bind(unshard(x, [axis]), k=k, axis=axis)
+    return top_k_p.bind(x, k=k, axis=axis)
 
 
 def _abstract_eval(x: Any, *, k: Any, axis: int) -> list[Any]:
-    values = x.update(shape=(*x.shape[:axis], k, *x.shape[axis + 1 :]))
+    values = whole_along(x, [axis]).update(shape=(*x.shape[:axis], k, *x.shape[axis + 1 :]))
     return [values, values.update(dtype=np.dtype(np.int32), weak_type=False)]
 
 
@@ -42,8 +40,9 @@ def _batch(
 
 def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, k: Any, axis: int) -> Any:
     values, indices = top_k_p.bind(*flat, k=k, axis=axis)
+    take = take_repeatably if is_sharded(jax.typeof(flat[0]), axis) else permute
     is_zero = type(tangents[0]) is ad.Zero
-    moved = zero_tangent(values) if is_zero else permute(tangents[0], indices, axis)
+    moved = zero_tangent(values) if is_zero else take(tangents[0], indices, axis)
     return [values, indices], [moved, zero_tangent(indices)]
 
 
