@@ -26,6 +26,7 @@ from jax_scan._shared.arrays import (
     by_shard,
     is_sharded,
     names_of,
+    shard_together,
     unshard,
     vary_together,
     with_batch_of,
@@ -124,7 +125,8 @@ def _differentiable_product(data: jax.Array, ids: jax.Array, *, form: SegmentFor
 def _linear_jvp(
     primitive: Primitive, flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SegmentForm
 ) -> tuple[jax.Array, jax.Array]:
-    return primitive.bind(*flat, form=form), primitive.bind(tangents[0], flat[1], form=form)
+    _, tangent = shard_together([flat[0], tangents[0]])  # older JAX's `jacfwd` leaves it whole
+    return primitive.bind(*flat, form=form), primitive.bind(tangent, flat[1], form=form)
 
 
 def _jvp(flat: Sequence[jax.Array], tangents: Sequence[Any], *, form: SegmentForm) -> Any:

@@ -1,13 +1,11 @@
 """Turns a scanned axis that an explicit mesh splits into a named axis."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 
-from jax_scan._shared.arrays import names_of
+from jax_scan._shared.arrays import by_shard, merge_axes, names_of
 from jax_scan._shared.forms import Arrays
 
 Names = tuple[Hashable, ...]
@@ -62,16 +60,7 @@ def on_each_piece(function: Local, placed: Placed, count: int) -> Arrays:
 
         return jax.jit(in_mesh)(*given)
     (arrays, axes), name = _split_alike(placed, count), "jax_scan_pieces"
-    pieces = math.prod(_mesh_of(placed).shape[own] for own in splitting_axes(placed))
-
-    def regrouped(x: jax.Array, axis: Any, old: int) -> jax.Array:
-        """Parts one axis into pieces and their steps, or joins those two axes again."""
-        length, sharding = math.prod(x.shape[axis : axis + old]), jax.typeof(x).sharding
-        sizes = (pieces, length // pieces) if old == 1 else (length,)
-        spec = jax.P(*sharding.spec[: axis + 1], *[None] * (2 - old), *sharding.spec[axis + old :])
-        shape = (*x.shape[:axis], *sizes, *x.shape[axis + old :])
-        return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
-
-    parted = [x if at is None else regrouped(x, at, 1) for x, at in zip(arrays, axes, strict=True)]
+    parted = [x if at is None else by_shard(x, at) for x, at in zip(arrays, axes, strict=True)]
     results = jax.vmap(lambda xs: function(xs, (name,)), (axes,), axes[:count], name)(parted)
-    return [regrouped(y, at, 2) for y, at in zip(results, axes, strict=False)]
+    pairs = zip(results, axes, strict=False)
+    return [y if at is None else merge_axes(y, at, at + 2) for y, at in pairs]

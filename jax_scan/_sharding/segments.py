@@ -5,12 +5,14 @@ The items stay where they are. Only each shard's totals cross.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
 from jax_scan._backends.lowering import register_across_devices
 from jax_scan._operators import accumulator
@@ -87,9 +89,23 @@ def _is_split(data: Any, ids: Any, *, form: SegmentForm) -> bool:
     return any((*form.shards, ids.sharding.spec[-1], *data.sharding.spec[ids.ndim :]))
 
 
-def _lower(primitive: Any, program: Any, *flat: jax.Array, form: SegmentForm) -> Any:
-    names = splitting_axes([(flat[1], -1)])
-    return devices.on_each_device(primitive, functools.partial(program, names), flat, form=form)
+def _lower(
+    primitive: Primitive,
+    program: Callable[..., Any],
+    data: jax.Array,
+    ids: jax.Array,
+    *,
+    form: SegmentForm,
+) -> jax.Array:
+    """Older JAX lets a cotangent be split unlike its array, so the operands are placed anew."""
+    types, names = list(map(jax.typeof, (data, ids))), splitting_axes([(ids, -1)])
+    result, axis = primitive.abstract_eval(*types, form=form)[0].sharding, ids.ndim - 1
+    batch, tail = result.spec[:axis], result.spec[axis + 1 :]
+    own = names if primitive is segment_p else form.shards
+    mesh = types[1].sharding.mesh if result.mesh.empty else result.mesh
+    specs = jax.P(*batch, own or None, *tail), jax.P(*batch, names or None)
+    placed = jax.sharding.reshard([data, ids], [jax.NamedSharding(mesh, own) for own in specs])
+    return devices.on_each_device(primitive, functools.partial(program, names), placed, form=form)
 
 
 for _own, _program in (segment_p, _reduce), (spread_p, _spread):

@@ -44,7 +44,7 @@ rng = np.random.default_rng(0)
 for check in checks.check_scans, checks.check_sorts, *checks.STATISTICS:
     check(mesh, rng)
 checks.check_sorts(mesh, rng, rows=9, length=5)
-print("the CPU's kernels ran:", jax_scan._cpu.call_count() > 0)
+assert jax_scan._cpu.call_count() > 0
 
 emulator.install(pytest.MonkeyPatch())
 jax.clear_caches()
@@ -79,4 +79,4 @@ def test_two_processes():
     with ThreadPoolExecutor() as threads:
         for done in threads.map(work, "01"):
             assert done.returncode == 0, done.stderr
-            assert "kernels ran: True\nlaunches 8" in done.stdout
+            assert "launches 8" in done.stdout

@@ -72,12 +72,17 @@ def test_a_quantile_of_several_sharded_axes(native, rng):
     assert max(sizes_in(compiled.as_text())) == x.size // 4
 
 
-def test_second_derivatives(native):
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives(native, jacobian):
+    """Older JAX does not split the tangents of a Jacobian."""
+
     def cubes(x):
-        return (jax_scan.top_k(x, 1)[0] ** 3).sum() + jax_scan.quantile(x, 0.0) ** 3
+        even = jax_scan.segment_sum(x, x.astype(int) % 2, 1)
+        return (jax_scan.top_k(x, 1)[0] ** 3 + even**3).sum() + jax_scan.quantile(x, 0.0) ** 3
 
     (x,) = placed(line_of_devices(2), np.float32([2, 1, 4, 3]))
-    assert_equal(jax.jit(jax.jacfwd(jax.grad(cubes)))(x), np.diag(np.float32([0, 6, 24, 0])))
+    want = np.diag([0, 6, 24, 0]) + 36 * np.outer([1, 0, 1, 0], [1, 0, 1, 0])
+    assert_equal(jax.jit(jacobian(jax.grad(cubes)))(x), np.float32(want))
 
 
 def test_a_selected_item_keeps_its_bits(native):
