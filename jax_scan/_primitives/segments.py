@@ -113,13 +113,26 @@ def _on_a_gpu(context: Context, data: jax.Array, ids: jax.Array, *, form: Segmen
 
 
 def _differentiable_product(data: jax.Array, ids: jax.Array, *, form: SegmentForm) -> jax.Array:
-    """Along a sharded axis, it multiplies within each shard, and then the shards' products."""
+    """Along a sharded axis it takes one shard after another, as a shard's own product may overflow.
+
+    In each round every shard continues from the products so far, and one shard's result is kept.
+    """
     axis = ids.ndim - 1
     if not is_sharded(jax.typeof(ids), axis):
         return product_by_scan(data, ids, form=form)
-    data, ids = (by_shard(x, axis) for x in (data, ids))
-    products = product_by_scan(data.astype(accumulator(data.dtype)), ids, form=form)
-    return unshard(products, [axis]).prod(axis).astype(data.dtype)
+    items = by_shard(data.astype(accumulator(data.dtype)), axis)
+    ids, within = by_shard(sort_key(ids, form.segments), axis), axis + 1
+    every = lax.broadcasted_iota(ids.dtype, (*[1] * within, form.segments), within)
+    ids = lax.concatenate([with_batch_of(ids, every, range(within)), ids], within)
+
+    def through(shard: jax.Array | int, before: jax.Array) -> jax.Array:
+        before = with_batch_of(items, before, [i for i in range(items.ndim) if i != within])
+        products = product_by_scan(lax.concatenate([before, items], within), ids, form=form)
+        return lax.dynamic_slice_in_dim(unshard(products, [axis]), shard, 1, axis)
+
+    ones = jnp.ones((*[1] * within, form.segments, *[1] * (items.ndim - ids.ndim)), items.dtype)
+    products = lax.fori_loop(1, ids.shape[axis], jax.checkpoint(through), through(0, ones))
+    return lax.squeeze(products, [axis]).astype(data.dtype)
 
 
 def _linear_jvp(

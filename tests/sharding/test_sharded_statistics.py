@@ -102,6 +102,14 @@ def test_totals_round_once_and_stay_finite(native):
     assert jax_scan.segment_max(*placed(mesh, small, np.int32([0, 1, 1])), 2).tolist() == [0, 2]
 
 
+def test_a_products_gradient_survives_a_shard_that_overflows(native):
+    x = np.float32([2.0**-60, 1, 1, 2.0**70, 2.0**70, 2.0**-80, 3, 1, 1])
+    mesh, slopes = line_of_devices(3), np.float32(np.prod(np.float64(x)) / x)
+    with jax.set_mesh(mesh):
+        slope = jax.jit(jax.grad(lambda *xs: jax_scan.segment_prod(*xs, 1)[0]))
+        assert_equal(slope(*placed(mesh, x, np.zeros(9, np.int32))), slopes)
+
+
 @pytest.mark.parametrize("specs", [(P("a", "b"), P()), (P(), P("a")), (P(None, "a"), P("a"))])
 def test_items_stay_where_they_are_whatever_their_ids_do(native, rng, specs):
     x, ids = np.float32(rng.integers(0, 9, (40, 6))), rng.integers(0, 4, 40, np.int32)
