@@ -23,11 +23,11 @@ from jax_scan._primitives.scan.scan import bind_scan
 from jax_scan._primitives.select.search import bind_search
 from jax_scan._primitives.sort import bind_sort
 from jax_scan._shared.arrays import (
+    broadcast_like,
     by_shard,
     is_sharded,
     names_of,
     shard_together,
-    unshard,
     vary_together,
     with_batch_of,
 )
@@ -128,7 +128,8 @@ def _differentiable_product(data: jax.Array, ids: jax.Array, *, form: SegmentFor
     def through(shard: jax.Array | int, before: jax.Array) -> jax.Array:
         before = with_batch_of(items, before, [i for i in range(items.ndim) if i != within])
         products = product_by_scan(lax.concatenate([before, items], within), ids, form=form)
-        return lax.dynamic_slice_in_dim(unshard(products, [axis]), shard, 1, axis)
+        shards = broadcast_like(lax.broadcasted_iota(jnp.int32, products.shape, axis), products)
+        return jnp.where(shards == shard, products, 0).sum(axis, keepdims=True)
 
     ones = jnp.ones((*[1] * within, form.segments, *[1] * (items.ndim - ids.ndim)), items.dtype)
     products = lax.fori_loop(1, ids.shape[axis], jax.checkpoint(through), through(0, ones))

@@ -45,9 +45,15 @@ def explicit_sharding(x: jax.Array) -> Any:
     return jax.typeof(x).sharding if any(jax.typeof(x).sharding.spec) else None
 
 
+def _broadcast(value: Any, shape: Sequence[Any], sharding: Any) -> jax.Array:
+    if sharding and jax.typeof(value).sharding.mesh.empty:  # JAX 0.11 would drop the sharding
+        value = jax.sharding.reshard(value, sharding.update(spec=jax.P()))
+    return jnp.broadcast_to(value, shape, out_sharding=sharding)
+
+
 def broadcast_like(value: Any, like: jax.Array) -> jax.Array:
     """Broadcasts `value` to `like`'s shape, sharded as `like` is."""
-    return jnp.broadcast_to(value, like.shape, out_sharding=explicit_sharding(like))
+    return _broadcast(value, like.shape, explicit_sharding(like))
 
 
 def names_of(entry: Any) -> tuple[Hashable, ...]:
@@ -104,9 +110,7 @@ def with_batch_of(full: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Arr
         return x
     sharding = jax.typeof(full).sharding
     spec = jax.P(*(own if i in axes else None for i, own in enumerate(sharding.spec)))
-    return jnp.broadcast_to(
-        x, shape, out_sharding=sharding.update(spec=spec) if any(spec) else None
-    )
+    return _broadcast(x, shape, sharding.update(spec=spec) if any(spec) else None)
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:

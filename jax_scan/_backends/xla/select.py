@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_scan._shared.arrays import explicit_sharding
+from jax_scan._shared.arrays import broadcast_like, explicit_sharding
 from jax_scan._shared.forms import CompactForm, SearchForm
 from jax_scan._shared.order import gather_exactly, is_nonzero, sort_keys, top_k_by_rank
 
@@ -104,4 +104,4 @@ def _search_in_turns(tables: jax.Array, queries: jax.Array, form: SearchForm) ->
         keys = _batched(read, tables.ndim - 1)(tables, jnp.minimum(tried, length) - 1)
         return jnp.where(precede(sort_keys(keys)) & (tried <= length), tried, count)
 
-    return lax.fori_loop(0, bits, add_bit, jnp.zeros_like(queries, form.dtype))
+    return lax.fori_loop(0, bits, add_bit, broadcast_like(form.dtype.type(0), queries))
