@@ -1,5 +1,7 @@
 """Keeps a `jit` around the accelerated form of a jitted function, for its repeated calls."""
 
+import sys
+import types
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,6 +10,7 @@ import jax
 
 from jax_scan._accelerate.intercept import intercepting
 from jax_scan._accelerate.walk import run
+from jax_scan._api.explain import jaxpr_of_call
 
 JITTED = type(jax.jit(abs))
 
@@ -15,15 +18,48 @@ JITTED = type(jax.jit(abs))
 _known: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
-def accelerate_jitted(fun: Any) -> Callable[..., Any]:
-    known = _known.setdefault(fun, {})
+class AcceleratedJit:
+    """Nothing of its own is in its `__dict__`, which other decorators copy to their wrappers."""
 
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        key = *map(type, args), *kwargs
-        call = known.get(key) or known.setdefault(key, _jitted_alike(fun, args, kwargs))
-        return call(*args, **kwargs)
+    __slots__ = "__dict__", "__weakref__", "_jitted", "_known"
 
-    return accelerated
+    def __init__(self, fun: Any) -> None:
+        self._jitted, self._known = fun, _known.setdefault(fun, {})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._alike(args, kwargs)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """Pickles by name where it decorates a definition, as a function does."""
+        found = sys.modules.get(self.__module__)
+        for part in (name := vars(self).get("__qualname__", "")).split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self._jitted,), vars(self))
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        if not isinstance(call := self._alike(args, kwargs), JITTED):
+            raise ValueError(
+                "accelerate: cannot trace or lower a jitted function that sets layouts or kinds of "
+                "memory; give those options to a jit around accelerate(fun) instead"
+            )
+        return call.trace(*args, **kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._known.clear()
+        self._jitted.clear_cache()
+
+    def _alike(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key, known = (*map(type, args), *kwargs), self._known
+        return known.get(key) or known.setdefault(key, _jitted_alike(self._jitted, args, kwargs))
 
 
 def _jitted_alike(fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
@@ -41,7 +77,7 @@ def _jitted_alike(fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
 
 def _options_of(fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the options of a `jit` that treats a call as `fun` does, if there are any."""
-    if any(map(_places_arrays, jax.make_jaxpr(lambda: fun(*args, **kwargs))().eqns)):
+    if any(map(_places_arrays, jaxpr_of_call(fun, args, kwargs, jax.ShapeDtypeStruct).eqns)):
         return None
     positional, named = fun.trace(*args, **kwargs).args_info  # of those that are not static
     dynamic = [i for i in range(len(args)) if not _is_static(fun, args, kwargs, i)]

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax_scan._accelerate.fuse import fuse
 from jax_scan._accelerate.reach import trace_intercepting
 from jax_scan._accelerate.replace import replace, respell
+from jax_scan._accelerate.state import State
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
 from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
@@ -38,26 +39,32 @@ _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces a call, and runs its rewritten jaxpr."""
-    given = {id(x) for x in jax.tree.leaves((args, kwargs))}
+    given = {id(x) for x in jax.tree.leaves((fun, args, kwargs))}
+    state = State(fun, args, kwargs)
 
     def trace(_: bool) -> tuple[Any, ...]:
         kept: list[Any] = []  # the structure of the result, and its leaves that are not arrays
 
-        def arrays_returned() -> dict[int, Any]:
-            leaves, structure = jax.tree.flatten(fun(*args, **kwargs))
-            arrays = {i: y for i, y in enumerate(leaves) if _is_array(y, given)}
+        def arrays_made() -> tuple[dict[int, Any], list[Any]]:
+            with state.tracing():
+                leaves, structure = jax.tree.flatten(fun(*args, **kwargs), state.keeps)
+            others = ((i, y) for i, y in enumerate(leaves) if not state.keeps(y))
+            arrays = {i: y for i, y in others if _is_array(y, given)}
             kept.extend([structure, *(None if i in arrays else y for i, y in enumerate(leaves))])
-            return arrays
+            return arrays, state.stored
 
-        closed, shapes = jax.make_jaxpr(arrays_returned, return_shape=True)()
+        closed, (shapes, _stored) = jax.make_jaxpr(arrays_made, return_shape=True)()
         return closed.jaxpr, closed.consts, sorted(shapes), *kept
 
-    jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
-    jaxpr = _rewrite(jaxpr)
-    if any(map(is_ours, jaxpr.eqns)) and not may_be_checked():  # drops what is only for checkify
-        jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
-    for i, y in zip(places, jax.core.eval_jaxpr(jaxpr, constants), strict=True):
-        leaves[i] = as_jax_array(y)
+    with state.undone_on_error():
+        jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
+        jaxpr = _rewrite(jaxpr)
+        if any(map(is_ours, jaxpr.eqns)) and not may_be_checked():  # drops checkify's equations
+            jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
+        values = list(map(as_jax_array, jax.core.eval_jaxpr(jaxpr, constants)))
+    state.deliver(values[len(places) :])
+    for i, y in zip(places, values, strict=False):
+        leaves[i] = y
     return jax.tree.unflatten(structure, leaves)
 
 

@@ -1,10 +1,11 @@
 """The function that `accelerate` returns."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jax_scan._accelerate.jitted import JITTED, accelerate_jitted
+from jax_scan._accelerate.jitted import JITTED, AcceleratedJit
 from jax_scan._accelerate.walk import run
 from jax_scan._api.checks import check_callable
 
@@ -17,13 +18,19 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     That reaches into other libraries' code, control flow and custom derivative rules. `fun` is
     traced on each call, as under `jit`, except that Python values among its arguments stay as they
-    are. If `fun` is itself jitted, it is traced only when `jit` would trace it.
+    are, and that it may update its arguments in place. If `fun` is itself jitted, it is traced only
+    when `jit` would trace it, and the result has `lower`, `trace` and `eval_shape` too.
     """
     check_callable("accelerate", "fun", fun, "a function")
+    if isinstance(fun, AcceleratedJit):
+        return fun
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         return run(fun, *args, **kwargs)
 
-    accelerated = accelerate_jitted(fun) if isinstance(fun, JITTED) else traced
-    # A callable object's attributes are not the wrapper's.
+    accelerated: Any = AcceleratedJit(fun) if isinstance(fun, JITTED) else traced
+    # A function keeps the marks that decorators have left on it. Its methods would bypass the
+    # wrapper, and a callable object's attributes are not the wrapper's at all.
+    if inspect.isfunction(fun):
+        vars(accelerated).update({name: x for name, x in vars(fun).items() if not callable(x)})
     return functools.update_wrapper(accelerated, fun, updated=())

@@ -43,22 +43,29 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     people to read, and may change.
     """
     check_callable("explain", "fun", fun, "a function, then its arguments")
-    leaves, structure = jax.tree.flatten((args, kwargs))
-
-    def of_arrays(arrays: dict[int, Any]) -> Any:
-        given = [arrays.get(i, x) for i, x in enumerate(leaves)]
-        args, kwargs = jax.tree.unflatten(structure, given)
-        return [y for y in jax.tree.leaves(fun(*args, **kwargs)) if isinstance(y, jax.Array)]
-
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (ARRAYS, jax.ShapeDtypeStruct))}
     with OVERRIDE(OVERRIDE.value._replace(compiles_ahead=False)):
-        jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
+        jaxpr = jaxpr_of_call(fun, args, kwargs, (*ARRAYS, jax.ShapeDtypeStruct))
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     sites = list(sites_in(jaxpr))
     entries = ["\n  ".join(_lines(site)) for site in sites]
     if all(site.jax_call for site in sites):
         entries.insert(0, "No scan, sort or selection of jax_scan's will run.")
     return "\n".join(entries)
+
+
+def jaxpr_of_call(fun: Callable[..., Any], args: Any, kwargs: Any, traced: Any) -> Any:
+    """Traces the arguments of the `traced` types. What `fun` stores in them is a result too."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def of_arrays(arrays: dict[int, Any]) -> Any:
+        given = [arrays.get(i, x) for i, x in enumerate(leaves)]
+        args, kwargs = jax.tree.unflatten(structure, given)
+        after = jax.tree.leaves((fun(*args, **kwargs), args, kwargs))
+        unchanged = set(map(id, given))
+        return [y for y in after if isinstance(y, jax.Array) and id(y) not in unchanged]
+
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, traced)}
+    return jax.make_jaxpr(of_arrays)(arrays).jaxpr
 
 
 def _lines(site: Site) -> list[str]:

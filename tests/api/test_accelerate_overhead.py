@@ -1,7 +1,9 @@
 """`accelerate` adds nothing to a repeated call of a jitted function, nor to a plain model."""
 
+import copy
 import functools
 import gc
+import pickle
 import weakref
 
 import jax
@@ -68,6 +70,57 @@ def test_the_same_arguments_are_donated(native, by_name):
         assert (x.is_deleted(), state["h"].is_deleted()) == (False, True)
 
 
+@pytest.mark.parametrize("abstract", [False, True])
+def test_it_lowers_ahead_of_time(native, abstract):
+    @functools.partial(jax.jit, static_argnums=0, donate_argnames="state")
+    def step(scale, x, state):
+        return {"h": state["h"] + scale * jnp.cumsum(x)}
+
+    fast, spec = accelerate(step), jax.ShapeDtypeStruct(X.shape, X.dtype) if abstract else X
+    lowered = fast.lower(2, spec, {"h": spec})
+    assert "jax_scan" in lowered.as_text()
+    assert "jax_scan" in str(fast.trace(2, spec, {"h": spec}).jaxpr)
+    assert fast.eval_shape(2, spec, {"h": spec})["h"].shape == X.shape
+    x, state = jnp.array(X), {"h": jnp.array(X)}
+    assert_equal(lowered.compile()(x, state)["h"], X + 2 * np.cumsum(X))
+    assert (x.is_deleted(), state["h"].is_deleted()) == (False, True)
+
+
+def test_a_transformation_around_it_lowers_itself(native):
+    mapped = jax.vmap(accelerate(jax.jit(jnp.cumsum)))
+    assert_equal(jax.jit(mapped).lower(X[None]).compile()(X[None]), np.cumsum(X)[None])
+    assert jax.jit(mapped).lower(X[None]).out_info.shape == (1, 8)
+    assert not hasattr(mapped, "lower")
+
+
+@accelerate
+@jax.jit
+def running_total(x):
+    return jnp.cumsum(x)
+
+
+def test_it_pickles_and_is_a_method(native):
+    class Scaled:
+        @accelerate
+        @functools.partial(jax.jit, static_argnums=0)
+        def total(self, x):
+            return 2 * running_total(x)
+
+    assert_equal(Scaled().total(X), 2 * np.cumsum(X))
+    assert pickle.loads(pickle.dumps(running_total)) is running_total
+    assert_equal(copy.copy(accelerate(jax.jit(lambda x: jnp.sort(x))))(X), np.sort(X))
+
+
+def test_clearing_its_cache_traces_it_again():
+    scales = [2, 3]
+    fast = accelerate(jax.jit(lambda x: x * scales[-1]))
+    assert fast(1) == 3
+    scales.pop()
+    assert fast(1) == 3
+    fast.clear_cache()
+    assert fast(1) == 2
+
+
 @pytest.mark.parametrize("name", ["sharding", "memory", "layout"])
 def test_results_lie_where_jit_puts_them(name):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "a"), jax.P("a"))
@@ -78,6 +131,11 @@ def test_results_lie_where_jit_puts_them(name):
     }
     double = jax.jit(lambda x: 2 * x, out_shardings=placed[name])
     assert accelerate(double)(X.reshape(2, 4)).format == double(X.reshape(2, 4)).format
+    if name == "sharding":
+        assert accelerate(double).lower(X).compile().output_shardings == sharding
+    else:
+        with pytest.raises(ValueError, match=r"give those options to a jit around accelerate"):
+            accelerate(double).lower(X.reshape(2, 4))
 
 
 def test_it_composes(kernels):

@@ -1,0 +1,101 @@
+"""Reads and changes, in place, what some Python objects hold at any depth."""
+
+import collections
+import contextlib
+import functools
+import logging
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+# These hold no arrays of a caller's, or lead to every object in the process.
+_SHUT = (
+    *(str, bytes, int, float, complex, type, types.NoneType, jax.core.Tracer, logging.Logger),
+    *(types.ModuleType, types.FunctionType, types.FrameType, *weakref.ProxyTypes),
+)
+_SHUT_PACKAGES = "jax", "jaxlib", "numpy"
+_CONTAINERS = dict, list, set, collections.deque
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> tuple[Any, ...] | None:
+    """Returns the descriptors of a class's slots, or None if its objects are not entered."""
+    if issubclass(kind, _SHUT) or str(kind.__module__).partition(".")[0] in _SHUT_PACKAGES:
+        return None
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return tuple(own for own in members if isinstance(own, types.MemberDescriptorType))
+
+
+def contents(holder: Any) -> dict[Any, Any]:
+    """Returns what it holds directly, by key, position or slot. It calls no `__getattr__`."""
+    kind = type(holder)
+    if issubclass(kind, dict):
+        return dict(holder)
+    if issubclass(kind, _CONTAINERS):
+        return dict(enumerate(list(holder)))
+    held: dict[Any, Any] = {}
+    with contextlib.suppress(AttributeError):
+        held["__dict__"] = kind.__getattribute__(holder, "__dict__")
+    for slot in _slots_of(kind) or ():
+        with contextlib.suppress(AttributeError):
+            held[slot] = slot.__get__(holder)
+    return held
+
+
+def _put(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(key, types.MemberDescriptorType):
+        with contextlib.suppress(AttributeError):  # some builtin objects cannot change
+            key.__set__(holder, value)
+    elif isinstance(holder, dict):
+        dict.__setitem__(holder, key, value)
+    elif not isinstance(holder, set):
+        holder[key] = value
+
+
+def restore(holder: Any, held: dict[Any, Any]) -> None:
+    """Gives a holder back its earlier `contents`."""
+    now = contents(holder)
+    if now.keys() == held.keys() and all(now[key] is held[key] for key in held):
+        return
+    if isinstance(holder, _CONTAINERS):
+        holder.clear()
+        fill = holder.update if isinstance(holder, (dict, set)) else holder.extend
+        fill(held if isinstance(holder, dict) else held.values())
+        return
+    for slot in now.keys() - held.keys():
+        slot.__delete__(holder)
+    for slot in held.keys() - {"__dict__"}:
+        _put(holder, slot, held[slot])
+
+
+def replace_within(roots: Iterable[Any], change: Callable[[Any], Any]) -> dict[int, Any]:
+    """Puts `change(x)` in place of each object that is not entered, such as an array.
+
+    Returns each holder with its earlier `contents`, by its id. A tuple is no holder, as a changed
+    one is replaced by another.
+    """
+    seen, pending = dict[int, Any](), list[Any]()
+
+    def changed(x: Any) -> Any:
+        kind: Any = type(x)
+        if _slots_of(kind) is None:
+            return change(x)
+        if issubclass(kind, tuple):
+            parts = list(map(changed, x))
+            return x if all(map(operator.is_, parts, x)) else tuple.__new__(kind, parts)
+        if id(x) not in seen:
+            seen[id(x)] = x, contents(x)
+            pending.append(seen[id(x)])
+        return x
+
+    changed(tuple(roots))
+    while pending:
+        holder, held = pending.pop()
+        for key, old in held.items():
+            if (new := changed(old)) is not old:
+                _put(holder, key, new)
+    return seen

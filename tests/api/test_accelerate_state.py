@@ -1,0 +1,151 @@
+"""What an accelerated function stores in its arguments arrives there as values."""
+
+import collections
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas
+from jax.extend.core import get_opaque_trace_state
+from reference import assert_equal
+
+from jax_scan import accelerate, explain
+
+X = np.float32([3, 1, 4, 1.5, 5, 9, 2, 6])
+Pair = collections.namedtuple("Pair", "name value")
+
+
+class Plain:
+    pass
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: object
+
+
+def assert_arrived(got, want):
+    assert not isinstance(got, jax.core.Tracer)
+    assert_equal(got, want)
+
+
+def test_every_kind_of_holder(native):
+    def store(holder, x):
+        y = jnp.cumsum(x)
+        holder.attribute = y
+        holder.items["new"] = [Pair("a", (y + 1,))]
+        holder.queue.append(y + 2)
+        holder.slotted.total = y + 3
+        holder.made = Slotted(y + 4)
+
+    holder = Plain()
+    holder.items, holder.queue = collections.OrderedDict(), collections.deque()
+    holder.slotted, holder.cycle = Slotted(0), holder
+    assert accelerate(store)(holder, X) is None
+    found = holder.attribute, holder.items["new"][0].value[0], holder.queue[0]
+    for i, y in enumerate([*found, holder.slotted.total, holder.made.total]):
+        assert_arrived(y, np.cumsum(X) + i)
+
+
+class Running:
+    def __init__(self):
+        self.total, self.calls = jnp.zeros(()), 0
+
+    def add(self, x):
+        self.calls += 1
+        self.total = self.total + jnp.cumsum(x)[-1]
+        return self
+
+    decorated = accelerate(add)
+
+
+@pytest.mark.parametrize("way", ["decorated", "method", "partial"])
+def test_a_method_updates_its_object(native, way):
+    running = Running()
+    add = {
+        "decorated": running.decorated,
+        "method": accelerate(running.add),
+        "partial": accelerate(functools.partial(Running.add, running)),
+    }[way]
+    assert add(X) is add(X) is running
+    assert_arrived(running.total, 2 * X.sum())
+    assert running.calls == 2
+
+
+def test_stored_arrays_belong_to_the_transformation_around(kernels):
+    def loss(x):
+        return Running().decorated(x * x).total
+
+    assert_equal(jax.jit(jax.vmap(jax.grad(loss)))(np.stack([X, -X])), 2 * np.stack([X, -X]))
+
+
+def test_an_object_that_checks_its_trace_may_change(native):
+    def store(holder, x):
+        assert holder.made_in == get_opaque_trace_state()
+        holder.child = Plain()
+        holder.child.made_in, holder.child.y = get_opaque_trace_state(), jnp.cumsum(x)
+
+    holder = Plain()
+    holder.made_in = get_opaque_trace_state()
+    accelerate(store)(holder, X)
+    assert holder.made_in == holder.child.made_in == get_opaque_trace_state()
+    assert_arrived(holder.child.y, np.cumsum(X))
+
+
+def test_a_call_that_fails_leaves_no_tracer():
+    def fail(running, log):
+        log.append(running.add(X).total)
+        running.slotted.total = running.extra = running.total
+        raise KeyError("halfway")
+
+    running, log = Running(), []
+    running.slotted = Slotted(7)
+    with pytest.raises(KeyError, match="halfway"):
+        accelerate(fail)(running, log)
+    assert_arrived(running.total, np.float32(0))
+    assert (log, running.calls, running.slotted.total) == ([], 0, 7)
+    assert not hasattr(running, "extra")
+
+
+def test_a_second_trace_updates_nothing_twice(native):
+    traces = []
+
+    def kernel(x, y):
+        y[...] = jax.lax.associative_scan(jnp.add, x[...])
+
+    def step(running, x):
+        traces.append(1)
+        running.add(pallas.pallas_call(kernel, jax.ShapeDtypeStruct((8,), "f"), interpret=True)(x))
+
+    running = Running()
+    accelerate(step)(running, X)
+    assert (len(traces), running.calls) == (2, 1)
+    assert_arrived(running.total, np.cumsum(X).sum())
+
+
+def test_a_tracer_of_a_finished_trace_is_left_alone(native):
+    def step(log, x):
+        return jax.jit(lambda x: log.append(x) or jnp.cumsum(x))(x)
+
+    assert_equal(accelerate(step)([], X), np.cumsum(X))
+
+
+def test_explain_lists_work_that_is_only_stored():
+    def store(state):
+        state["x"] = jnp.sort(state["x"])
+
+    state = {"x": X}
+    assert explain(accelerate(store), state).startswith("sort of float32[8]")
+    assert state["x"] is X
+
+
+def test_marks_on_a_function_stay_and_its_methods_do_not():
+    def layer(x):
+        return x
+
+    layer.compact, layer.lower = True, print
+    assert accelerate(layer).compact
+    assert not hasattr(accelerate(layer), "lower")
