@@ -7,6 +7,8 @@ python run.py bench [case patterns | --write]
 python run.py stress      # on a GPU: compute-sanitizer, and a soak of 10,000 calls
 python run.py sanitize    # the CPU kernels under AddressSanitizer and UBSan
 python run.py package     # a wheel of the last commit, and its tests on the oldest JAX
+
+With --libraries, a task also installs Flax, dynamax and the others that tests/libraries needs.
 """
 
 import hashlib
@@ -22,6 +24,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PIP_INSTALL = "-m", "pip", "install", "-q", "--disable-pip-version-check"
+LIBRARIES = "--libraries"
 OLDEST_ML_DTYPES = "ml_dtypes==0.5.*"  # the oldest series that the oldest JAX accepts
 
 # Run outside the checkout, by the Python that has the package installed. It takes the version.
@@ -57,6 +60,10 @@ def cuda_extras() -> list[str]:
     return ["cuda13" if int(driver[0]) >= 580 else "cuda12"]
 
 
+def optional_extras() -> list[str]:
+    return cuda_extras() + ["libraries"] * (LIBRARIES in sys.argv)
+
+
 def install(*wanted: str, environment: Path = ROOT / ".venv") -> Path:
     """Installs the checkout with those extras, unless that needs no rebuild. Returns the Python."""
     sources = sorted([*ROOT.glob("cuda/host/*"), *ROOT.glob("cpu/*")])
@@ -64,7 +71,7 @@ def install(*wanted: str, environment: Path = ROOT / ".venv") -> Path:
     build = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     python, stamp = environment / "bin" / "python", environment / "installed"
     present = stamp.read_text().split() if stamp.exists() and python.exists() else []
-    extras = sorted({*wanted, *cuda_extras(), *present[1:]})
+    extras = sorted({*wanted, *optional_extras(), *present[1:]})
     if [build, *extras] != present:
         if not present:
             create(environment)
@@ -135,7 +142,7 @@ def package() -> None:
     needs = project["dependencies"]
     oldest = next(need for need in needs if need.startswith("jax>=")).replace(">=", "==")
     with tempfile.TemporaryDirectory() as name:
-        folder, extras = Path(name), ",".join(["test", *cuda_extras()])
+        folder, extras = Path(name), ",".join(["test", *optional_extras()])
         # The wheel is made of the sdist, and that of a clone, so no untracked file can help it.
         run("git", "clone", "--quiet", ROOT, folder / "clone")
         python = create(folder / "environment")
@@ -154,7 +161,7 @@ def package() -> None:
 
 
 def main() -> None:
-    task, *arguments = sys.argv[1:] or [""]
+    task, *arguments = [word for word in sys.argv[1:] if word != LIBRARIES] or [""]
     if task in ("test", "bench"):
         {"test": test, "bench": bench}[task](*arguments)
         return

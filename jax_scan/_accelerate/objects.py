@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 # These hold no arrays of a caller's, or lead to every object in the process.
-_SHUT = (
+_SHUT: tuple[type, ...] = (
     *(str, bytes, int, float, complex, type, types.NoneType, jax.core.Tracer, logging.Logger),
     *(types.ModuleType, types.FunctionType, types.FrameType, *weakref.ProxyTypes),
 )
@@ -32,9 +32,9 @@ def _slots_of(kind: type) -> tuple[Any, ...] | None:
 
 def contents(holder: Any) -> dict[Any, Any]:
     """Returns what it holds directly, by key, position or slot. It calls no `__getattr__`."""
-    kind = type(holder)
+    kind: Any = type(holder)
     if issubclass(kind, dict):
-        return dict(holder)
+        return dict(dict.items(holder))
     if issubclass(kind, _CONTAINERS):
         return dict(enumerate(list(holder)))
     held: dict[Any, Any] = {}
@@ -72,11 +72,14 @@ def restore(holder: Any, held: dict[Any, Any]) -> None:
         _put(holder, slot, held[slot])
 
 
-def replace_within(roots: Iterable[Any], change: Callable[[Any], Any]) -> dict[int, Any]:
+def replace_within(
+    roots: Iterable[Any], change: Callable[[Any], Any], rebuilt: dict[int, Any]
+) -> dict[int, Any]:
     """Puts `change(x)` in place of each object that is not entered, such as an array.
 
     Returns each holder with its earlier `contents`, by its id. A tuple is no holder, as a changed
-    one is replaced by another.
+    one is replaced by another. `rebuilt` records those, so that a later call which changes one back
+    restores the very same object.
     """
     seen, pending = dict[int, Any](), list[Any]()
 
@@ -86,7 +89,12 @@ def replace_within(roots: Iterable[Any], change: Callable[[Any], Any]) -> dict[i
             return change(x)
         if issubclass(kind, tuple):
             parts = list(map(changed, x))
-            return x if all(map(operator.is_, parts, x)) else tuple.__new__(kind, parts)
+            for known in x, *rebuilt.get(id(x), ()):
+                if all(map(operator.is_, parts, known)):
+                    return known
+            new = tuple.__new__(kind, parts)
+            rebuilt[id(new)] = new, x
+            return new
         if id(x) not in seen:
             seen[id(x)] = x, contents(x)
             pending.append(seen[id(x)])

@@ -5,6 +5,7 @@ further results of the trace, and their values then take their places.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,11 +22,6 @@ _AMBIENT = {
     "numpyro.primitives": "_PYRO_STACK",
 }
 
-_PASS_IT = (
-    "accelerate follows updates to the arguments of its function, and not to objects that the "
-    "function closes over. Pass the object as an argument; see docs/libraries.md."
-)
-
 
 class State:
     """All that the `roots` hold, and the state of any library's call around this one."""
@@ -36,6 +32,7 @@ class State:
         )
         self._roots, self._outer = [*roots, *ambient], get_opaque_trace_state()
         self._before: dict[int, Any] = {}
+        self._replace = functools.partial(replace_within, self._roots, rebuilt={})
         self.stored: list[Any] = []  # the tracers that the last trace left there
 
     @contextlib.contextmanager
@@ -45,22 +42,28 @@ class State:
         inner = get_opaque_trace_state()
         with take_current_trace() as trace:
             pass
-        stored = {}
+        stored, lent = {}, {}
 
         # An object that may change only in the trace that made it belongs to this one meanwhile.
         def enter(x: Any) -> Any:
-            return inner if type(x) is type(inner) and x == self._outer else x
+            if type(x) is not type(inner) or x != self._outer:
+                return x
+            mark = get_opaque_trace_state()
+            lent[id(mark)] = mark, x
+            return mark
 
         def leave(x: Any) -> Any:
             if issubclass(type(x), jax.core.Tracer) and x._trace is trace:
                 stored[id(x)] = x
-            return self._outer if type(x) is type(inner) and x == inner else x
+            if type(x) is not type(inner) or x != inner:
+                return x
+            return lent[id(x)][1] if id(x) in lent else self._outer
 
-        self._before = replace_within(self._roots, enter)
+        self._before = self._replace(enter)
         try:
             yield
         finally:
-            replace_within(self._roots, leave)
+            self._replace(leave)
             self.stored = list(stored.values())
 
     @contextlib.contextmanager
@@ -68,11 +71,9 @@ class State:
         """A call that fails leaves no tracer behind."""
         try:
             yield
-        except BaseException as error:
+        except BaseException:
             if self.stored:
                 self._undo()
-            if type(error).__name__ == "TraceContextError":
-                error.add_note(_PASS_IT)
             raise
 
     def keeps(self, node: Any) -> bool:
@@ -85,7 +86,7 @@ class State:
     def deliver(self, values: Sequence[Any]) -> None:
         """Takes the values of the `stored` tracers."""
         if by_id := dict(zip(map(id, self.stored), values, strict=True)):
-            replace_within(self._roots, lambda x: by_id.get(id(x), x))
+            self._replace(lambda x: by_id.get(id(x), x))
 
     def _undo(self) -> None:
         for holder, held in self._before.values():

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import operator
 import weakref
 from collections.abc import Callable
@@ -72,12 +73,23 @@ def _is_array(leaf: Any, given: set[int]) -> bool:
     """Whether a result's leaf is an array. It refuses an object that could hide tracers."""
     if isinstance(leaf, (*ARRAYS, np.generic)):
         return True
-    if id(leaf) in given or isinstance(leaf, _STATIC):
+    if id(leaf) in given or isinstance(leaf, _STATIC) or _is_plain_function(leaf):
         return False
+    is_layer = callable(leaf) and not inspect.isroutine(leaf)
     raise TypeError(
         f"accelerate: fun returned a {type(leaf).__name__}, which is not a valid JAX type; return "
         "arrays, or register its class as a pytree"
+        + "; to accelerate a layer, decorate its __call__ and not its class"
+        * is_layer
     )
+
+
+def _is_plain_function(leaf: Any) -> bool:
+    """Whether it is a function that holds no arrays, such as a model's activation."""
+    if not callable(leaf) or not inspect.isfunction(own := inspect.unwrap(leaf)):
+        return False
+    defaults = jax.tree.leaves((own.__defaults__, own.__kwdefaults__))
+    return not own.__closure__ and all(isinstance(x, _STATIC) for x in defaults)
 
 
 def _rewrite(jaxpr: Any, is_backward: bool = False) -> Any:

@@ -2,12 +2,32 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 from jax_scan._accelerate.jitted import JITTED, AcceleratedJit
 from jax_scan._accelerate.walk import run
 from jax_scan._api.checks import check_callable
+
+# By a pattern for the error's class and message.
+_REMEDIES = {
+    r"ConcretizationTypeError|Tracer\w+ConversionError|TypeError: .*Tracer\.__format__": (
+        "accelerate traces its function, as jit does, so Python cannot read an array's value. "
+        "Accelerate a part that could be jitted, such as the model; see docs/libraries.md."
+    ),
+    "TraceContextError": (
+        "accelerate follows updates to its function's arguments, and not to what the function "
+        "closes over. Pass the object as an argument; see docs/libraries.md."
+    ),
+}
+
+
+def _add_remedy(error: Exception) -> None:
+    for pattern, remedy in _REMEDIES.items():
+        is_new = remedy not in getattr(error, "__notes__", ())
+        if is_new and re.match(pattern, f"{type(error).__name__}: {error}"):
+            error.add_note(remedy)
 
 
 def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,7 +46,11 @@ def accelerate(fun: Callable[..., Any]) -> Callable[..., Any]:
         return fun
 
     def traced(*args: Any, **kwargs: Any) -> Any:
-        return run(fun, *args, **kwargs)
+        try:
+            return run(fun, *args, **kwargs)
+        except Exception as error:
+            _add_remedy(error)
+            raise
 
     accelerated: Any = AcceleratedJit(fun) if isinstance(fun, JITTED) else traced
     # A function keeps the marks that decorators have left on it. Its methods would bypass the

@@ -90,7 +90,9 @@ def test_an_object_that_checks_its_trace_may_change(native):
 
     holder = Plain()
     holder.made_in = get_opaque_trace_state()
+    holder.level = level = Pair("level", holder.made_in)
     accelerate(store)(holder, X)
+    assert holder.level is level
     assert holder.made_in == holder.child.made_in == get_opaque_trace_state()
     assert_arrived(holder.child.y, np.cumsum(X))
 
@@ -140,6 +142,31 @@ def test_explain_lists_work_that_is_only_stored():
     state = {"x": X}
     assert explain(accelerate(store), state).startswith("sort of float32[8]")
     assert state["x"] is X
+
+
+@pytest.mark.parametrize("read", [bool, float, np.asarray, range, "{:.2f}".format])
+def test_reading_a_value_names_the_remedy_once(read):
+    with pytest.raises(TypeError, match="Accelerate a part that could be jitted") as raised:
+        accelerate(accelerate(lambda x: read(jnp.argmax(x))))(X)
+    assert "".join(raised.value.__notes__).count("could be jitted") == 1
+
+
+def test_a_function_may_be_returned_unless_it_could_hold_a_tracer():
+    activations = jax.nn.relu, jax.nn.gelu, jnp.tanh, lambda x, power=2: x**power
+    assert accelerate(lambda: activations)() == activations
+    for holding in lambda y: lambda: y, lambda y: lambda y=y: y:
+        with pytest.raises(TypeError, match="fun returned a function"):
+            accelerate(lambda x, holding=holding: holding(jnp.sin(x)))(X)
+
+
+def test_a_layers_class_is_not_what_to_decorate():
+    @accelerate
+    class Layer:
+        def __call__(self, x):
+            return x
+
+    with pytest.raises(TypeError, match="decorate its __call__"):
+        Layer()
 
 
 def test_marks_on_a_function_stay_and_its_methods_do_not():

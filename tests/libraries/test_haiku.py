@@ -26,7 +26,7 @@ def test_a_layer(kernels, place):
         @hk.transform_with_state
         @at("forward")
         def model(x):
-            return at("module")(Layer())(at("module")(Layer())(x))
+            return hk.remat(at("module")(Layer()))(at("module")(Layer())(x))
 
         with hk.config.context(check_jax_usage=True):
             params, state = at("transformed")(model.init)(jax.random.key(0), X)

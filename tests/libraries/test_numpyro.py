@@ -25,9 +25,8 @@ def autoregressive(x, y=None):
     rate = numpyro.sample("rate", dist.Uniform(0, 1))
 
     def step(last, given):
-        return (
-            numpyro.sample("y", dist.Normal(jnp.tanh(rate * last) + given[0]), obs=given[1]),
-        ) * 2
+        y = numpyro.sample("y", dist.Normal(jnp.tanh(rate * last) + given[0]), obs=given[1])
+        return y, y
 
     numpyro.deterministic("mean", control_flow.scan(step, 0.0, (x, y))[1])
 
@@ -65,7 +64,8 @@ def test_a_model(kernels, model, use):
 def test_a_whole_run(kernels):
     def program(decorate):
         mcmc = sampler(filtered)
-        decorate(mcmc.run)(jax.random.key(0), X, -X)
+        for seed in range(2):
+            decorate(mcmc.run)(jax.random.key(seed), X, -X)
         return mcmc.get_samples()
 
     check_with_and_without(program)

@@ -50,6 +50,14 @@ def test_the_architecture_shows_real_source(planned):
     assert set(shown.splitlines()) - set(planned[0].source.splitlines()) == {"  ..."}
 
 
+def test_each_reason_that_has_a_remedy_is_one_that_explain_gives():
+    source = "".join(path.read_text() for path in Path(jax_scan.__file__).parent.rglob("*.py"))
+    cells = re.findall(r"^\| (`.*?) \|", PAGES[ROOT / "docs" / "slow.md"], re.M)
+    phrases = re.findall(r"`(.*?)`", " ".join(cells))
+    assert phrases
+    assert [phrase for phrase in phrases if phrase not in source] == []
+
+
 def test_commands_exist():
     for module in re.findall(r"python -m ([\w.]+)", MANUAL):
         assert importlib.util.find_spec(module), module
