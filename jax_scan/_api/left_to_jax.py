@@ -69,4 +69,5 @@ def _obstacle(equation: Any, name: str) -> str | None:
     if UNFIT_SCOPE in scopes:
         return "it is part of a derivative that no kernel fits"
     operands, body, form = from_jax(equation, is_transposed(equation))
-    return obstacle([x.aval for x in operands], body, form)
+    derived = "JAX derived it from a loop that is JAX's own" if form.is_backward else None
+    return obstacle([x.aval for x in operands], body, form) or derived

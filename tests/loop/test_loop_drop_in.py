@@ -249,6 +249,27 @@ def test_a_hot_loop_within_one_that_stays(planned):
     assert len(planned) == 1
 
 
+def test_work_that_the_body_discards_costs_it_no_kernel(tuned):
+    def step(h, x):
+        LEFT_TO_JAX["holds a loop of 100 steps"](h, x)
+        return jnp.sin(h + x), None
+
+    def run(x):
+        return lax.scan(step, 0.0, x)[0]
+
+    assert_agree(jax.value_and_grad(jax_scan.accelerate(run))(X), jax.value_and_grad(run)(X))
+    assert "JAX's own" not in jax_scan.explain(jax.grad(jax_scan.accelerate(run)), X)
+
+
+def test_explain_does_not_ask_for_accelerate_where_it_has_been(planned):
+    def step(h, x):
+        return jnp.sin(h + x * lax.rng_uniform(0.0, 1.0, ())), None
+
+    gradient = jax.grad(jax_scan.accelerate(lambda x: lax.scan(step, 0.0, x)[0]))
+    said = jax_scan.explain(gradient, X)
+    assert "uses rng_uniform" in said and "JAX derived it" in said and "use accelerate" not in said
+
+
 def test_explain_tells_the_two_backward_passes_apart(tuned):
     def loss(x):
         return lax.scan(lambda h, now: (jnp.sin(h + now), None), 0.0, x)[0]

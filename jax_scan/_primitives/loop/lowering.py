@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters import partial_eval
 
 from jax_scan._backends.context import Context
 from jax_scan._backends.cuda.core.devices import UnsupportedGpu
@@ -50,7 +51,8 @@ def _screen(body: Replayed, form: LoopForm) -> None:
     unrolled = min(max(form.unroll, 1), _MOST_UNROLLED_STEPS)
     if isinstance(form.length, int) and form.length <= unrolled:
         raise Unsupported("it is unrolled whole, and XLA can fuse it with the work around it")
-    _count_equations(closed.jaxpr)
+    every = [True] * len(closed.out_avals)  # work that no result needs never reaches the kernel
+    _count_equations(partial_eval.dce_jaxpr(closed.jaxpr, every, instantiate=True)[0])
 
 
 def _expect_backward(form: LoopForm, orders: Sequence[Any]) -> None:
