@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import operator
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,23 +24,28 @@ _CONTAINERS = dict, list, set, collections.deque
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of(kind: type) -> tuple[Any, ...] | None:
-    """Returns the descriptors of a class's slots, or None if its objects are not entered."""
+    """Returns the descriptors of a class's slots and `__dict__`, or None if it is not entered."""
     if issubclass(kind, _SHUT) or str(kind.__module__).partition(".")[0] in _SHUT_PACKAGES:
         return None
-    members = (member for base in kind.__mro__ for member in vars(base).values())
-    return tuple(own for own in members if isinstance(own, types.MemberDescriptorType))
+    return tuple(
+        own
+        for base in kind.__mro__
+        for name, own in vars(base).items()
+        if type(own) is types.MemberDescriptorType
+        or (type(own) is types.GetSetDescriptorType and name == "__dict__")
+    )
 
 
 def contents(holder: Any) -> dict[Any, Any]:
-    """Returns what it holds directly, by key, position or slot. It calls no `__getattr__`."""
+    """Returns what it holds directly, by key, position or slot. It runs no property."""
     kind: Any = type(holder)
     if issubclass(kind, dict):
         return dict(dict.items(holder))
     if issubclass(kind, _CONTAINERS):
         return dict(enumerate(list(holder)))
-    held: dict[Any, Any] = {}
-    with contextlib.suppress(AttributeError):
-        held["__dict__"] = kind.__getattribute__(holder, "__dict__")
+    if issubclass(kind, threading.local):  # only this reads the calling thread's attributes
+        return {"__dict__": threading.local.__getattribute__(holder, "__dict__")}
+    held = {}
     for slot in _slots_of(kind) or ():
         with contextlib.suppress(AttributeError):
             held[slot] = slot.__get__(holder)
@@ -47,11 +53,11 @@ def contents(holder: Any) -> dict[Any, Any]:
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
-    if isinstance(key, types.MemberDescriptorType):
+    if issubclass(type(holder), dict):
+        dict.__setitem__(holder, key, value)
+    elif not isinstance(key, int):
         with contextlib.suppress(AttributeError):  # some builtin objects cannot change
             key.__set__(holder, value)
-    elif isinstance(holder, dict):
-        dict.__setitem__(holder, key, value)
     elif not isinstance(holder, set):
         holder[key] = value
 
@@ -68,8 +74,8 @@ def restore(holder: Any, held: dict[Any, Any]) -> None:
         return
     for slot in now.keys() - held.keys():
         slot.__delete__(holder)
-    for slot in held.keys() - {"__dict__"}:
-        _put(holder, slot, held[slot])
+    for slot, value in held.items():
+        _put(holder, slot, value)
 
 
 def replace_within(

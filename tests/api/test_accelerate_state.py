@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,21 @@ def test_every_kind_of_holder(native):
     found = holder.attribute, holder.items["new"][0].value[0], holder.queue[0]
     for i, y in enumerate([*found, holder.slotted.total, holder.made.total]):
         assert_arrived(y, np.cumsum(X) + i)
+
+
+def test_an_argument_is_searched_without_running_its_code(native):
+    class Touchy:
+        def __getattribute__(self, name):
+            if name != "__class__":
+                raise RuntimeError(name)
+            return Touchy
+
+    def store(local, _):
+        local.y = jnp.cumsum(X)
+
+    local = threading.local()
+    accelerate(store)(local, Touchy())
+    assert_arrived(local.y, np.cumsum(X))
 
 
 class Running:

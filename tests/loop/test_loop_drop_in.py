@@ -263,7 +263,7 @@ def test_work_that_the_body_discards_costs_it_no_kernel(tuned):
 
 def test_explain_does_not_ask_for_accelerate_where_it_has_been(planned):
     def step(h, x):
-        return jnp.sin(h + x * lax.rng_uniform(0.0, 1.0, ())), None
+        return jnp.sin(h + x * lax.rng_uniform(lax.stop_gradient(h), 2.0, ())), None
 
     gradient = jax.grad(jax_scan.accelerate(lambda x: lax.scan(step, 0.0, x)[0]))
     said = jax_scan.explain(gradient, X)
