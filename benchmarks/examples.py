@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import re
 import statistics
 import sys
@@ -41,6 +42,11 @@ class Example:
     agrees: Callable[[Any, Any], bool] = plain.agrees
 
 
+def _plainly(function: Function, **parts: Any) -> Function:
+    """An example without its `accelerate`, and with JAX's own `parts`."""
+    return partial(inspect.unwrap(function), **parts)
+
+
 def _loop(a: jax.Array, b: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
     """A linear recurrence, one step at a time. `a` has the shape of `b`, or that of one lane."""
 
@@ -57,7 +63,7 @@ def _discounting(solve: Function) -> Function:
     def sums(rate: float, x: jax.Array, done: jax.Array) -> jax.Array:
         return solve(jnp.where(done, 0, rate), x, 0, reverse=True)
 
-    return partial(advantages.estimate, sums=sums)
+    return _plainly(advantages.estimate, sums=sums)
 
 
 def _render(rays: Any, counts: Any, thickness: Any, colours: Any, *, scatters: bool) -> jax.Array:
@@ -74,6 +80,12 @@ def _all_states_at_once(x: Any, dt: Any, b: Any, c: Any, rates: Any) -> jax.Arra
     decay = jnp.exp(-dt[..., None] * rates[None, None])
     states = plain.linear_recurrence(decay, (dt * x)[..., None] * b[:, :, None], axis=1)
     return (states * c[:, :, None]).sum(-1)
+
+
+def _nucleus_by_sorting(logits: jax.Array, p: float) -> jax.Array:
+    ranked = jnp.sort(logits, descending=True)
+    last = (jnp.cumsum(jax.nn.softmax(ranked), axis=-1) < p).sum(-1, keepdims=True)
+    return jnp.where(logits >= jnp.take_along_axis(ranked, last, -1, mode="clip"), logits, -jnp.inf)
 
 
 def _searching_by(method: str) -> Any:
@@ -104,7 +116,10 @@ _with_tf32 = partial(plain.agrees, tolerance=1e-2)  # JAX's default for matrix p
 
 EXAMPLES = {
     "top_p": Example(
-        top_p.sample, top_p.inputs, {"sort": partial(top_p.sample, lib=jnp)}, _same_draws
+        top_p.sample,
+        top_p.inputs,
+        {"sort": partial(top_p.sample, nucleus=_nucleus_by_sorting)},
+        _same_draws,
     ),
     "moe_routing": Example(
         moe_routing.route,
@@ -122,7 +137,7 @@ EXAMPLES = {
     "recurrent_layer": Example(
         recurrent_layer.train_step,
         recurrent_layer.inputs,
-        {name: partial(recurrent_layer.train_step, recurrence=f) for name, f in _SOLVERS.items()},
+        {name: _plainly(recurrent_layer.train_step, recurrence=f) for name, f in _SOLVERS.items()},
     ),
     "mamba_layer": Example(
         mamba_layer.train_step,
@@ -153,7 +168,7 @@ EXAMPLES = {
     "resampling": Example(
         resampling.resample,
         resampling.inputs,
-        {method: partial(resampling.resample, lib=lib) for method, lib in _SEARCHES.items()},
+        {method: _plainly(resampling.resample, lib=lib) for method, lib in _SEARCHES.items()},
         _same_survivors,
     ),
 }
