@@ -100,9 +100,9 @@ def _in_steps(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax
     def at_every_place() -> jax.Array:
         """Each place takes all the steps up to its own, in one loop that a CPU vectorises."""
         first, *others = range(x.shape[form.axis])[:: -1 if form.reverse else 1]
-        places, y = _places(x, form.axis), broadcast_like(*_items([x], [form.axis], first), x)
+        places, y = _places(x, form.axis), broadcast_like(lax.index_in_dim(x, first, form.axis), x)
         for i in others:
-            y = jnp.where(places <= i if form.reverse else places >= i, *step([y], i), y)
+            y = jnp.where(places <= i if form.reverse else places >= i, step([y], i)[0], y)
         return y
 
     def unrolled() -> jax.Array:
