@@ -16,7 +16,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax_scan._accelerate.fuse import fuse
 from jax_scan._accelerate.reach import trace_intercepting
 from jax_scan._accelerate.replace import replace, respell
-from jax_scan._accelerate.state import State
 from jax_scan._api.checks import ARRAYS, PYTHON_SCALARS, as_jax_array
 from jax_scan._operators.replay import live_equations
 from jax_scan._primitives.loop.adopt import adopt, is_transposed
@@ -30,6 +29,7 @@ from jax_scan._shared.jax_calls import (
     is_offloaded,
     is_ours,
 )
+from jax_scan._shared.state import State
 
 _STATIC = (*PYTHON_SCALARS, str, bytes, type, np.dtype, enum.Enum)
 
@@ -40,7 +40,6 @@ _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces a call, and runs its rewritten jaxpr."""
-    given = {id(x) for x in jax.tree.leaves((fun, args, kwargs))}
     state = State(fun, args, kwargs)
 
     def trace(_: bool) -> tuple[Any, ...]:
@@ -48,32 +47,35 @@ def run(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
         def arrays_made() -> tuple[dict[int, Any], list[Any]]:
             with state.tracing():
-                leaves, structure = jax.tree.flatten(fun(*args, **kwargs), state.keeps)
-            others = ((i, y) for i, y in enumerate(leaves) if not state.keeps(y))
-            arrays = {i: y for i, y in others if _is_array(y, given)}
+                result = fun(*args, **kwargs)
+            leaves, structure = jax.tree.flatten(result, state.keeps)
+            arrays = {i: y for i, y in enumerate(leaves) if _is_array(y, state)}
             kept.extend([structure, *(None if i in arrays else y for i, y in enumerate(leaves))])
             return arrays, state.stored
 
         closed, (shapes, _stored) = jax.make_jaxpr(arrays_made, return_shape=True)()
         return closed.jaxpr, closed.consts, sorted(shapes), *kept
 
-    with state.undone_on_error():
+    try:
         jaxpr, constants, places, structure, *leaves = trace_intercepting(trace)
         jaxpr = _rewrite(jaxpr)
         if any(map(is_ours, jaxpr.eqns)) and not may_be_checked():  # drops checkify's equations
             jaxpr = jaxpr.replace(eqns=live_equations(jaxpr.eqns, jaxpr.outvars))
         values = list(map(as_jax_array, jax.core.eval_jaxpr(jaxpr, constants)))
+    except BaseException:
+        state.discard()
+        raise
     state.deliver(values[len(places) :])
     for i, y in zip(places, values, strict=False):
         leaves[i] = y
     return jax.tree.unflatten(structure, leaves)
 
 
-def _is_array(leaf: Any, given: set[int]) -> bool:
+def _is_array(leaf: Any, state: State) -> bool:
     """Whether a result's leaf is an array. It refuses an object that could hide tracers."""
     if isinstance(leaf, (*ARRAYS, np.generic)):
         return True
-    if id(leaf) in given or isinstance(leaf, _STATIC) or _is_plain_function(leaf):
+    if state.covers(leaf) or isinstance(leaf, _STATIC) or _is_plain_function(leaf):
         return False
     is_layer = callable(leaf) and not inspect.isroutine(leaf)
     raise TypeError(

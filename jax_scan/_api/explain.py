@@ -32,6 +32,7 @@ from jax_scan._primitives.select.search import search_p
 from jax_scan._primitives.select.top_k import top_k_p
 from jax_scan._primitives.sort import sort_p
 from jax_scan._shared.jax_calls import inside
+from jax_scan._shared.state import State
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -55,18 +56,24 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 
 def jaxpr_of_call(fun: Callable[..., Any], args: Any, kwargs: Any, traced: Any) -> Any:
-    """Traces the arguments of the `traced` types. What `fun` stores in them is a result too."""
+    """Traces the arguments of the `traced` types. What `fun` stores is a result, and is undone."""
+    state = State(fun, args, kwargs)
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def of_arrays(arrays: dict[int, Any]) -> Any:
         given = [arrays.get(i, x) for i, x in enumerate(leaves)]
         args, kwargs = jax.tree.unflatten(structure, given)
-        after = jax.tree.leaves((fun(*args, **kwargs), args, kwargs))
+        with state.tracing():
+            result = fun(*args, **kwargs)
+        after = jax.tree.leaves((result, args, kwargs, state.stored))
         unchanged = set(map(id, given))
         return [y for y in after if isinstance(y, jax.Array) and id(y) not in unchanged]
 
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, traced)}
-    return jax.make_jaxpr(of_arrays)(arrays).jaxpr
+    try:
+        return jax.make_jaxpr(of_arrays)(arrays).jaxpr
+    finally:
+        state.discard()
 
 
 def _lines(site: Site) -> list[str]:

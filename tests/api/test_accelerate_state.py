@@ -3,13 +3,17 @@
 import collections
 import dataclasses
 import functools
+import gc
+import queue
+import sys
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas
+from jax.experimental import pallas, sparse
 from jax.extend.core import get_opaque_trace_state
 from reference import assert_equal
 
@@ -51,6 +55,80 @@ def test_every_kind_of_holder(native):
         assert_arrived(y, np.cumsum(X) + i)
 
 
+@pytest.mark.parametrize("base", [dict, list, collections.OrderedDict])
+def test_a_container_has_attributes_too(native, base):
+    holder = type("Holder", (base,), {})()
+    accelerate(lambda holder: setattr(holder, "y", jnp.cumsum(X)))(holder)
+    assert_arrived(holder.y, np.cumsum(X))
+
+
+def test_jaxs_own_pytrees_and_partial_calls_are_holders(native):
+    def store(log):
+        y = jnp.cumsum(X)
+        log.append(jnp.unique_counts(y, size=8))
+        log.append(sparse.BCOO((y, jnp.arange(8)[:, None]), shape=(8,)))
+        log.extend([jax.tree_util.Partial(jnp.add, y), functools.partial(jnp.add, y)])
+
+    accelerate(store)(log := [])
+    for y in log[0].values, log[1].data, log[2].args[0], log[3].args[0]:
+        assert_arrived(y, np.cumsum(X))
+
+
+def test_an_object_that_the_call_takes_out_of_an_argument(native):
+    def store(stack):
+        stack.pop().y = jnp.cumsum(X)
+
+    holder = Plain()
+    holder.made_in = get_opaque_trace_state()
+    accelerate(store)([holder])
+    assert_arrived(holder.y, np.cumsum(X))
+    assert holder.made_in == get_opaque_trace_state()
+
+
+def test_an_object_that_is_made_stored_and_returned_is_one_object(native):
+    def make(log):
+        log.extend([Slotted(jnp.cumsum(X)), jax.tree_util.Partial(jnp.add, jnp.cumsum(X))])
+        return tuple(log)
+
+    plain, pytree = accelerate(make)(log := [])
+    assert plain is log[0]
+    assert pytree is log[1]
+    assert_arrived(plain.total, np.cumsum(X))
+    assert_arrived(pytree.args[0], np.cumsum(X))
+
+
+def test_an_argument_need_not_be_a_valid_pytree(native):
+    cycle = [{1: "one", "two": 2}]
+    cycle.append(cycle)
+    assert_equal(accelerate(lambda _, x: jnp.cumsum(x))(cycle, X), np.cumsum(X))
+
+
+def test_plain_data_is_not_visited_item_by_item():
+    data = list(range(50_000)), dict.fromkeys(range(50_000), "word"), (0.5,) * 50_000
+    count, calls, before = accelerate(len), [], sys.getprofile()
+    sys.setprofile(lambda *_: calls.append(1))
+    try:
+        assert count(data) == 3
+    finally:
+        sys.setprofile(before)
+    assert len(calls) < 50_000
+
+
+def test_a_call_keeps_nothing_alive():
+    holder = type("Local", (), {})()
+    holder.y = jnp.array(X)
+    array, kind = weakref.ref(holder.y), weakref.ref(type(holder))
+    gc.disable()
+    try:
+        accelerate(lambda holder: setattr(holder, "y", jnp.zeros(8)))(holder)
+        assert array() is None
+    finally:
+        gc.enable()
+    del holder
+    gc.collect()
+    assert kind() is None
+
+
 def test_an_argument_is_searched_without_running_its_code(native):
     class Touchy:
         def __getattribute__(self, name):
@@ -78,12 +156,13 @@ class Running:
     decorated = accelerate(add)
 
 
-@pytest.mark.parametrize("way", ["decorated", "method", "partial"])
+@pytest.mark.parametrize("way", ["decorated", "method", "twice", "partial"])
 def test_a_method_updates_its_object(native, way):
     running = Running()
     add = {
         "decorated": running.decorated,
         "method": accelerate(running.add),
+        "twice": accelerate(accelerate(running.add)),
         "partial": accelerate(functools.partial(Running.add, running)),
     }[way]
     assert add(X) is add(X) is running
@@ -128,6 +207,19 @@ def test_a_call_that_fails_leaves_no_tracer():
     assert not hasattr(running, "extra")
 
 
+def test_a_call_that_fails_keeps_the_order_and_counts_of_dicts():
+    def fail(recent, counts):
+        recent["new"] = Slotted([jnp.cumsum(X)])
+        counts.update("ab")
+        raise KeyError("halfway")
+
+    recent, counts = collections.OrderedDict(a=1, b=2), collections.Counter("a")
+    recent.move_to_end("a")
+    with pytest.raises(KeyError, match="halfway"):
+        accelerate(fail)(recent, counts)
+    assert (list(recent), counts) == (["b", "a"], {"a": 1})
+
+
 def test_a_second_trace_updates_nothing_twice(native):
     traces = []
 
@@ -136,11 +228,17 @@ def test_a_second_trace_updates_nothing_twice(native):
 
     def step(running, x):
         traces.append(1)
+        running.turns.move_to_end(next(iter(running.turns)))
+        other = threading.Thread(target=running.inbox.put, args=[len(traces)])
+        other.start()
+        other.join()
         running.add(pallas.pallas_call(kernel, jax.ShapeDtypeStruct((8,), "f"), interpret=True)(x))
 
     running = Running()
+    running.turns, running.inbox = collections.OrderedDict.fromkeys("abc"), queue.Queue()
     accelerate(step)(running, X)
     assert (len(traces), running.calls) == (2, 1)
+    assert (list(running.turns), running.inbox.qsize()) == (["b", "c", "a"], 2)
     assert_arrived(running.total, np.cumsum(X).sum())
 
 
@@ -158,6 +256,14 @@ def test_explain_lists_work_that_is_only_stored():
     state = {"x": X}
     assert explain(accelerate(store), state).startswith("sort of float32[8]")
     assert state["x"] is X
+
+
+@pytest.mark.parametrize("add", [Running.add, Running.decorated])
+def test_explain_leaves_an_object_as_it_was(add):
+    running = Running()
+    for text in explain(add, running, X), explain(add.__get__(running), X):
+        assert "of float32[8]" in text
+    assert_arrived(running.total, np.float32(0))
 
 
 @pytest.mark.parametrize("read", [bool, float, np.asarray, range, "{:.2f}".format])

@@ -5,15 +5,15 @@ further results of the trace, and their values then take their places.
 """
 
 import contextlib
-import functools
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import get_opaque_trace_state, take_current_trace
 
-from jax_scan._accelerate.objects import replace_within, restore
+from jax_scan._shared.objects import Searcher, Snapshot
 
 # The globals in which libraries keep the state of a call that is under way, by module.
 _AMBIENT = {
@@ -24,15 +24,18 @@ _AMBIENT = {
 
 
 class State:
-    """All that the `roots` hold, and the state of any library's call around this one."""
+    """All that a call's function and arguments hold, and the state of any library around it."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, fun: Any, args: Any, kwargs: Any) -> None:
         ambient = (
             getattr(sys.modules.get(module), name, None) for module, name in _AMBIENT.items()
         )
-        self._roots, self._outer = [*roots, *ambient], get_opaque_trace_state()
-        self._before: dict[int, Any] = {}
-        self._replace = functools.partial(replace_within, self._roots, rebuilt={})
+        wrapped = inspect.unwrap(fun, stop=_is_no_function) if inspect.isfunction(fun) else None
+        self._roots = fun, wrapped, args, kwargs, *ambient
+        self._outer, self._searcher = get_opaque_trace_state(), Searcher()
+        self._before: dict[int, Snapshot] = {}
+        self._after: dict[int, Snapshot] = {}
+        self._leaves: dict[int, Any] = {}
         self.stored: list[Any] = []  # the tracers that the last trace left there
 
     @contextlib.contextmanager
@@ -46,6 +49,7 @@ class State:
 
         # An object that may change only in the trace that made it belongs to this one meanwhile.
         def enter(x: Any) -> Any:
+            self._leaves[id(x)] = x
             if type(x) is not type(inner) or x != self._outer:
                 return x
             mark = get_opaque_trace_state()
@@ -53,41 +57,47 @@ class State:
             return mark
 
         def leave(x: Any) -> Any:
+            # JAX has no public way to ask which trace a tracer belongs to.
             if issubclass(type(x), jax.core.Tracer) and x._trace is trace:
                 stored[id(x)] = x
             if type(x) is not type(inner) or x != inner:
                 return x
             return lent[id(x)][1] if id(x) in lent else self._outer
 
-        self._before = self._replace(enter)
         try:
+            self._before = self._replace(enter)
             yield
         finally:
-            self._replace(leave)
+            self._after = self._replace(leave)
             self.stored = list(stored.values())
 
-    @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """A call that fails leaves no tracer behind."""
-        try:
-            yield
-        except BaseException:
-            if self.stored:
-                self._undo()
-            raise
+    def covers(self, x: Any) -> bool:
+        """Whether it was there before the call, or is a holder whose tracers will get values."""
+        return id(x) in self._after or id(x) in self._leaves
 
     def keeps(self, node: Any) -> bool:
         """Whether a result is an object of the state, which the caller must get and not a copy."""
-        is_kept = id(node) in self._before and not isinstance(node, (dict, list))
-        if is_kept:
-            self._roots.append(node)
-        return is_kept
+        return id(node) in self._after and not isinstance(node, (dict, list))
 
     def deliver(self, values: Sequence[Any]) -> None:
         """Takes the values of the `stored` tracers."""
         if by_id := dict(zip(map(id, self.stored), values, strict=True)):
             self._replace(lambda x: by_id.get(id(x), x))
 
+    def discard(self) -> None:
+        """Leaves no tracer behind, where their values will never come."""
+        if self.stored:
+            self._undo()
+
+    def _replace(self, change: Callable[[Any], Any]) -> dict[int, Snapshot]:
+        """Also searches the objects that the function has taken out of the roots."""
+        holders = (own.holder for own in self._before.values())
+        return self._searcher.replace_within((*self._roots, *holders), change)
+
     def _undo(self) -> None:
-        for holder, held in self._before.values():
-            restore(holder, held)
+        for snapshot in self._before.values():
+            snapshot.restore()
+
+
+def _is_no_function(x: Any) -> bool:
+    return not inspect.isfunction(x)

@@ -1,0 +1,163 @@
+"""Reads and changes, in place, what some Python objects hold at any depth."""
+
+import collections
+import contextlib
+import functools
+import logging
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+_ATOMS = frozenset[type]({str, bytes, bool, int, float, complex, types.NoneType})
+# These hold no arrays of a caller's, or lead to every object in the process.
+_SHUT: tuple[type, ...] = (
+    *_ATOMS,
+    *(type, jax.core.Tracer, logging.Logger),
+    *(types.ModuleType, types.FunctionType, types.FrameType, *weakref.ProxyTypes),
+)
+_ARRAY_PACKAGES = "jax", "jaxlib", "numpy"  # of whose objects only the pytrees are entered
+# Other threads change these objects at any time, and no such change may be undone.
+_THREAD_PACKAGES = "asyncio", "concurrent", "multiprocessing", "queue", "threading"
+_CONTAINERS = collections.OrderedDict, dict, list, set, collections.deque
+
+
+class Layout(NamedTuple):
+    """Where a class's objects hold others. Reading these runs none of the class's own code."""
+
+    base: Any  # the builtin container that it derives from, if any
+    slots: tuple[Any, ...]  # the descriptors of its slots and its `__dict__`
+
+
+def _layout_of(kind: type) -> Layout | None:
+    """Returns None for a class whose objects are not entered."""
+    package = str(kind.__module__).partition(".")[0]
+    is_opaque = package in _ARRAY_PACKAGES and not jax.tree_util.is_tree_node(kind)
+    if is_opaque or package in _THREAD_PACKAGES or issubclass(kind, _SHUT):
+        return None
+    slots = tuple(
+        own
+        for base in kind.__mro__
+        for name, own in vars(base).items()
+        if type(own) is types.MemberDescriptorType
+        or (type(own) is types.GetSetDescriptorType and name == "__dict__")
+    )
+    return Layout(next((base for base in _CONTAINERS if issubclass(kind, base)), None), slots)
+
+
+class Snapshot:
+    """What an object holds directly, at one moment."""
+
+    __slots__ = "attributes", "holder", "items", "layout"
+
+    def __init__(self, holder: Any, layout: Layout) -> None:
+        self.holder, self.layout = holder, layout
+        self.items: Any = ()
+        self.attributes: dict[Any, Any] = {}
+        if type(holder) is dict:
+            self.items = holder.copy()
+        elif base := layout.base:
+            is_dict = issubclass(base, dict)
+            self.items = dict(base.items(holder)) if is_dict else list(base.__iter__(holder))
+        elif issubclass(type(holder), threading.local):  # only this reads the calling thread's
+            self.items = (threading.local.__getattribute__(holder, "__dict__"),)
+        for slot in layout.slots:
+            with contextlib.suppress(AttributeError):
+                self.attributes[slot] = slot.__get__(holder)
+
+    def replace(self, change: Callable[[Any], Any]) -> None:
+        """Puts `change(x)` in the holder in place of each of them."""
+        is_dict = type(self.items) is dict
+        if not _are_atoms(self.items.values() if is_dict else self.items):
+            for key, old in self.items.items() if is_dict else enumerate(self.items):
+                if (new := change(old)) is not old and self.layout.base is not set:
+                    self.layout.base.__setitem__(self.holder, key, new)
+        for slot, old in self.attributes.items():
+            if (new := change(old)) is not old:
+                self._set(slot, new)
+
+    def restore(self) -> None:
+        """Gives the holder back what it held."""
+        holder, base, now = self.holder, self.layout.base, Snapshot(self.holder, self.layout)
+        if type(self.items) is dict:
+            if not _are_same(*([*own, *own.values()] for own in (self.items, now.items))):
+                base.clear(holder)
+                for key, value in self.items.items():
+                    base.__setitem__(holder, key, value)
+        elif base and not _are_same(self.items, now.items):
+            base.clear(holder)
+            (set.update if base is set else base.extend)(holder, self.items)
+        for slot in now.attributes.keys() - self.attributes.keys():
+            with contextlib.suppress(AttributeError):
+                slot.__delete__(holder)
+        for slot, value in self.attributes.items():
+            if now.attributes.get(slot, now) is not value:
+                self._set(slot, value)
+
+    def _set(self, slot: Any, value: Any) -> None:
+        if slot is vars(functools.partial)["args"]:
+            call = self.holder
+            call.__setstate__((call.func, value, call.keywords, vars(call)))
+        with contextlib.suppress(AttributeError, TypeError):  # some builtin objects cannot change
+            slot.__set__(self.holder, value)
+
+
+def _are_atoms(values: Iterable[Any]) -> bool:
+    """Passes over plain data without a step of Python for each item."""
+    return _ATOMS.issuperset(map(type, values))
+
+
+def _are_same(xs: Any, ys: Any) -> bool:
+    return len(xs) == len(ys) and all(map(operator.is_, xs, ys))
+
+
+class Searcher:
+    """Serves the searches of one call, so that it keeps no class or array for longer."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[type, Layout | None] = {}
+        self._rebuilt: dict[int, tuple[Any, Any]] = {}
+
+    def replace_within(
+        self, roots: Iterable[Any], change: Callable[[Any], Any]
+    ) -> dict[int, Snapshot]:
+        """Puts `change(x)` in place of each object that is not entered, such as an array.
+
+        Returns what each holder held before, by its id. A tuple is no holder, as a changed one is
+        replaced by another. A later search that changes it back restores the very same object.
+        """
+        seen, pending = dict[int, Snapshot](), list[Snapshot]()
+        changed = functools.partial(self._changed, change, seen, pending)
+        for root in roots:
+            changed(root)
+        while pending:
+            pending.pop().replace(changed)
+        return seen
+
+    def _changed(
+        self, change: Callable[[Any], Any], seen: dict[int, Any], pending: list[Any], x: Any
+    ) -> Any:
+        kind: Any = type(x)
+        if id(x) in seen:
+            return x
+        if kind not in self._layouts:
+            self._layouts[kind] = _layout_of(kind)
+        if (layout := self._layouts[kind]) is None:
+            return change(x)
+        if not issubclass(kind, tuple):
+            seen[id(x)] = Snapshot(x, layout)
+            pending.append(seen[id(x)])
+            return x
+        if _are_atoms(tuple.__iter__(x)):
+            return change(x)
+        parts = [self._changed(change, seen, pending, part) for part in tuple.__iter__(x)]
+        for known in x, *self._rebuilt.get(id(x), ()):
+            if all(map(operator.is_, parts, tuple.__iter__(known))):
+                return change(known)
+        new = tuple.__new__(kind, parts)
+        self._rebuilt[id(new)] = new, x
+        return new
