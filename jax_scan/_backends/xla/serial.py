@@ -86,27 +86,33 @@ def _items(leaves: Arrays, axes: Sequence[int], i: int) -> Arrays:
     return [lax.index_in_dim(x, i, axis) for x, axis in zip(leaves, axes, strict=True)]
 
 
-def _in_steps(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
-    if form.op == "add" and x.dtype.kind == "f":
-        # Where sums flush subnormal numbers, so must the first result, or the second would be less.
-        x = jnp.where(x == 0, jnp.copysign(jnp.zeros_like(x), x), x)
+def _flushed(x: jax.Array, form: ScanForm) -> jax.Array:
+    """Where sums flush subnormal numbers, so must the first result, or the second would be less."""
+    if form.op != "add" or x.dtype.kind != "f":
+        return x
+    return jnp.where(x == 0, jnp.copysign(jnp.zeros_like(x), x), x)
 
-    def step(state: Arrays, i: int) -> Arrays:
+
+def _in_steps(x: jax.Array, gate: Any, starts: jax.Array, form: ScanForm) -> jax.Array:
+    def step(items: jax.Array, state: Arrays, i: int) -> Arrays:
         at_step = functools.partial(lax.index_in_dim, index=i, axis=form.axis)
-        item, factor = jax.tree.map(at_step, (x, gate))
+        item, factor = jax.tree.map(at_step, (items, gate))
         advanced = xla_scan.advance(form, state[0], item, factor)
         return [jnp.where(at_step(starts), item, advanced) if form.boundary_kind else advanced]
 
     def at_every_place() -> jax.Array:
         """Each place takes all the steps up to its own, in one loop that a CPU vectorises."""
         first, *others = range(x.shape[form.axis])[:: -1 if form.reverse else 1]
-        places, y = _places(x, form.axis), broadcast_like(lax.index_in_dim(x, first, form.axis), x)
+        y = broadcast_like(_flushed(lax.index_in_dim(x, first, form.axis), form), x)
+        # Only an item that is itself a result needs flushing, which would slow the loop.
+        places, items = _places(x, form.axis), _flushed(x, form) if form.boundary_kind else x
         for i in others:
-            y = jnp.where(places <= i if form.reverse else places >= i, step([y], i)[0], y)
+            y = jnp.where(places <= i if form.reverse else places >= i, step(items, [y], i)[0], y)
         return y
 
     def unrolled() -> jax.Array:
-        return _unrolled(step, [x], [form.axis], form.reverse)[0]
+        items = _flushed(x, form)
+        return _unrolled(functools.partial(step, items), [items], [form.axis], form.reverse)[0]
 
     return lax.platform_dependent(cpu=at_every_place, default=unrolled)
 
