@@ -55,6 +55,16 @@ def is_compared_at_once(n: Any, count: Any) -> bool:
     return is_known and (n == 1 or (n <= _MOST_AT_ONCE and n * count <= _MOST_PAIRS))
 
 
+def _signed_keys(x: jax.Array) -> list[jax.Array]:
+    """Returns `sort_keys` in signed types, which a CPU's vectors compare in one instruction."""
+
+    def signed(key: jax.Array) -> jax.Array:
+        size = key.dtype.itemsize
+        return (key ^ key.dtype.type(1 << 8 * size - 1)).view(f"i{size}")
+
+    return [signed(key) if key.dtype.kind == "u" else key for key in sort_keys(x)]
+
+
 def _precede(keys: Sequence[jax.Array], wanted: Sequence[jax.Array], right: bool) -> jax.Array:
     found: Any = right
     for key, query in zip(keys[::-1], wanted[::-1], strict=True):
@@ -86,11 +96,11 @@ def _search_in_turns(tables: jax.Array, queries: jax.Array, form: SearchForm) ->
         tables = gather_exactly(tables, lambda x: jnp.pad(x, padding))
     length = jnp.asarray(n, form.dtype)
     bits = jnp.iinfo(form.dtype).bits - lax.clz(length) if is_symbolic else n.bit_length()
-    precede = functools.partial(_precede, wanted=sort_keys(queries), right=form.right)
+    precede = functools.partial(_precede, wanted=_signed_keys(queries), right=form.right)
 
     if not is_symbolic and n <= most_compared(tables.dtype):
         spread = range(tables.ndim - 1, queries.ndim)
-        ranked = lax.optimization_barrier(sort_keys(tables))  # or XLA ranks them for each query
+        ranked = lax.optimization_barrier(_signed_keys(tables))  # or XLA redoes it for each query
         columns = ([lax.expand_dims(x[..., i], spread) for x in ranked] for i in range(n))
         return functools.reduce(jnp.add, (precede(keys).astype(form.dtype) for keys in columns))
 
@@ -102,6 +112,6 @@ def _search_in_turns(tables: jax.Array, queries: jax.Array, form: SearchForm) ->
         """Finds the next bit of the number of keys that precede each query."""
         tried = count | 1 << (bits - 1 - done).astype(form.dtype)
         keys = _batched(read, tables.ndim - 1)(tables, jnp.minimum(tried, length) - 1)
-        return jnp.where(precede(sort_keys(keys)) & (tried <= length), tried, count)
+        return jnp.where(precede(_signed_keys(keys)) & (tried <= length), tried, count)
 
     return lax.fori_loop(0, bits, add_bit, broadcast_like(form.dtype.type(0), queries))
