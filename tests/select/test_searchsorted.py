@@ -56,7 +56,14 @@ def test_the_form_that_a_gpu_gets_for_a_small_search(rng, dtype, right):
 
 @pytest.mark.parametrize(
     ("n", "count", "has_kernel"),
-    [(8, 99, False), (9, 99, True), (8, 10**5, True), (1, 10**7, False)],
+    [
+        (8, 99, False),
+        (9, 99, True),
+        (65, 99, True),
+        (8, 10**5, True),
+        (9, 10**6, True),
+        (1, 10**7, False),
+    ],
 )
 def test_a_gpu_leaves_a_small_search_to_xla(monkeypatch, n, count, has_kernel):
     monkeypatch.setenv("JAX_SCAN_BACKEND", "")
