@@ -107,5 +107,14 @@ class LoopAnalysis:
     def work(self) -> Work:
         return Work.of(self.flat, self.splits)
 
+    def work_of_all_lanes(self, parts: int) -> Work:
+        """That of one of so many equal parts. A value that lanes have in common counts once."""
+
+        def copies(x: Value) -> int:
+            classes = lanes_of(self.splits[x]) | self.share_of[x]
+            return -(-math.prod(guessed(self.lanes[own]) for own in classes) // parts)
+
+        return Work.of(self.flat, self.splits, copies)
+
 
 analyse_loop = functools.lru_cache(maxsize=128)(LoopAnalysis)

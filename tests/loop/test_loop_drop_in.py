@@ -284,6 +284,19 @@ def test_explain_tells_the_two_backward_passes_apart(tuned):
     assert "call jax_scan.lax.scan" in texts[2]
 
 
+def test_xla_keeps_a_wide_state_that_many_lanes_would_repeat(planned):
+    def step(state, now):
+        common = jax.nn.softmax(state[0] + now[0])
+        return (common, jnp.tanh(state[1] * common.max() + now[1])), None
+
+    def run(*xs):
+        return jax_scan.lax.scan(step, (xs[0][0], xs[1][0]), xs)
+
+    for lanes, stays in (128, False), (65536, True):
+        specs = [jax.ShapeDtypeStruct((20, size), "float32") for size in (900, lanes)]
+        assert ("XLA is faster" in jax_scan.explain(run, *specs)) == stays
+
+
 def test_xla_keeps_large_products_of_many_lanes(planned):
     def run(x, weights):
         return jax_scan.lax.scan(lambda h, now: (jnp.tanh(h @ weights + now),) * 2, x[0], x)

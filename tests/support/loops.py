@@ -261,7 +261,7 @@ def gates_in_one_array(scan, x):
     return scan(step, jnp.ones((2, 17)), x)
 
 
-@loop((STEPS, 900), (STEPS, 3, 700), ())
+@loop((STEPS, 900), (STEPS, 3, 70), ())
 def unrelated_leaves(scan, a, b, rate):
     def step(state, now):
         count, means = state

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,13 +33,20 @@ class Work(NamedTuple):
     routines: int
 
     @classmethod
-    def of(cls, flat: FlatFunction, splits: Splits) -> "Work":
+    def of(
+        cls, flat: FlatFunction, splits: Splits, copies: Callable[[Value], int] = lambda _: 1
+    ) -> "Work":
+        """For several lanes, `copies` says how many of them have a value of their own."""
+
         def shape(x: Value) -> Shape:
             return expand.pieces(splits[x])
 
-        sizes, folds, solves = [math.prod(shape(y)) for y in flat.outputs], [], []
+        def elements(x: Value) -> int:
+            return math.prod(shape(x)) * copies(x)
+
+        sizes, folds, solves = list(map(elements, flat.outputs)), [], []
         for equation in flat.equations:
-            size, shapes = math.prod(shape(equation.outputs[0])), list(map(shape, equation.inputs))
+            size, shapes = elements(equation.outputs[0]), list(map(shape, equation.inputs))
             if equation.name in routines.RULES:
                 solves.append(size * shapes[0][-1])
             elif equation.name in reductions.REDUCING or equation.name == "sort":

@@ -109,8 +109,9 @@ def _shuffling_team(budget: LoopBudget, job: LoopJob, target: Target) -> tuple[T
 
 
 def _check_speed(job: LoopJob, members: int, body: Stages, target: Target) -> None:
-    """A wide team takes each lane's products alone, whereas XLA takes all lanes' in one."""
-    lanes, work = ceil_div(job.lane_count, target.multiprocessors), job.analysis.work
+    """XLA takes all lanes' products in one, and computes once what each wide team would repeat."""
+    lanes = ceil_div(job.lane_count, target.multiprocessors)
+    work = job.analysis.work_of_all_lanes(target.multiprocessors)
     issued = (
         body.cost * members / (WARP * _SCHEDULERS) + body.reloaded_words * members / _CACHED_WORDS
     )
@@ -120,9 +121,9 @@ def _check_speed(job: LoopJob, members: int, body: Stages, target: Target) -> No
     launches = (
         _XLA_STEP_CYCLES + _XLA_FOLD_CYCLES * work.folds + _XLA_ROUTINE_CYCLES * work.routines
     )
-    # Each of XLA's kernels moves a lane's largest array through memory, and its solves are slow.
-    each = work.terms / _XLA_TERMS + work.largest * (1 + work.folds / 2 + 16 * work.routines)
-    if _STALLS * ours > launches + lanes * each:
+    # Each of XLA's kernels moves the largest array through memory, and its solves are slow.
+    passes = work.terms / _XLA_TERMS + work.largest * (1 + work.folds / 2 + 16 * work.routines)
+    if _STALLS * ours > launches + passes:
         raise Unsupported("its lanes are so many, or so wide, that XLA is faster")
 
 
