@@ -37,5 +37,5 @@ def scan(
     The steps run in order, and `f` need not be associative. Reverse mode is a kernel too. A loop
     that no kernel covers runs as JAX's own does, and `explain` says why.
     """
-    call = jax.lax.scan if jax.config.jax_disable_jit else scan_on_kernels
+    call = jax.lax.scan if jax.config.jax_disable_jit else scan_on_kernels  # type: ignore[attr-defined, unused-ignore]
     return call(f, init, xs, length, reverse, unroll, _split_transpose)

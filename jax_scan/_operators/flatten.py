@@ -243,7 +243,7 @@ def flatten(closed: Any, most_steps: int = MOST_SCALARS) -> FlatFunction:
         if not isinstance(aval.dtype, np.dtype):  # a key is one word only within the function
             raise Unsupported(f"it takes or gives values of type {aval.dtype}")
     if getattr(closed, "is_high", False):  # from JAX 0.11, it has primitives that stand for others
-        closed = partial_eval.lower_jaxpr2(closed)
+        closed = partial_eval.lower_jaxpr2(closed)  # type: ignore[attr-defined, unused-ignore]
     flattener = Flattener(most_steps)
     inputs = tuple(flattener.new(aval.shape, aval.dtype) for aval in closed.in_avals)
     outputs = tuple(flattener.call(closed, inputs))

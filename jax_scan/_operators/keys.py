@@ -39,7 +39,7 @@ def _upper(flattener: Any, word: Any) -> Any:
 
 def _hash_positions(flattener: Any, aval: Any, key: Any) -> Any:
     """Hashes each key with every position, in row-major order, on the result's further axes."""
-    if not jax.config.jax_threefry_partitionable:
+    if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined, unused-ignore]
         raise Unsupported("it draws random numbers with jax_threefry_partitionable turned off")
     shape, rank = aval.shape, len(key.shape)
     if any(map(jax.export.is_symbolic_dim, shape[rank + 1 :])):
