@@ -204,6 +204,19 @@ def test_large_sorts_with_payloads(tuned, x64, rng, shape, dtype):
     jax.tree.map(assert_equal, jax_scan.mergesort(keys, values, descending=True), want)
 
 
+@pytest.mark.parametrize("values", [2, 16])
+@pytest.mark.parametrize("dtype", ["int32", "float16", "int64"])
+@pytest.mark.parametrize("n", [256, 701, 3001])
+def test_sorts_of_few_values_on_a_busy_gpu(tuned, x64, rng, n, dtype, values):
+    """Equal digits queue at shared memory, so a load that nothing waits for arrives too late."""
+    pool = np.sort(rng.integers(-(2**14), 2**14, values) * (1 if dtype == "float16" else 100003))
+    ranks = rng.integers(0, values, (2**24 // n, n), np.uint8)
+    keys, want = jnp.asarray(pool.astype(dtype)[ranks]), np.argsort(ranks, 1, kind="stable")
+    assert len(np.unique(pool.astype(dtype))) == values
+    for _ in range(3):
+        assert np.array_equal(jax_scan.argsort(keys, 1), want)
+
+
 @pytest.mark.parametrize(
     ("shape", "k"),
     [((1, 2**23 + 5), 3000), ((1, 2**22 + 1), 9000), ((301, 50257), 100), ((70001, 130), 7)],

@@ -116,18 +116,21 @@ class DeviceBlockRadixSort {
     return reinterpret_cast<typename Key::Type*>(keys + slots * lowest);
   }
 
-  // Leaves the sorted words in shared memory, for all threads to read.
+  // Leaves the sorted words in shared memory, for all threads to read. Each pass loads its own: if
+  // the loads crossed from one pass to the next, NVRTC 12.8 to 13.0 could omit the wait for them.
   void sort(bool surely) const {
     const Sort sorter(reinterpret_cast<DigitCounters*>(sorted_), shared_storage<BlockSum<u32>>(),
                       block_size() / kWarp, n_);
     const int first = pin(Sort::item(0));
-    u32 words[kItems];
 #pragma unroll
-    for (int k = 0; k < kItems; ++k) words_[first + k * kWarp] = words[k] = first + k * kWarp;
+    for (int k = 0; k < kItems; ++k) words_[first + k * kWarp] = first + k * kWarp;
     sync_block();
 
 #pragma unroll 1
     for (int digit = 0; digit < Keys::kDigits; ++digit) {
+      u32 words[kItems];
+#pragma unroll
+      for (int k = 0; k < kItems; ++k) words[k] = words_[Sort::item(k)];
       int byte = 0;
       Keys::with_digit(digit, [&](auto key, int, int own) {
         byte = 2 + own % 2;
@@ -140,11 +143,14 @@ class DeviceBlockRadixSort {
         }
       });
       const auto digit_of = [&](int k) { return byte_of(pin(words[k]), byte); };
-      if (sorter.count(digit_of).is_constant) continue;
-      sorter.rank(digit_of, surely, [&](int k, u32 slot) { words_[slot] = words[k]; });
-      sync_block();
+      const auto place = [&](int k, u32 slot) { words_[slot] = words[k]; };
+      if (sorter.count(digit_of).is_constant) {
 #pragma unroll
-      for (int k = 0; k < kItems; ++k) words[k] = words_[Sort::item(k)];
+        for (int k = 0; k < kItems; ++k) place(k, Sort::item(k));
+      } else {
+        sorter.rank(digit_of, surely, place);
+      }
+      sync_block();
     }
   }
 
