@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parent
 PIP_INSTALL = "-m", "pip", "install", "-q", "--disable-pip-version-check"
 LIBRARIES = "--libraries"
 OLDEST_ML_DTYPES = "ml_dtypes==0.5.*"  # the oldest series that the oldest JAX accepts
+OLDEST_NVRTC = "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'"  # of those that the tests take
 
 # Run outside the checkout, by the Python that has the package installed. It takes the version.
 CHECK_INSTALL = """
@@ -149,7 +150,7 @@ def package() -> None:
         run(python, *PIP_INSTALL, "build")
         run(python, "-m", "build", "--outdir", folder / "dist", folder / "clone", cwd=folder)
         wheel = next(folder.glob("dist/*.whl"))
-        run(python, *PIP_INSTALL, f"{wheel}[{extras}]", oldest, OLDEST_ML_DTYPES)
+        run(python, *PIP_INSTALL, f"{wheel}[{extras}]", oldest, OLDEST_ML_DTYPES, OLDEST_NVRTC)
         run(python, "-c", CHECK_INSTALL, project["version"], cwd=folder)
         run(python, "-m", "jax_scan", cwd=folder)
 

@@ -10,9 +10,9 @@ import jax
 # These fixtures' parameters choose a kernel or a back end. Each choice keeps some cases.
 _KERNELS, _BACK_ENDS = ("each_sort", "each_method", "each_kernel"), ("backend", "without_native")
 
-# On another version of JAX, the first files run whole, the second with one case on each back end,
-# and the third not at all. The rest run one case of each test.
-_WHOLE = "*_errors.py", "*_drop_ins.py", "*_accelerate*.py", "*/test_transformations.py"
+# On other versions of JAX and NVRTC, the first files run whole, the second with one case on each
+# back end, and the third not at all. The rest run one case of each test.
+_WHOLE = "*_errors.py", "*_drop_ins.py", "*_accelerate*", "*/test_transformations.py", "*_waits.py"
 _EACH_BACK_END = "*/api/*", "*/operators/*", "*/sharding/*", "*_derivatives.py"
 _UNAFFECTED = "*/project/*", "*_tiles.py", "*_cache.py", "*_compiler.py", "*_stress.py", "*_gpus.py"
 _OF_ML_DTYPES = re.compile("bfloat16|float8|int4")
