@@ -9,7 +9,7 @@ import torch
 from benchmarks.clock import jax_microseconds
 from benchmarks.sweep import argsort, is_order
 
-SHAPES = ((2**16, 256), (4096, 4096), (1, 2**24))  # one for each method
+SHAPES = ((2**16, 256), (4096, 4096), (1, 2**24))
 
 
 def patterns(shape: tuple[int, int]) -> dict[str, torch.Tensor]:
