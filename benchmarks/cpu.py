@@ -86,8 +86,14 @@ def in_a_loop(is_accelerated: bool) -> dict[str, Callable[[], Any]]:
     return {"jax_scan": compiled(ours, x), "JAX": compiled(stock, x)}
 
 
+def is_same_answer(title: str, want: Any, got: Any) -> bool:
+    if title.startswith("top_p"):  # JAX's rounding may move the edge of a nucleus by one token
+        return bool((want != got).sum(-1).max() <= 1)
+    return agrees(want, got, 1e-4 if "sum" in title else 0)
+
+
 def report(title: str, calls: dict[str, Callable[[], Any]]) -> None:
-    if not agrees(calls["JAX"](), calls["jax_scan"](), 1e-4 if "sum" in title else 0):
+    if not is_same_answer(title, calls["JAX"](), calls["jax_scan"]()):
         sys.exit(f"{title}: jax_scan's answer differs from JAX's")
     times = seconds_per_call(calls)
     cells = [f"{1e3 * times[column]:.3g}" if column in times else "" for column in COLUMNS]

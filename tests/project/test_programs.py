@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_scan
-from benchmarks import tables, wall_clock, whole
+from benchmarks import cpu, tables, wall_clock, whole
 from benchmarks.programs import CASES
 from benchmarks.programs.program import Input, Program
 
@@ -118,3 +118,10 @@ def test_each_way_is_set_against_the_floor_and_against_jax():
     assert loop.endswith("| 800 | 600 | 200 | 80.0 | 5.00 | 2.00 | 0.75 | 0.25 | 0.10 |")
     assert recurrence.endswith("| 1.25 | 8.00 |  |  |  |")
     assert "2.00 by each one's slowest way, and 8.00 by its fastest" in mean
+
+
+def test_only_a_nucleus_may_differ_from_jax_and_by_one_token():
+    want, one_more, two_more = (jnp.tri(2, 6, k) for k in (1, 2, 3))
+    assert cpu.is_same_answer("top_p (2, 6) 3", want, one_more)
+    assert not cpu.is_same_answer("top_p (2, 6) 3", want, two_more)
+    assert not cpu.is_same_answer("sort (2, 6) 1", want, one_more)
